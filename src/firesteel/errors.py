@@ -1,0 +1,17 @@
+"""The exceptions and the warning that firesteel raises itself."""
+
+
+class FiresteelError(Exception):
+    """The base of firesteel's own errors."""
+
+
+class UnsupportedError(FiresteelError):
+    """Part of the program cannot be compiled, and running it in PyTorch is not allowed or not possible."""
+
+
+class BuildError(FiresteelError):
+    """A kernel could not be turned into machine code."""
+
+
+class FallbackWarning(UserWarning):
+    """A whole call runs in PyTorch rather than in compiled code."""

@@ -1,0 +1,1 @@
+"""The data that every stage shares: sizes, expressions, graphs, kernels and plans."""

@@ -1,0 +1,95 @@
+"""A plan: the buffers of a program and the steps that one call takes. The runtime follows it."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from firesteel.ir.calls import EagerCall, Failure, Window
+from firesteel.ir.dtypes import DType
+from firesteel.ir.index import Formula, Index, Shape
+from firesteel.ir.kernel import Kernel, Packing, Schedule
+
+
+@dataclass(frozen=True, slots=True)
+class External:
+    """The caller's tensor at `position` of the signature's inputs."""
+
+    position: int
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """Value number `value`, which is a weight or comes from `Plan.recipes`, repacked if asked."""
+
+    value: int
+    packing: Packing | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Scratch:
+    """A part of the arena, `offset` bytes in. The arena is aligned to 64 bytes."""
+
+    offset: Index
+
+
+@dataclass(frozen=True, slots=True)
+class Owned:
+    """A tensor of its own, which `Allocate` or `Invoke` makes anew in each call."""
+
+    dtype: DType
+    shape: Shape
+    strides: Shape
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """Two int64 words, zero at first. A check that fails sets the first, with its detail in the second."""
+
+
+Buffer: TypeAlias = External | Prepared | Scratch | Owned | Status
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """Run `tasks` tasks of a kernel. With a `failure`, look at the status afterwards."""
+
+    kernel: int
+    buffers: tuple[tuple[int, Index], ...]  # each a buffer and an offset into it, in bytes
+    sizes: tuple[Formula, ...]  # the values of the kernel's symbols
+    tasks: Index
+    parallel: bool
+    failure: Failure | None = None
+    origin: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Allocate:
+    buffer: int
+
+
+@dataclass(frozen=True, slots=True)
+class Invoke:
+    """Call PyTorch. The windows name buffers that are tensors: external, prepared or owned."""
+
+    call: EagerCall
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """Drop an owned tensor that no later step uses."""
+
+    buffer: int
+
+
+Step: TypeAlias = Launch | Allocate | Invoke | Release
+
+
+@dataclass(frozen=True)
+class Plan:
+    kernels: tuple[tuple[Kernel, Schedule], ...]  # the distinct ones
+    buffers: tuple[Buffer, ...]
+    steps: tuple[Step, ...]
+    arena_bytes: Index
+    outputs: tuple[Window, ...]  # of external or owned buffers
+    written: tuple[int, ...]  # the positions of the inputs that the steps write
+    recipes: tuple[EagerCall, ...]  # in order; their windows name values
+    weights: tuple[tuple[int, int], ...]  # the value number and position of each input that is prepared from

@@ -1,0 +1,24 @@
+"""What the compiler knows about a machine."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    name: str
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    registers: int
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 1 << 20
+    threads: int = 1  # shapes the default schedules; the code runs on any number
+
+
+_X86 = "x86_64-unknown-linux-gnu"
+TARGETS = {
+    "avx512": Target("avx512", _X86, "x86-64-v4", "", 64, 32),
+    "avx2": Target("avx2", _X86, "x86-64-v3", "", 32, 16, l2_bytes=512 << 10),
+    "neon": Target("neon", "aarch64-unknown-linux-gnu", "generic", "+neon", 16, 32, l1_bytes=64 << 10),
+}

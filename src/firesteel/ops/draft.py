@@ -1,0 +1,197 @@
+"""The graph while rules add to it, and the functions with which they do so.
+
+A rule gives shapes, strides and dtypes at once. Its expressions come from callbacks that run later,
+and only for values that are used and not already in the cache. So a callback must be pure: it
+declines nothing, asks nothing about sizes, and adds no value.
+"""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from firesteel.ir import dtypes, scalar
+from firesteel.ir.calls import Failure
+from firesteel.ir.dtypes import DType
+from firesteel.ir.graph import Check, Concat, GraphNode, Map, Value, Write
+from firesteel.ir.index import SMALLEST_SYMBOL, Formula, Index, Shape, axes_of, dense_strides, low, var, with_sizes
+from firesteel.ir.scalar import TRUE, Operand, Scalar
+from firesteel.ops.array import Array
+
+Body: TypeAlias = Callable[..., Operand]  # takes one index for each axis
+
+
+class Decline(Exception):
+    """The rule does not cover these arguments. PyTorch gets the call, and raises if they are wrong."""
+
+
+@dataclass
+class Draft:
+    # Applies an operator to arrays, so that its result has a recipe and can be precomputed.
+    dispatch: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+    hints: dict[Formula, int] = field(default_factory=dict)
+    conditions: dict[Scalar, None] = field(default_factory=dict)
+    values: list[Value] = field(default_factory=list)
+    definitions: dict[Value, Callable[[], GraphNode]] = field(default_factory=dict)
+    required: set[Value] = field(default_factory=set)  # kept even if nothing reads them
+    origin: str = ""
+    loops: int = 0
+
+    def new_value(self, dtype: DType, shape: Sequence[Index], strides: Sequence[Index] | None = None) -> Value:
+        sizes = tuple(map(settled, shape))
+        steps = dense_strides(sizes) if strides is None else tuple(strides)
+        self.values.append(Value(len(self.values), dtype, sizes, steps, self.origin))
+        return self.values[-1]
+
+
+current: ContextVar[Draft] = ContextVar("draft")
+
+
+# Questions about sizes. The answer is the example's, and becomes a condition of the variant.
+
+
+def hint(size: Index) -> int:
+    """The size in the example. It records no condition, so it may steer speed but never a result."""
+    return size if isinstance(size, int) else with_sizes(size, current.get().hints)
+
+
+def holds(condition: bool | Scalar) -> bool:
+    """Decide a comparison of sizes, such as `holds(a < b)`."""
+    if not isinstance(condition, Scalar):
+        return condition
+    draft = current.get()
+    answer = with_sizes(condition, draft.hints) is TRUE
+    if condition.op != "const":
+        draft.conditions[condition if answer else ~condition] = None
+    return answer
+
+
+def same(a: Index, b: Index) -> bool:
+    """Whether two sizes are equal. A plain `==` is right only against 0 and 1, on an array's shape."""
+    return a == b or (not (isinstance(a, int) and isinstance(b, int)) and holds(scalar.same_index(a, b)))
+
+
+def same_shape(a: Sequence[Index], b: Sequence[Index]) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
+
+
+def fixed(size: Index) -> int:
+    """The size as an int, to which the variant is then bound."""
+    same(size, hint(size))
+    return hint(size)
+
+
+def settled(size: Index) -> Index:
+    """The size, made static if it is 0 or 1."""
+    if isinstance(size, int) or low(size) >= SMALLEST_SYMBOL:
+        return size
+    return size if holds(size >= SMALLEST_SYMBOL) else fixed(size)
+
+
+def require(condition: bool | Scalar, reason: str = "") -> None:
+    if not holds(condition):
+        raise Decline(reason)
+
+
+# New arrays
+
+
+def call(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Apply an ATen overload. If its operands are all weights, eager computes it once, ahead of the calls."""
+    return current.get().dispatch(operator, args, kwargs)
+
+
+def compute(
+    shape: Sequence[Index],
+    dtype: DType,
+    body: Body,
+    strides: Sequence[Index] | None = None,
+    *,
+    innermost: int | None = None,
+    stored: bool = False,
+) -> Array:
+    """The array whose elements are `body(*coords)`, cast to `dtype`. It is contiguous unless `strides` are given.
+
+    A reduction or an anchor should be the whole body, or have only a little arithmetic around it:
+    give each its own array, and fusion joins them. `innermost` and `stored` are as in `Map`.
+    """
+    require(dtype in dtypes.COMPUTABLE, f"no kernel computes in {dtype}")
+    draft = current.get()
+    result = draft.new_value(dtype, shape, strides)
+
+    def define() -> Map:
+        element = 0 if 0 in result.shape else body(*axes_of(result.shape))
+        return Map(result, scalar.lift(element, dtype), innermost, stored)
+
+    draft.definitions[result] = define
+    return Array.of(result)
+
+
+def copy(x: Array, dtype: DType | None = None, strides: Sequence[Index] | None = None) -> Array:
+    return compute(x.shape, dtype or x.dtype, x.at, strides)
+
+
+def overwrite(
+    target: Array, shape: Sequence[Index], place: Callable[..., Sequence[Index]], body: Body, combiner: str | None = None
+) -> Array:
+    """`target` after `body(*i)` is put at `place(*i)`, for each `i` of `shape` in row-major order.
+
+    This takes over the memory of `target`, which must not be read again: pass a `copy` of an operand.
+    """
+    if 0 in shape or 0 in target.shape:
+        return target
+    draft, base, domain = current.get(), target.value, tuple(map(settled, shape))
+    result = draft.new_value(base.dtype, base.shape, base.strides)
+
+    def define() -> Write:
+        axes = axes_of(domain)
+        element = scalar.bitcast(scalar.lift(body(*axes), target.dtype), base.dtype)
+        return Write(result, base, domain, target.locate(place(*axes)), element, combiner)
+
+    draft.definitions[result] = define
+    return Array(result, target.dtype, target.shape, target.strides, target.offset, target.steps)
+
+
+def concatenate(pieces: Sequence[Array], axis: int, dtype: DType, strides: Sequence[Index] | None = None) -> Array:
+    """Join arrays whose shapes agree off `axis`. Where it can, each is computed straight into its place."""
+    shape = list(pieces[0].shape)
+    shape[axis] = sum(piece.shape[axis] for piece in pieces)
+    if 0 in shape:
+        return compute(shape, dtype, lambda *_: 0, strides)
+    filled = [piece for piece in pieces if piece.shape[axis] != 0]
+    parts = tuple((x if x.steps is None and x.dtype == dtype else copy(x, dtype)).value for x in filled)
+    draft = current.get()
+    result = draft.new_value(dtype, shape, strides)
+    draft.definitions[result] = lambda: Concat(result, axis, parts)
+    return Array.of(result)
+
+
+def check(shape: Sequence[Index], condition: Callable[..., Scalar], failure: Failure, detail: Body | None = None) -> None:
+    """Stop the call with `failure` unless `condition(*i)` is true for each `i` of `shape`."""
+    if 0 in shape:
+        return
+    draft = current.get()
+    result = draft.new_value(dtypes.BOOL, shape)
+
+    def define() -> Check:
+        axes = axes_of(result.shape)
+        return Check(result, condition(*axes), scalar.lift(detail(*axes) if detail else 0, dtypes.I64), failure)
+
+    draft.definitions[result] = define
+    draft.required.add(result)
+
+
+# For use inside a body
+
+
+def loops(extents: Sequence[Index]) -> Shape:
+    """Fresh variables for `scalar.reduce`, `dot`, `attention`, `scan` or `sort` to run over."""
+    draft = current.get()
+    draft.loops += len(extents)
+    return tuple(var(f"r{draft.loops - at}", extent) for at, extent in enumerate(extents))
+
+
+def reduction(combiner: str, extents: Sequence[Index], body: Callable[..., Scalar]) -> Scalar:
+    """`body(*r)` combined over `extents` by add, mul, min or max. Long float32 sums stay accurate."""
+    variables = loops(extents)
+    return scalar.reduce(combiner, body(*variables), *variables)
