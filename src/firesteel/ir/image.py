@@ -1,0 +1,24 @@
+"""What is built, and what comes of it."""
+
+from dataclasses import dataclass
+
+from firesteel.ir.kernel import Kernel, Schedule
+from firesteel.ir.target import Target
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One kernel to build or, with no kernel, the entry point that every program shares."""
+
+    target: Target
+    kernel: Kernel | None = None
+    schedule: Schedule | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    """Linked machine code that runs at any address aligned to 64 bytes."""
+
+    code: bytes
+    entry: int  # where the function starts
+    imports: tuple[tuple[int, str], ...] = ()  # where to write the 8-byte address of each symbol
