@@ -1,0 +1,165 @@
+"""Running the calls of a graph in eager PyTorch: between plain data and PyTorch's objects."""
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from firesteel.errors import UnsupportedError
+from firesteel.ir.calls import EagerCall, Item, Named, Window, windows_in
+from firesteel.ir.index import Formula, Index, Shape, with_sizes
+
+Sizes = Mapping[Formula, int]
+
+
+@cache
+def operator_named(name: str) -> Any:
+    """The overload called `name`, such as "aten.add.Tensor"."""
+    found: Any = torch.ops
+    try:
+        for part in name.split("."):
+            found = getattr(found, part)
+    except AttributeError:
+        raise UnsupportedError(f"PyTorch has no operator {name}. Import the library that defines it.") from None
+    return found
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def to_torch(named: Named) -> Any:
+    if named.kind == "device":
+        return torch.device(named.name)
+    return complex(named.name) if named.kind == "complex" else getattr(torch, named.name)
+
+
+def to_named(x: torch.dtype | torch.device | torch.layout | torch.memory_format | complex) -> Named:
+    for kind in (torch.dtype, torch.device, torch.layout, torch.memory_format, complex):
+        if isinstance(x, kind):
+            return Named(kind.__name__, str(x).removeprefix("torch."))
+    raise TypeError(f"a value of type {type(x).__name__} has no name in a graph")
+
+
+def size_of(size: Index, sizes: Sizes) -> int:
+    if isinstance(size, int):
+        return size
+    return sizes[size] if size in sizes else with_sizes(size, sizes)
+
+
+def shape_of(shape: Shape, sizes: Sizes) -> tuple[int, ...]:
+    return tuple(size_of(size, sizes) for size in shape)
+
+
+def view_of(source: torch.Tensor, window: Window, sizes: Sizes) -> torch.Tensor:
+    """The part of `source` that `window` shows. It shares memory, and may have another dtype."""
+    if window.whole:
+        return source
+    dtype = getattr(torch, window.dtype)
+    shape, strides = shape_of(window.shape, sizes), shape_of(window.strides, sizes)
+    start = int(source.storage_offset()) * source.itemsize // dtype.itemsize + size_of(window.offset, sizes)
+    if source.requires_grad:
+        source = source.detach()
+    if dtype != source.dtype:
+        # A dtype view needs whole elements, so take it of as much of the storage as makes them.
+        widest = max(dtype.itemsize, source.itemsize)
+        count = source.untyped_storage().nbytes() // widest * widest // source.itemsize
+        source = source.as_strided((count,), (1,), 0).view(dtype)
+    return source.as_strided(shape, strides, start)
+
+
+def call_operator(call: EagerCall, known: Mapping[int, torch.Tensor], sizes: Sizes) -> Any:
+    def realise(argument: Any) -> Any:
+        if isinstance(argument, Window):
+            return view_of(known[argument.source], argument, sizes)
+        if isinstance(argument, tuple):
+            return [realise(part) for part in argument]
+        if isinstance(argument, Item):
+            return realise(argument.window).item()
+        if isinstance(argument, Formula):
+            return size_of(argument, sizes)
+        return to_torch(argument) if isinstance(argument, Named) else argument
+
+    return operator_named(call.operator)(*realise(call.args), **{name: realise(x) for name, x in call.kwargs})
+
+
+def sources_of(call: EagerCall) -> list[int]:
+    """What `call` reads or writes, each once."""
+    windows = windows_in((call.args, tuple(argument for _, argument in call.kwargs)))
+    return list(dict.fromkeys(window.source for window in windows))
+
+
+def _leaves(result: Any) -> list[Any]:
+    return [leaf for part in result for leaf in _leaves(part)] if isinstance(result, (tuple, list)) else [result]
+
+
+def new_results(call: EagerCall, result: Any, sizes: Sizes) -> dict[int, torch.Tensor]:
+    """The new tensors in `result` by their numbers, each laid out as its window says."""
+    if not any(call.results):
+        return {}
+    leaves = _leaves(result)
+    if len(leaves) != len(call.results):
+        raise _unexpected(call, f"{len(leaves)} results", str(len(call.results)))
+    pairs = zip(call.results, leaves, strict=True)
+    return {window.source: _conformed(call, leaf, window, sizes) for window, leaf in pairs if window is not None}
+
+
+def _conformed(call: EagerCall, x: Any, window: Window, sizes: Sizes) -> torch.Tensor:
+    dtype, shape = getattr(torch, window.dtype), shape_of(window.shape, sizes)
+    if isinstance(x, (bool, int, float, complex)) and not shape:
+        return torch.tensor(x, dtype=dtype, device="cpu")
+    if not isinstance(x, torch.Tensor):
+        raise _unexpected(call, f"a {type(x).__name__}", "a tensor")
+    if x.dtype != dtype or x.shape != shape:
+        raise _unexpected(call, f"{dtype_name(x.dtype)}{list(x.shape)}", f"{window.dtype}{list(shape)}")
+    if x.layout != torch.strided or not x.is_cpu:
+        raise _unexpected(call, f"a {x.layout} tensor on {x.device}", "a dense tensor on the CPU")
+    strides = shape_of(window.strides, sizes)
+    laid_out = all(size == 1 or a == b for size, a, b in zip(shape, x.stride(), strides, strict=True))
+    return x if laid_out and not (x.is_conj() or x.is_neg()) else copy_with_strides(x, strides)
+
+
+def _unexpected(call: EagerCall, found: str, expected: str) -> UnsupportedError:
+    where = f" ({call.origin})" if call.origin else ""
+    return UnsupportedError(
+        f"{call.operator}{where} gave {found} where the compiled program expects {expected}. "
+        "Its result depends on the data: keep it outside the compiled function."
+    )
+
+
+def copy_with_strides(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    copy = torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device)
+    once = tuple(slice(None) if stride else slice(1) for stride in strides)  # broadcast axes are written once
+    copy[once].copy_(x[once])
+    return copy
+
+
+def _clone_span(x: torch.Tensor) -> torch.Tensor:
+    """A copy of all the memory that `x` spans, gaps included, since windows may look at any of it."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) if x.numel() else 0
+    return x.detach().as_strided((span,), (1,)).clone().as_strided(x.shape, x.stride(), 0)
+
+
+def run_recipes(
+    recipes: Sequence[EagerCall], known: dict[int, torch.Tensor], sizes: Sizes, wanted: Collection[int] | None = None
+) -> Any:
+    """Run the calls in order, add their results to `known`, and return what the last one returned.
+
+    A call that writes works on a copy, so no value ever changes. If `wanted` is given, each other
+    value that the calls make is dropped after its last use. Grad mode and autocast are the caller's.
+    """
+    last_use = {} if wanted is None else {source: at for at, call in enumerate(recipes) for source in sources_of(call)}
+    given = set() if wanted is None else set(known)
+    result = None
+    for at, call in enumerate(recipes):
+        operands = {source: known[source] for source in sources_of(call)}
+        operands.update({old: _clone_span(known[old]) for old, _ in call.written})
+        result = call_operator(call, operands, sizes)
+        made = new_results(call, result, sizes) | {new: operands[old] for old, new in call.written}
+        known.update(made)
+        if wanted is not None:
+            for value in {*operands, *made}:
+                if last_use.get(value, at) <= at and value not in wanted and value not in given:
+                    del known[value]
+    return result
