@@ -1,0 +1,29 @@
+"""A compiler for PyTorch programs.
+
+Names load when first used, since a build worker imports this package and must not load torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from firesteel.errors import BuildError, FallbackWarning, FiresteelError, UnsupportedError
+
+if TYPE_CHECKING:
+    from firesteel.backend import backend_report
+    from firesteel.compiled import compile
+
+__all__ = ["BuildError", "FallbackWarning", "FiresteelError", "UnsupportedError", "backend_report", "compile"]
+
+_HOMES = {"compile": "firesteel.compiled", "backend_report": "firesteel.backend"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("firesteel")
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'firesteel' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,46 @@
+"""The options of both entry points."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from firesteel.ir.target import TARGETS
+
+
+@dataclass(frozen=True)
+class Options:
+    dynamic: bool | None = None  # None: a size becomes symbolic once it has changed
+    strict: bool = False  # raise wherever PyTorch would have run part of the work
+    freeze: bool = False  # a promise that the weights will not change
+    target: str | None = None  # None: the host
+
+
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "dynamic": (None, True, False),
+    "strict": (True, False),
+    "freeze": (True, False),
+    "target": (None, *TARGETS),
+}
+_SPELLINGS = {"1": True, "true": True, "0": False, "false": False, "none": None}
+
+
+def resolve_options(given: Mapping[str, Any]) -> Options:
+    """Check the options in `given`, and take the others from `FIRESTEEL_<NAME>` where that is set."""
+    values = {}
+    for name, value in given.items():
+        if name not in _CHOICES:
+            raise TypeError(f"firesteel has no option {name!r}. The options are {', '.join(_CHOICES)}.")
+        values[name] = _checked(name, value, f"{name}={value!r}")
+    for name in _CHOICES:
+        variable = f"FIRESTEEL_{name.upper()}"
+        if name not in given and (text := os.environ.get(variable)):
+            values[name] = _checked(name, _SPELLINGS.get(text.lower(), text.lower()), f"{variable}={text}")
+    return Options(**values)
+
+
+def _checked(name: str, value: Any, source: str) -> Any:
+    choices = _CHOICES[name]
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        raise ValueError(f"{source} is not valid. Choose from {', '.join(map(repr, choices))}.")
+    return value
