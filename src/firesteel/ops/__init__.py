@@ -1,0 +1,1 @@
+"""Each ATen operator as IR, one family a file."""

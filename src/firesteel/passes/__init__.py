@@ -1,0 +1,1 @@
+"""From a graph to a plan: layouts, fusion, schedules and memory."""

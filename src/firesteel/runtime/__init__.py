@@ -1,0 +1,1 @@
+"""Loading built code and calling it."""
