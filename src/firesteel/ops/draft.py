@@ -36,6 +36,7 @@ class Draft:
     required: set[Value] = field(default_factory=set)  # kept even if nothing reads them
     origin: str = ""
     loops: int = 0
+    in_place: Array | None = None  # the operand that the operator being applied writes
 
     def new_value(self, dtype: DType, shape: Sequence[Index], strides: Sequence[Index] | None = None) -> Value:
         sizes = tuple(map(settled, shape))
@@ -129,6 +130,15 @@ def compute(
 
 def copy(x: Array, dtype: DType | None = None, strides: Sequence[Index] | None = None) -> Array:
     return compute(x.shape, dtype or x.dtype, x.at, strides)
+
+
+def updatable(x: Array, strides: Sequence[Index] | None = None) -> Array:
+    """What to `overwrite` to get an updated `x`: a copy with `strides`, or `x` itself in the in-place form."""
+    draft = current.get()
+    if x is draft.in_place:
+        draft.in_place = None
+        return x
+    return copy(x, strides=strides)
 
 
 def overwrite(
