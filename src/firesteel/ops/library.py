@@ -1,0 +1,3 @@
+"""Importing this module registers every rule."""
+
+# ruff: noqa: F401
