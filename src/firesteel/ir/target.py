@@ -14,6 +14,7 @@ class Target:
     l1_bytes: int = 32 << 10
     l2_bytes: int = 1 << 20
     threads: int = 1  # shapes the default schedules; the code runs on any number
+    tune: str = ""  # the LLVM cpu whose costs guide code generation; it enables no instruction
 
 
 _X86 = "x86_64-unknown-linux-gnu"

@@ -1,0 +1,1 @@
+"""Turns kernels into machine code, in worker processes and through a cache."""
