@@ -248,21 +248,30 @@ def offset_of(coords: Sequence[Index], strides: Sequence[Index], start: Index = 
 
 
 def rejoin(x: Index) -> Index:
-    """Turn `a // b * b + a % b` back into `a`."""
+    """Turn `a // b * b + a % b` back into `a`, wherever `a` varies inside a kernel."""
     found = terms(x)[0]
-    for term, c in found.items():
-        for factor in factors(term):
-            if factor.op == "mod":
-                a, b = factor.args
-                rest = _monomial([f for f in factors(term) if f is not factor]) * c
-                joined = x + rest * (a - a // b * b - factor)
-                if _divisions(joined) < _divisions(x) - 1:
-                    return rejoin(joined)
+    for division in dict.fromkeys(f for term in found for f in _divisions(term)):
+        # Either half may have been simplified past recognition, so each looks for the other.
+        a, b = division.args
+        stride = _coefficient(found, division)
+        scale = stride if division.op == "mod" else exact_quotient(stride, b)
+        if scale is None or free_in(scale):
+            continue
+        other = scale * (a // b * b if division.op == "mod" else a % b)
+        wanted = [(term, c) for term, c in terms(other)[0].items() if _divisions(term)]
+        if (wanted or division.op == "mod") and all(found.get(term) == c for term, c in wanted):
+            return rejoin(x - stride * division - other + scale * a)
     return x
 
 
-def _divisions(x: Index) -> int:
-    return len({f for term in terms(x)[0] for f in factors(term) if f.op in ("floordiv", "mod")})
+def _divisions(term: Formula) -> list[Formula]:
+    return [f for f in factors(term) if f.op in ("floordiv", "mod") and (f.free or f.loads)]
+
+
+def _coefficient(found: dict[Formula, int], factor: Formula) -> Index:
+    """What `factor` is multiplied by, over all the terms that hold it once."""
+    holders = [(factors(term), c) for term, c in found.items() if factors(term).count(factor) == 1]
+    return linear((_monomial([f for f in parts if f is not factor]), c) for parts, c in holders)
 
 
 def unflatten(flat: Index, shape: Sequence[Index]) -> Shape:
@@ -430,11 +439,15 @@ def mod(a: Index, b: Index) -> Index:
     rest = _split(a, b)[1]
     if _within(rest, b):
         return rest
+    if isinstance(b, int) and high(rest) - low(rest) < b and low(rest) // b == high(rest) // b:
+        return rest - int(low(rest)) // b * b
     if found := _common_step(rest, b):
         step, coarse, fine, count = found
         return mod(coarse, count) * step + fine
     if isinstance(rest, Formula) and rest.op == "mod" and exact_quotient(rest.args[1], b) is not None:
         return mod(rest.args[0], b)
+    if isinstance(rest, Formula) and rest.op == "floordiv" and _within(rest.args[0], rest.args[1] * b):
+        return rest
     return _make("mod", rest, b)
 
 
