@@ -72,9 +72,12 @@ def shape_of(operand: Any) -> Shape:
 
 def element(operand: Argument, coords: Sequence[Index], dtype: DType) -> Scalar:
     """The element of `operand` at `coords`, broadcast and cast."""
-    if isinstance(operand, Array):
-        return scalar.cast(operand.at(*coords), dtype)
-    return scalar.lift(operand.array.at() if isinstance(operand, Number) else operand, dtype)
+    if not isinstance(operand, (Array, Number)):
+        return scalar.lift(operand, dtype)
+    x = operand.at(*coords) if isinstance(operand, Array) else operand.array.at()
+    if x.dtype in FLOATS and dtype in (U8, I8, I16):
+        x = x.to(I64 if dtype == U8 else dtypes.I32)  # so that a value out of range wraps as in eager
+    return x.to(dtype)
 
 
 def wide(x: Scalar) -> Scalar:
@@ -82,7 +85,7 @@ def wide(x: Scalar) -> Scalar:
     return x.to(dtypes.widened(x.dtype))
 
 
-_LARGEST = {dtypes.F16: 65504.0, dtypes.BF16: 3.3895313892515355e38, F32: 3.4028234663852886e38}
+LARGEST = {dtypes.F16: 65504.0, dtypes.BF16: 3.3895313892515355e38, F32: 3.4028234663852886e38}
 
 
 def require_fits(number: Any, dtype: DType) -> None:
@@ -95,5 +98,5 @@ def require_fits(number: Any, dtype: DType) -> None:
         bottom = -255 if dtype == U8 and isinstance(number, int) else int(dtypes.lowest(dtype))
         require(number >= bottom, f"{number} overflows {dtype}")
         require(number <= int(dtypes.highest(dtype)), f"{number} overflows {dtype}")
-    elif dtype in _LARGEST and not isinstance(number, Formula):
-        require(not _LARGEST[dtype] < abs(number) < float("inf"), f"{number} overflows {dtype}")
+    elif dtype in LARGEST and not isinstance(number, Formula):
+        require(not LARGEST[dtype] < abs(number) < float("inf"), f"{number} overflows {dtype}")

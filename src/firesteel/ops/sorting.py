@@ -1,0 +1,146 @@
+"""Sorting, and what follows from an order: top-k, medians and searches."""
+
+from functools import partial
+
+from firesteel.ir import scalar
+from firesteel.ir.dtypes import BOOL, F32, F64, I32, I64
+from firesteel.ir.index import Index, Shape, indirect
+from firesteel.ir.scalar import Scalar, isnan, where
+from firesteel.ops.array import Array
+from firesteel.ops.draft import compute, copy, holds, loops, reduction, require, same_shape, settled
+from firesteel.ops.folding import fold_of
+from firesteel.ops.pointwise import NUMBERS
+from firesteel.ops.promotion import Argument, element, result_type, shape_of, wide
+from firesteel.ops.reductions import reader
+from firesteel.ops.registry import rule
+from firesteel.ops.strides import axis_of, preserved, replaced
+from firesteel.ops.views import reshaped
+
+
+def _leading(x: Array, axis: int, count: Index, descending: bool, strides: Shape | None = None) -> tuple[Array, Array]:
+    """The first `count` elements of `x` once it is sorted along `axis`, and their positions."""
+    read = reader(x)
+    if x.rank == 0:
+        return copy(x), compute((), I64, lambda: 0)
+    shape, size = replaced(x.shape, axis, settled(count)), x.shape[axis]
+
+    def position(*at: Index) -> Scalar:
+        (variable,) = loops([size])
+        return scalar.sort(descending, read(*replaced(at, axis, variable)), at[axis], variable)
+
+    places = compute(shape, I64, position, strides)
+    values = compute(shape, x.dtype, lambda *at: x.at(*replaced(at, axis, indirect(places.at(*at), size))), strides)
+    return values, places
+
+
+def _size_along(x: Array, dim: int) -> tuple[int, Index]:
+    axis = axis_of(dim, x.rank)
+    return axis, x.shape[axis] if x.rank else 1
+
+
+@rule("sort.default", "sort.stable")
+def sort(x: Array, dim: int = -1, descending: bool = False, stable: bool | None = None) -> tuple[Array, Array]:
+    return _leading(x, *_size_along(x, dim), descending, preserved(x))
+
+
+def _require_rare_ties(x: Array) -> None:
+    """Eager's choice among equal elements follows from its algorithm, so types full of ties are left to it."""
+    require(x.dtype in (F32, F64), f"ties are common in {x.dtype}")
+
+
+@rule("topk")
+def topk(x: Array, k: Index, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Array, Array]:
+    axis, size = _size_along(x, dim)
+    _require_rare_ties(x)
+    require(holds(k >= (0 if x.rank else 1)) and k <= size, "k is out of range")
+    require(sorted or k == 1, "eager's order follows from its algorithm")
+    return _leading(x, axis, k, largest)
+
+
+@rule("kthvalue")
+def kthvalue(x: Array, k: Index, dim: int = -1, keepdim: bool = False) -> tuple[Array, Array]:
+    (axis, size), fold = _size_along(x, dim), fold_of(x.shape, dim, keepdim)
+    _require_rare_ties(x)
+    require(holds(k >= 1) and k <= size, "k is out of range")
+    values, places = _leading(x, axis, k, False)
+
+    def last(found: Array) -> Array:
+        return fold.result(found.dtype, lambda *at: found.at(*replaced(at, axis, k - 1)))
+
+    return last(values), last(places)
+
+
+def _median(skip_nan: bool, x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
+    (axis, size), fold, read = _size_along(x, dim), fold_of(x.shape, dim, keepdim), reader(x)
+    require(x.dtype in NUMBERS and 0 not in x.shape, "a median takes numbers")
+    values, places = _leading(x, axis, size, False)
+    numbers = fold.kept.reduce("add", I64, lambda *at: (~isnan(read(*at))).to(I64))
+
+    def middle(*at: Index) -> Shape:
+        # NaNs sort last, so the first of them follows the numbers.
+        count, centre = numbers.at(*at), scalar.from_index((size - 1) // 2)
+        rank = where(count > 0, (count - 1) >> 1, centre) if skip_nan else where(count < size, count, centre)
+        return replaced(at, axis, indirect(rank, size))
+
+    def pick(found: Array) -> Array:
+        return fold.result(found.dtype, lambda *at: found.at(*middle(*at)))
+
+    return pick(values), pick(places)
+
+
+rule("median.dim")(partial(_median, False))
+rule("nanmedian.dim")(partial(_median, True))
+rule("median.default")(lambda x: _median(False, reshaped(x, (x.numel,)), 0)[0])
+rule("nanmedian.default")(lambda x: _median(True, reshaped(x, (x.numel,)), 0)[0])
+
+
+@rule("searchsorted")
+def searchsorted(
+    edges: Array,
+    x: Argument,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Array | None = None,
+) -> Array:
+    """A binary search, unrolled. It probes where eager does, so the two agree even on unsorted edges."""
+    dtype, shape = result_type(edges, x), shape_of(x)
+    require(dtype in NUMBERS and sorter is None, "searchsorted takes sorted numbers")
+    require(side in (None, "right") or (side == "left" and not right), "the sides disagree")
+    require(edges.rank == 1 or (len(shape) == edges.rank > 1 and same_shape(shape[:-1], edges.shape[:-1])), "bad shape")
+    size, probes = edges.shape[-1], 0
+    while holds(size >= 1 << probes):
+        probes += 1
+
+    def body(*at: Index) -> Scalar:
+        value, start, end = wide(element(x, at, dtype)), scalar.const(0, I64), scalar.from_index(size)
+        for _ in range(probes):
+            middle = (start + end) >> 1
+            edge = wide(element(edges, (*at[:-1], indirect(middle, size)), dtype))
+            below = (start >= end) | (edge > value if right or side == "right" else edge >= value)
+            start, end = where(below, start, middle + 1), where(below, middle, end)
+        return start
+
+    return compute(shape, I32 if out_int32 else I64, body)
+
+
+@rule("bucketize")
+def bucketize(x: Argument, edges: Array, out_int32: bool = False, right: bool = False) -> Array:
+    require(edges.rank == 1, "the boundaries must be a vector")
+    return searchsorted(edges, x, out_int32, right)
+
+
+MOST_ISIN_CHOICES = 256  # beyond this, eager's sort beats comparing each pair
+
+
+@rule("isin")
+def isin(x: Argument, choices: Argument, assume_unique: bool = False, invert: bool = False) -> Array:
+    dtype, extents = result_type(x, choices), shape_of(choices)
+    require(BOOL not in (result_type(x), result_type(choices)), "isin takes numbers")
+    require(not isinstance(choices, Array) or choices.numel <= MOST_ISIN_CHOICES, "there are too many choices")
+
+    def body(*at: Index) -> Scalar:
+        found = reduction("max", extents, lambda *inner: element(x, at, dtype).eq(element(choices, inner, dtype)))
+        return ~found if invert else found
+
+    return compute(shape_of(x), BOOL, body)
