@@ -1,0 +1,129 @@
+"""The `torch.compile` entry point. Dynamo's graphs go through the same tracer as any other program."""
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from firesteel import torch_private
+from firesteel.capture.result import Untraceable
+from firesteel.dispatch import Dispatcher
+from firesteel.history import Call
+from firesteel.options import Options, resolve_options
+from firesteel.pipeline import Compilation, compile_variant
+from firesteel.report import Ledger, Report
+
+_MODES = (None, "default", "reduce-overhead")
+_INPUT_TYPES = (torch.Tensor, int, float, torch.SymInt, torch.SymFloat, torch.SymBool, type(None))
+_ledger = Ledger()
+
+
+def backend(
+    graph_module: GraphModule,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """What `torch.compile(model, backend="firesteel")` calls for each graph. Code is built at the first call."""
+    if mode not in _MODES:
+        raise ValueError(f"firesteel has no mode {mode!r}. Leave it out, and pass options={{...}} instead.")
+    if options and "dynamic" in options:
+        raise ValueError("Dynamo chooses the symbolic sizes. Pass dynamic= to torch.compile itself, not in options.")
+    resolved = resolve_options(options or {})
+    if _needs_autograd(graph_module):
+        return _through_autograd(graph_module, example_inputs, resolved)
+    weights = [at for at, node in enumerate(_inputs_of(graph_module)) if torch_private.is_module_state(node)]
+    return _leaving_grad_mode(graph_module, _Graph(graph_module, resolved, weights, trusted=True))
+
+
+def backend_report() -> Report:
+    """What the backend has compiled in this process since the last `torch.compiler.reset()`."""
+    return _ledger.report()
+
+
+backend.reset = _ledger.clear  # type: ignore[attr-defined]  # torch.compiler.reset() calls it
+
+
+class _Graph(Dispatcher):
+    """The variants of one FX graph. With `trusted`, Dynamo's guards have already checked the arguments."""
+
+    def __init__(self, module: GraphModule, options: Options, weights: Collection[int], *, trusted: bool) -> None:
+        super().__init__(functools.partial(_forward, module), options, _ledger)
+        self._program.__qualname__ = "A graph of torch.compile"
+        self._weights, self._trusted = frozenset(weights), trusted
+        self._obstacle = _obstacle_in(module)
+        examples = enumerate(map(_example_of, _inputs_of(module)))
+        self._symbolic = {(leaf, axis) for leaf, example in examples for axis in _symbolic_axes(example)}
+
+    def _compile(self, call: Call) -> Compilation:
+        if self._obstacle:
+            raise Untraceable(self._obstacle)
+        return compile_variant(
+            call.program, call.args, {}, self._options, self._ledger,
+            symbolic=lambda leaf, axis, _: (leaf, axis) in self._symbolic, weights=self._weights, trusted=self._trusted,
+        )  # fmt: skip
+
+
+def _forward(module: GraphModule, *args: Any) -> Any:
+    return module.forward(*args)
+
+
+def _inputs_of(module: GraphModule) -> list[Node]:
+    return list(module.graph.find_nodes(op="placeholder"))
+
+
+def _example_of(node: Node) -> Any:
+    """The fake value that Dynamo or AOTAutograd gave the node."""
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def _symbolic_axes(example: Any) -> list[int | None]:
+    """The axes of a tensor that are symbolic, or None for a symbolic int."""
+    from torch.fx.experimental.symbolic_shapes import is_concrete_int
+
+    sizes: Any = enumerate(example.shape) if isinstance(example, torch.Tensor) else [(None, example)]
+    return [axis for axis, size in sizes if isinstance(size, torch.SymInt) and not is_concrete_int(size)]
+
+
+def _obstacle_in(module: GraphModule) -> str | None:
+    """Why the graph must run in PyTorch, if there is a reason that tracing would not notice."""
+    for node in module.graph.nodes:
+        if node.op == "placeholder" and not isinstance(_example_of(node), _INPUT_TYPES):
+            return f"its input {node.name} is neither a tensor nor a number"
+        if node.op == "call_function" and torch_private.changes_settings(node.target):
+            return f"it changes PyTorch's settings with {node.target.__name__}"
+    return None
+
+
+def _leaving_grad_mode(module: GraphModule, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """A graph may end in another grad mode than it began in, which native code would not bring about."""
+    modes = torch_private.grad_modes_set_by(module.graph.nodes)
+    if not modes or modes[-1] == torch.is_grad_enabled():
+        return compiled
+
+    def run(*args: Any) -> Any:
+        result = compiled(*args)
+        torch.set_grad_enabled(modes[-1])
+        return result
+
+    return run
+
+
+def _needs_autograd(module: GraphModule) -> bool:
+    """Whether gradients may be recorded, or the graph holds transforms that AOTAutograd turns into operators."""
+    nodes = module.graph.nodes
+    if any(torch_private.is_transform(node.target) for node in nodes):
+        return True
+    recording = torch.is_grad_enabled() or any(torch_private.grad_modes_set_by(module.graph.nodes))
+    return recording and any(getattr(_example_of(node), "requires_grad", False) for node in nodes)
+
+
+def _through_autograd(module: GraphModule, example_inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
+    """Training marks no weights: they change at every step, so nothing is gained by preparing them."""
+
+    def compile_graph(graph: GraphModule, weights: Collection[int] = ()) -> Callable[..., Any]:
+        return _Graph(graph, options, weights, trusted=False)
+
+    return torch_private.through_aot_autograd(module, example_inputs, compile_graph)

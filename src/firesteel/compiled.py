@@ -1,0 +1,127 @@
+"""The direct entry point, `firesteel.compile`."""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, overload
+
+import torch
+
+from firesteel.dispatch import Dispatcher, name_of
+from firesteel.errors import UnsupportedError
+from firesteel.history import Call
+from firesteel.options import Options, resolve_options
+from firesteel.pipeline import Compilation, compile_variant
+from firesteel.report import Ledger, Report
+
+
+@overload
+def compile(model: Callable[..., Any], inputs: tuple[Any, ...] | None = None, **options: Any) -> "Compiled": ...
+@overload
+def compile(**options: Any) -> Callable[[Callable[..., Any]], "Compiled"]: ...
+def compile(model: Any = None, inputs: Any = None, **options: Any) -> Any:
+    """Compile a function, module or method for inference. Also a decorator, with or without options.
+
+    With `inputs`, a tuple of example arguments, it compiles now; otherwise at the first call. The
+    options are `dynamic`, `strict`, `freeze` and `target`.
+    """
+    resolved = resolve_options(options)
+    if model is None:
+        return functools.partial(compile, inputs=inputs, **options)
+    if not callable(model):
+        raise TypeError(f"firesteel.compile takes a function or a module, not a {type(model).__name__}.")
+    if inputs is not None and not isinstance(inputs, (tuple, list)):
+        raise TypeError(f"inputs must be a tuple of example arguments, such as (x,), not a {type(inputs).__name__}.")
+    compiled = Compiled(model._callable() if isinstance(model, Compiled) else model, resolved)
+    if inputs is not None:
+        compiled._precompile(tuple(inputs))
+    return compiled
+
+
+class Compiled(Dispatcher):
+    """A compiled program. Call it as you would the original, which is `__wrapped__`."""
+
+    def __init__(self, program: Callable[..., Any], options: Options, ledger: Ledger | None = None) -> None:
+        super().__init__(program, options, ledger or Ledger())
+        self._methods: dict[int, _Method] = {}  # as a method, it has variants for each instance
+        functools.update_wrapper(self, program, updated=())
+
+    def report(self) -> Report:
+        """What has been compiled so far."""
+        return self._ledger.report()
+
+    def refresh(self) -> None:
+        """Read the weights anew, after a change that the checks of a call cannot see."""
+        for variant, _ in self._variants:
+            variant.refresh()
+        for method in list(self._methods.values()):
+            method.refresh()
+
+    def _describe(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+        call = super()._describe(args, kwargs)
+        if torch.is_grad_enabled():
+            for key, group in call.groups.items():
+                if any(isinstance(x, torch.Tensor) and x.requires_grad for x in group):
+                    raise UnsupportedError(
+                        f"In a call of {name_of(call.program)}, {call.name(key)} requires grad, and firesteel.compile "
+                        'is for inference.\nUse torch.compile(model, backend="firesteel") to train, or detach it.'
+                    )
+        return call
+
+    def _compile(self, call: Call) -> Compilation:
+        symbolic = functools.partial(self._history.is_symbolic, call)
+        return compile_variant(call.program, call.args, call.kwargs, self._options, self._ledger, symbolic=symbolic)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None or not hasattr(type(self._program), "__get__"):
+            return self
+        method = self._methods.get(id(instance))
+        if method is None:
+            method = self._methods.setdefault(id(instance), _Method(self, instance))
+        bound = _Bound(method)
+        bound.__self__ = instance
+        return bound
+
+    def __reduce__(self) -> Any:
+        """A copy has the program and the options, and compiles for itself."""
+        home = sys.modules.get(self.__module__)
+        if getattr(home, name_of(self), None) is self:
+            return name_of(self)
+        return Compiled, (self._callable(), self._options)
+
+    def __repr__(self) -> str:
+        return f"<firesteel.compile of {name_of(self._callable())}>"
+
+
+class _Method(Compiled):
+    """The variants of a method for one instance. They go when the instance does."""
+
+    def __init__(self, unbound: Compiled, instance: Any) -> None:
+        super().__init__(unbound._program, unbound._options)
+        self._instance = weakref.ref(instance, functools.partial(_forget, weakref.ref(unbound), id(instance)))
+
+    def _callable(self) -> Callable[..., Any]:
+        instance = self._instance()
+        return self._program.__get__(instance, type(instance))
+
+
+def _forget(owner: "weakref.ref[Compiled]", key: int, _: object) -> None:
+    if (unbound := owner()) is not None:
+        del unbound._methods[key]
+
+
+class _Bound(functools.partial[Any]):
+    """A compiled method that keeps its instance alive, as a bound method does."""
+
+    __self__: Any
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.func, name)
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self.func._callable()  # type: ignore[attr-defined]
+
+    def __reduce__(self) -> Any:
+        return getattr, (self.__self__, self.__name__)

@@ -1,0 +1,154 @@
+"""One callable over a program's variants: a call that none of them answers compiles another."""
+
+import functools
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Self
+
+import torch
+
+from firesteel.capture.result import Untraceable
+from firesteel.errors import FallbackWarning, UnsupportedError
+from firesteel.history import Call, History
+from firesteel.options import Options
+from firesteel.pipeline import Compilation
+from firesteel.report import Ledger
+
+VARIANT_LIMIT = 16
+
+# One for the process: programs may share modules, and compiling changes the interpreter's settings.
+_compiling = threading.RLock()
+_tracer = threading.local()
+
+
+def _after_fork() -> None:
+    global _compiling
+    _compiling = threading.RLock()  # the thread that held it may not exist here
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+class Dispatcher(functools.partial[Any]):
+    """A `partial`, so that a call reaches the first variant's native code with no Python frame between.
+
+    Each variant passes on the calls that it does not match, and the last passes them to `_missed`.
+    """
+
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        return super().__new__(cls, _missed)
+
+    def __init__(self, program: Callable[..., Any], options: Options, ledger: Ledger) -> None:
+        self._program = program
+        self._options = options
+        self._ledger = ledger
+        self._history = History(options.dynamic)
+        self._variants: list[Compilation] = []
+        self._eager_kinds: set[Hashable] = set()
+        self._warned: set[str] = set()
+        self._first_callers: set[int] = set()  # threads whose call has just had a variant compiled for it
+        self._generation = 0
+        self._link()
+
+    def _callable(self) -> Callable[..., Any]:
+        return self._program
+
+    def _describe(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+        return Call(self._callable(), args, kwargs)
+
+    def _compile(self, call: Call) -> Compilation:
+        raise NotImplementedError
+
+    def _link(self) -> None:
+        """Chain the variants. The chain refers back weakly, so dropping this object frees them at once."""
+        self._generation += 1
+        following: Any = functools.partial(_missed, weakref.ref(self), self._generation)
+        for variant, _ in reversed(self._variants):
+            variant.on_miss = following
+            following = variant.function
+        self.__setstate__((following, (), None, self.__dict__))  # type: ignore[attr-defined]
+
+    def _answer(self, generation: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call, thread = self._describe(args, kwargs), threading.get_ident()
+        if call.kind not in self._eager_kinds:
+            with _compiling:
+                compiled = False
+                if generation == self._generation:  # otherwise another thread has added a variant meanwhile
+                    if thread in self._first_callers:
+                        self._give_up(call, "its arguments or PyTorch's active modes cannot be used by compiled code")
+                    else:
+                        compiled = self._add_variant(call)
+            if compiled:
+                return self._first_call(thread, args, kwargs)
+            if generation != self._generation:
+                return self(*args, **kwargs)
+        self._ledger.counts["eager_calls"] += 1
+        return call.program(*args, **kwargs)
+
+    def _first_call(self, thread: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._first_callers.add(thread)
+        try:
+            return self(*args, **kwargs)
+        finally:
+            self._first_callers.discard(thread)
+
+    def _precompile(self, args: tuple[Any, ...]) -> None:
+        with _compiling:
+            self._add_variant(self._describe(args, {}))
+
+    def _add_variant(self, call: Call) -> bool:
+        current = [compilation for compilation in self._variants if not compilation.is_outdated()]
+        if len(current) >= VARIANT_LIMIT:
+            self._fall_back(f"it has reached the limit of {VARIANT_LIMIT} variants, as {self._history.blame(call)}")
+            return False
+        _tracer.active = True
+        try:
+            added = self._compile(call)
+        except Untraceable as error:
+            self._give_up(call, str(error).rstrip("."))
+            return False
+        finally:
+            _tracer.active = False
+        self._history.record(call)
+        self._variants = [*current, added]
+        self._link()
+        return True
+
+    def _give_up(self, call: Call, reason: str) -> None:
+        self._fall_back(reason)
+        self._eager_kinds.add(call.kind)
+
+    def _fall_back(self, reason: str) -> None:
+        name = name_of(self._callable())
+        if self._options.strict:
+            raise UnsupportedError(f"{name} cannot be compiled: {reason}.\nLeave strict=False to run it in PyTorch.")
+        if reason not in self._warned:
+            message = f"{name} runs in PyTorch: {reason}."
+            self._ledger.add_fallbacks([message])
+            warnings.warn(message, FallbackWarning, stacklevel=_depth_of_user())
+            self._warned.add(reason)
+
+
+def _missed(owner: "weakref.ref[Dispatcher]", generation: int, /, *args: Any, **kwargs: Any) -> Any:
+    dispatcher = owner()
+    assert dispatcher is not None  # the caller holds it
+    if torch.compiler.is_compiling() or getattr(_tracer, "active", False):
+        return dispatcher._callable()(*args, **kwargs)
+    return dispatcher._answer(generation, args, kwargs)
+
+
+def name_of(program: Any) -> str:
+    return getattr(program, "__qualname__", type(program).__name__)
+
+
+def _depth_of_user() -> int:
+    """The `stacklevel` at which the caller's warning names the first frame outside firesteel and PyTorch."""
+    import inspect
+
+    frame, depth = inspect.currentframe(), 0
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("firesteel", "torch"):
+        frame, depth = frame.f_back, depth + 1
+    return depth

@@ -1,0 +1,86 @@
+"""What the calls of a program have looked like: which sizes change, and which argument is the cause."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+
+from firesteel.torch_private import marked_dynamic, tree_leaves
+
+
+class Call:
+    """The arguments of a call that no variant has answered."""
+
+    def __init__(self, program: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        self.program, self.args, self.kwargs = program, args, kwargs
+        self.groups = {key: tree_leaves(x) for key, x in (*enumerate(args), *kwargs.items())}
+        self.leaves = [leaf for group in self.groups.values() for leaf in group]
+
+    @property
+    def kind(self) -> Hashable:
+        """Equal for calls that differ only in sizes and numbers, which seldom decide whether a program traces."""
+        modes = torch.is_autocast_enabled("cpu"), getattr(self.program, "training", None)
+        return modes, *self.kwargs, *map(_kind, self.leaves)
+
+    def name(self, key: int | str) -> str:
+        """What the program calls the argument at position or keyword `key`."""
+        import inspect
+
+        if isinstance(key, str):
+            return f"argument {key!r}"
+        try:
+            function = self.program.forward if isinstance(self.program, torch.nn.Module) else self.program
+            parameter = list(inspect.signature(function).parameters.values())[key]
+        except (IndexError, TypeError, ValueError):
+            return f"argument {key}"
+        return f"argument {parameter.name!r}" if parameter.kind < parameter.VAR_POSITIONAL else f"argument {key}"
+
+
+class History:
+    """It keeps descriptions and never a tensor."""
+
+    def __init__(self, dynamic: bool | None) -> None:
+        self._dynamic = dynamic
+        self._sizes: dict[Hashable, set[int]] = {}
+        self._forms: dict[int | str, set[str]] = {}
+
+    def is_symbolic(self, call: Call, leaf: int, axis: int | None, size: int) -> bool:
+        """Whether the next variant should take any size at `axis` of a tensor, or any int if `axis` is None."""
+        x = call.leaves[leaf]
+        marked = None if axis is None else marked_dynamic(x, axis)
+        if marked is not None:
+            return marked
+        if self._dynamic is not None:
+            return self._dynamic
+        return bool(self._sizes.get(_place(x, leaf, axis), set()) - {size})
+
+    def record(self, call: Call) -> None:
+        for leaf, x in enumerate(call.leaves):
+            if isinstance(x, torch.Tensor):
+                for axis, size in enumerate(x.shape):
+                    self._sizes.setdefault(_place(x, leaf, axis), set()).add(size)
+            elif type(x) is int:
+                self._sizes.setdefault(_place(x, leaf, None), set()).add(x)
+        for key, group in call.groups.items():
+            self._forms.setdefault(key, set()).add(repr([_form(x) for x in group]))
+
+    def blame(self, call: Call) -> str:
+        """Why there are so many variants."""
+        key = max(self._forms, key=lambda key: len(self._forms[key]), default=None)
+        if key is None or len(self._forms[key]) < 3:
+            return "its branches on tensors' values or the state of its modules keep changing"
+        return f"{call.name(key)} keeps changing"
+
+
+def _place(x: Any, leaf: int, axis: int | None) -> Hashable:
+    return leaf if axis is None else (leaf, x.ndim, axis)
+
+
+def _kind(x: Any) -> Hashable:
+    if isinstance(x, torch.Tensor):
+        return type(x), x.dtype, x.device, x.layout, x.is_nested, x.ndim, x.is_neg(), x.is_conj()
+    return x if type(x) is bool else type(x)
+
+
+def _form(x: Any) -> Any:
+    return (x.dtype, x.shape, x.stride()) if isinstance(x, torch.Tensor) else x

@@ -1,0 +1,68 @@
+"""What was compiled, how long it took, and what was left to PyTorch."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+
+class Report(NamedTuple):
+    kernels: int  # the distinct ones of each variant, added up
+    fallbacks: tuple[str, ...]  # each operator or whole call that PyTorch runs, with the reason
+    variants: int
+    compile_seconds: float
+    stage_seconds: Mapping[str, float]
+    cached_variants: int  # those whose code was found on disk
+    eager_calls: int  # calls that ran wholly in PyTorch
+
+    def __repr__(self) -> str:
+        stages = ", ".join(f"{name} {seconds:.2f}" for name, seconds in self.stage_seconds.items())
+        rows = [
+            ("variants", f"{self.variants}" + f" ({self.cached_variants} from the cache)" * bool(self.cached_variants)),
+            ("kernels", f"{self.kernels}"),
+            ("compile time", f"{self.compile_seconds:.2f} s" + f" ({stages})" * bool(stages)),
+            ("fallbacks", f"{len(self.fallbacks) or 'none'}"),
+            *[("", fallback) for fallback in self.fallbacks],
+            *[("eager calls", f"{self.eager_calls}")] * bool(self.eager_calls),
+        ]
+        return "\n".join(f"{name:14}{value}" for name, value in rows)
+
+
+class Ledger:
+    """The running totals behind a report. It holds numbers and text, so it keeps no program alive."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.counts: Counter[str] = Counter()
+        self.seconds: dict[str, float] = {}
+        self.fallbacks: dict[str, None] = {}
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - start
+
+    def add_variant(self, kernels: int, fallbacks: Iterable[object], cached: bool) -> None:
+        self.counts.update(variants=1, kernels=kernels, cached=int(cached))
+        self.add_fallbacks(fallbacks)
+
+    def add_fallbacks(self, fallbacks: Iterable[object]) -> None:
+        self.fallbacks.update(dict.fromkeys(map(str, fallbacks)))
+
+    def report(self) -> Report:
+        seconds = dict(self.seconds)
+        return Report(
+            kernels=self.counts["kernels"],
+            fallbacks=tuple(self.fallbacks),
+            variants=self.counts["variants"],
+            compile_seconds=sum(seconds.values()),
+            stage_seconds=seconds,
+            cached_variants=self.counts["cached"],
+            eager_calls=self.counts["eager_calls"],
+        )
