@@ -47,7 +47,7 @@ def _exit_with(parent: int) -> None:
 
 def _prepare() -> None:
     """Do ahead of the first job, while the parent is still tracing, whatever every job needs."""
-    import firesteel.ir.serial  # noqa: F401
+    import firesteel.ir.serial
     from firesteel.build.codegen import image_from_text
     from firesteel.ir.target import TARGETS
 

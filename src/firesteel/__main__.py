@@ -1,0 +1,3 @@
+from firesteel.cli import main
+
+main(prog_name="firesteel")

@@ -1,0 +1,59 @@
+"""How fast programs run, and how far their answers lie apart."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+_TURNS = 5
+_BATCH_SECONDS = 1e-3  # long enough to hide the clock
+
+
+def latencies(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
+    """The median seconds for each call. They take turns, so that a busy machine slows them alike."""
+    samples: list[list[float]] = [[] for _ in calls]
+    for _ in range(_TURNS):
+        for call, own in zip(calls, samples, strict=True):
+            deadline = time.perf_counter() + seconds / _TURNS / len(calls)
+            warming = _timed(call, 1)
+            repeats = max(1, int(_BATCH_SECONDS / warming))
+            own.append(_timed(call, repeats))
+            while time.perf_counter() < deadline:
+                own.append(_timed(call, repeats))
+    return [statistics.median(own) for own in samples]
+
+
+def _timed(call: Callable[[], object], repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return max(time.perf_counter() - start, 1e-9) / repeats
+
+
+def difference(got: Any, want: Any) -> float:
+    """The largest error in any output, over that output's largest finite value. Infinite for a mismatch in kind."""
+    ours, theirs = list(_tensors(got)), list(_tensors(want))
+    if [(x.shape, x.dtype) for x in ours] != [(x.shape, x.dtype) for x in theirs]:
+        return math.inf
+    worst = 0.0
+    for a, b in zip(ours, theirs, strict=True):
+        a, b = (x.detach().to(torch.complex128 if x.is_complex() else torch.float64) for x in (a, b))
+        finite = b.isfinite()
+        if not (a.isfinite() == finite).all() or not torch.allclose(a[~finite], b[~finite], equal_nan=True):
+            return math.inf
+        if finite.any():
+            worst = max(worst, float((a - b)[finite].abs().max()) / (float(b[finite].abs().max()) or 1.0))
+    return worst
+
+
+def _tensors(tree: Any) -> Iterator[torch.Tensor]:
+    if isinstance(tree, torch.Tensor):
+        yield tree
+    elif isinstance(tree, bool | int | float):
+        yield torch.tensor(tree, dtype=torch.float64)
+    elif isinstance(tree, Mapping | tuple | list):
+        for part in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from _tensors(part)

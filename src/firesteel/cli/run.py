@@ -1,0 +1,104 @@
+"""`firesteel run`: compile a model and compare it with eager PyTorch."""
+
+import copy
+import math
+import sys
+import time
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from firesteel.cli import BadInput
+from firesteel.cli.model_options import takes_model
+from firesteel.cli.output import duration, json_option, print_json, print_rows
+from firesteel.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from firesteel.bench.models import Workload
+
+
+@click.command("run")
+@takes_model
+@click.option("--backend", is_flag=True, help="Go through torch.compile rather than firesteel.compile.")
+@click.option("--strict", is_flag=True, help="Fail if PyTorch would run any part of the work.")
+@click.option("--target", metavar="NAME", help="avx512, avx2 or neon.  [default: the best that this CPU runs]")
+@click.option("--seconds", type=click.FloatRange(0, 3600), default=2.0, metavar="S", help="Time to spend timing.")
+@json_option
+def command(
+    load: Callable[[], "Workload"], backend: bool, strict: bool, target: str | None, seconds: float, as_json: bool
+) -> None:
+    """Compile a model and compare it with eager PyTorch.
+
+    MODEL is a timm or Hugging Face name, a model's folder, or file.py:function where the function
+    returns (model, inputs). The default is timm/resnet50.a1_in1k.
+
+    \b
+    Examples:
+      firesteel run
+      firesteel run google-bert/bert-base-uncased --length 64 --strict
+      firesteel run my_model.py:build --json
+    """
+    if math.isnan(seconds):
+        raise BadInput("Invalid value for '--seconds': it is not a number.")
+    import torch
+
+    from firesteel.bench.models import describe_inputs
+    from firesteel.host import resolve_target
+    from firesteel.options import resolve_options
+
+    options = {name: value for name, value in {"strict": strict, "target": target}.items() if value}
+    try:
+        machine = resolve_target(resolve_options(options).target, torch.get_num_threads())
+    except (ValueError, UnsupportedError) as error:
+        raise BadInput(str(error)) from None
+    workload = load()
+    with torch.no_grad(), redirect_stdout(sys.stderr):
+        figures, report = _compare(workload, backend, options, seconds)
+    inputs = describe_inputs(workload)
+    if as_json:
+        setting = {"model": workload.name, "inputs": inputs, "target": machine.name, "threads": machine.threads}
+        print_json(setting | figures | {"report": report._asdict()})
+        return
+    latency, eager = figures["latency_seconds"], figures["eager_seconds"]
+    print_rows(
+        [
+            ("model", workload.name),
+            ("inputs", inputs),
+            ("machine", f"{machine.name}, {machine.threads} thread{'s' * (machine.threads > 1)}"),
+            ("first call", f"{duration(figures['first_call_seconds'])}, compiling included"),
+            ("latency", f"{duration(latency)} (eager {duration(eager)}, speed-up {eager / latency:.2f}x)"),
+            ("difference", f"{figures['difference']:.1e} of eager's largest output"),
+        ]
+    )
+    click.echo(f"\n{report}")
+
+
+def _compare(workload: "Workload", backend: bool, options: dict[str, Any], seconds: float) -> tuple[dict, Any]:
+    import torch
+
+    import firesteel
+    from firesteel.bench.measure import difference, latencies
+    from firesteel.bench.models import blaming, describe_inputs
+
+    # Each side has inputs of its own, since a model may write them, and draws the same random numbers.
+    with blaming(f"{workload.name} fails in eager PyTorch on inputs {describe_inputs(workload)}"):
+        args, kwargs = copy.deepcopy((workload.args, workload.kwargs))
+        eager = partial(workload.model, *args, **kwargs)
+        torch.manual_seed(0)
+        want = eager()
+    torch.manual_seed(0)
+    start = time.perf_counter()
+    fast: Any
+    if backend:
+        fast = torch.compile(workload.model, backend="firesteel", options=options)
+    else:
+        fast = firesteel.compile(workload.model, **options)
+    compiled = partial(fast, *workload.args, **workload.kwargs)
+    got = compiled()
+    figures = {"first_call_seconds": time.perf_counter() - start}
+    figures["difference"] = difference((got, workload.args, workload.kwargs), (want, args, kwargs))
+    figures["latency_seconds"], figures["eager_seconds"] = latencies([compiled, eager], seconds)
+    return figures, firesteel.backend_report() if backend else fast.report()
