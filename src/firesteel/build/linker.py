@@ -57,7 +57,8 @@ class _Linker:
         for section in self.sections:
             if section.kind == _RELA and section.info in self.starts:
                 for offset, kind, symbol, addend in struct.iter_unpack("<QIIq", self._content(section)):
-                    self._relocate(self.starts[section.info] + offset, kind, *symbols[symbol], addend)
+                    name, address = symbols[symbol]
+                    self._relocate(self.starts[section.info] + offset, kind, name, address, addend)
         entry = dict(symbols).get(function_name)
         if entry is None:
             raise BuildError(f"The module defines no function named {function_name!r}.")

@@ -24,8 +24,8 @@ class Worker:
     def __init__(self, setup: str = "") -> None:
         self.jobs_done = 0
         self.resident_bytes = 0
-        # With -I and -S, start-up runs no site hooks and the working directory shadows no module.
-        flags = ["-I", "-S", *(["-B"] if sys.dont_write_bytecode else [])]
+        # With -S and -P, start-up runs no site hooks and the working directory shadows no module.
+        flags = ["-S", "-P", *(["-B"] if sys.dont_write_bytecode else [])]
         path = [_PACKAGE_HOME, *_search_path()]
         self._channel, theirs = socket.socketpair()
         self._errors, their_errors = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -35,6 +35,7 @@ class Worker:
                 [sys.executable or "python3", *flags, "-c", _BOOT.format(setup), str(os.getpid()), *path],
                 stdin=theirs.fileno(),
                 stderr=their_errors,
+                env=_environment(),
             )
         except BaseException:
             self._close_files()
@@ -97,6 +98,13 @@ class Worker:
         if status < 0:
             cause = f"was ended by signal {-status} ({signal.strsignal(-status)})"
         return f"{cause}, and wrote:\n{output[-2000:].decode(errors='replace').strip()}" if output else cause
+
+
+def _environment() -> dict[str, str]:
+    """Of Python's own variables, only those that locate it. The fixed hash seed makes builds repeatable."""
+    kept = ("PYTHONHOME", "PYTHONPLATLIBDIR", "PYTHONPYCACHEPREFIX")
+    inherited = {name: value for name, value in os.environ.items() if name in kept or not name.startswith("PYTHON")}
+    return inherited | {"PYTHONHASHSEED": "0"}
 
 
 def _search_path() -> list[str]:

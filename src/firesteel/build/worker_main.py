@@ -9,6 +9,7 @@ import json
 import os
 import select
 import signal
+import sys
 import threading
 from binascii import b2a_base64
 from contextlib import suppress
@@ -21,6 +22,7 @@ _WARM_UP = "define void @f(ptr %p) nounwind {\nstore <4 x float> splat (float 1.
 def main(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    sys.setrecursionlimit(20_000)  # emitters recurse over expressions, and here a crash harms nobody
     _prepare()
     gc.freeze()
     gc.enable()

@@ -65,8 +65,10 @@ class Pool:
                     # Started from here, since a new thread would wait its turn for the GIL at each step.
                     worker = self._spawn()
                     threading.Thread(target=self._feed, args=(worker,), name="firesteel-build", daemon=True).start()
-                except (OSError, RuntimeError) as error:
+                except BaseException as error:
                     self._dismiss(worker)
+                    if not isinstance(error, Exception):
+                        raise
                     while self._queue and not self._feeders:
                         self._finish(heapq.heappop(self._queue), f"no worker process could be started: {error}")
                     return
