@@ -255,7 +255,7 @@ def rejoin(x: Index) -> Index:
         a, b = division.args
         stride = _coefficient(found, division)
         scale = stride if division.op == "mod" else exact_quotient(stride, b)
-        if scale is None or free_in(scale):
+        if scale is None or scale == 0 or free_in(scale):
             continue
         other = scale * (a // b * b if division.op == "mod" else a % b)
         wanted = [(term, c) for term, c in terms(other)[0].items() if _divisions(term)]
@@ -403,7 +403,7 @@ def _common_step(a: Index, b: Index) -> tuple[Index, Index, Index, Index] | None
     """`(g, x, y, n)` with `a == g * x + y`, `0 <= y < g` and `b == g * n`."""
     for stride in by_variable(a).values():
         step = gcd(stride, b) if isinstance(stride, int) and isinstance(b, int) else stride
-        if step != b and low(step) > 1 and (count := exact_quotient(b, step)) is not None:
+        if step not in (1, b) and low(step) > 0 and (count := exact_quotient(b, step)) is not None:
             coarse, fine = _split(a, step)
             if _within(fine, step):
                 return step, coarse, fine, count

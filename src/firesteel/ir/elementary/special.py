@@ -77,4 +77,4 @@ def _lgamma_of_positive(x: Scalar) -> Scalar:
 
 def lgamma(x: Scalar) -> Scalar:
     wide = x.to(F64)
-    return from_libm("lgamma", x <= 0, _lgamma_of_positive(wide).to(x.dtype), x)
+    return from_libm("lgamma", wide <= 0, _lgamma_of_positive(wide), wide).to(x.dtype)
