@@ -1,0 +1,208 @@
+"""The sums of a convolution, as contractions over taps and channels."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from math import gcd, prod
+from typing import NamedTuple
+
+import torch
+
+from firesteel.ir import dtypes, scalar
+from firesteel.ir.dtypes import DType
+from firesteel.ir.index import Index, Shape
+from firesteel.ir.scalar import Scalar
+from firesteel.ops import draft
+from firesteel.ops.array import Array
+from firesteel.ops.draft import compute
+from firesteel.ops.matmul import contract
+from firesteel.ops.promotion import wide
+from firesteel.ops.registry import aten
+from firesteel.ops.spatial import padded
+
+FEW_CHANNELS = 8  # below this, testing the borders would cost more than a padded copy
+
+Reader = Callable[..., Scalar]  # the element at (batch, channel, *position)
+
+
+class Sliding(NamedTuple):
+    """How a filter moves along one axis."""
+
+    taps: int
+    stride: int
+    padding: int  # before the first element
+    dilation: int
+
+    @property
+    def span(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    def source(self, position: Index, tap: Index) -> Index:
+        return position * self.stride + tap * self.dilation - self.padding
+
+
+def _sources(axes: Sequence[Sliding], position: Sequence[Index], taps: Sequence[Index]) -> list[Index]:
+    return [axis.source(at, tap) for axis, at, tap in zip(axes, position, taps, strict=True)]
+
+
+def _channel_sums(
+    x: Array, groups: int, width: Index, positions: Sequence[Index], taps: Sequence[int], left: Reader, right: Reader
+) -> Reader:
+    """For each of `width` filters a group, the sum over taps and the group's channels of `left * right`.
+
+    They are called as `left(n, channel, position, taps)` and `right(group, filter, c, position, taps)`.
+    """
+    batch, depth = x.shape[0], x.shape[1] // groups
+
+    def factors(n: Index, g: Index, o: Index, position: Shape, k: Shape) -> tuple[Scalar, Scalar]:
+        return left(n, g * depth + k[-1], position, k[:-1]), right(g, o, k[-1], position, k[:-1])
+
+    if groups == 1:
+        shape = (batch, width, *positions)
+        return contract(shape, x.dtype, (*taps, depth), lambda at, k: factors(at[0], 0, at[1], at[2:], k), 1).at
+    if depth != 1:
+        shape = (batch, groups, width, *positions)
+        sums = contract(shape, x.dtype, (*taps, depth), lambda at, k: factors(at[0], at[1], at[2], at[3:], k), 2)
+        return lambda n, o, *position: sums.at(n, o // width, o % width, *position)
+
+    def depthwise(n: Index, o: Index, *position: Index) -> Scalar:
+        k = draft.loops(taps)
+        a, b = factors(n, o // width, o % width, position, (*k, 0))
+        return scalar.reduce("add", wide(a) * wide(b), *k)
+
+    return compute((batch, groups * width, *positions), dtypes.widened(x.dtype), depthwise, innermost=1).at
+
+
+def _channels_innermost(w: Array) -> Array:
+    """The same filters, stored so that one tap of neighbouring filters is contiguous."""
+    moved = draft.call(aten.permute.default, w, (*range(1, w.rank), 0))
+    dense: Array = draft.call(aten.clone.default, moved, memory_format=torch.contiguous_format)
+    return dense.viewed(w.shape, (dense.strides[-1], *dense.strides[:-1]), lambda coords: (*coords[1:], coords[0]))
+
+
+def forward_sums(x: Array, w: Array, axes: Sequence[Sliding], groups: int, sizes: Shape) -> Reader:
+    rank, width, taps = len(axes), w.shape[0] // groups, [axis.taps for axis in axes]
+    source, guarded = x, rank
+    if groups > 1 and w.shape[1] == 1:
+        w = _channels_innermost(w)
+    elif draft.hint(w.shape[1]) < FEW_CHANNELS and prod(taps) > 1:
+        given = axes
+
+        def body(n: Index, c: Index, *position: Index) -> Scalar:
+            return padded(x, (n, c, *(at - axis.padding for at, axis in zip(position, given, strict=True))), rank)
+
+        reach = [(size - 1) * axis.stride + axis.span for size, axis in zip(sizes, axes, strict=True)]
+        source = compute((*x.shape[:2], *reach), dtypes.widened(x.dtype), body, innermost=1, stored=True)
+        axes, guarded = [axis._replace(padding=0) for axis in axes], 0
+
+    def left(n: Index, channel: Index, position: Shape, k: Shape) -> Scalar:
+        return _widely_padded(source, (n, channel, *_sources(axes, position, k)), guarded)
+
+    return _channel_sums(x, groups, width, sizes, taps, left, lambda g, o, c, _, k: w.at(g * width + o, c, *k))
+
+
+def _widely_padded(x: Array, coords: Sequence[Index], rank: int) -> Scalar:
+    first = x.rank - rank
+    inside = [scalar.inside(at, size) for at, size in zip(coords[first:], x.shape[first:], strict=True)]
+    return scalar.guard(scalar.all_of(inside), wide(x.at(*coords)), 0)
+
+
+class Phases(NamedTuple):
+    """Along one axis of a transposed convolution, the outputs that take the same number of taps.
+
+    Tap `phase + j * period` carries input `q - j * dilation // gcd` to output `q * stride + phase * dilation`,
+    padding included. So each phase is a plain convolution, and none multiplies by an inserted zero.
+    """
+
+    axis: Sliding
+    first: int
+    count: int
+    taps: int
+
+    @staticmethod
+    def along(axis: Sliding) -> list["Phases"]:
+        period = axis.stride // gcd(axis.stride, axis.dilation)
+        fewer, longer = divmod(axis.taps, period)
+        found = [Phases(axis, 0, longer, fewer + 1), Phases(axis, longer, period - longer, fewer)]
+        return [phases for phases in found if phases.count and phases.taps]
+
+    @property
+    def common(self) -> int:
+        return gcd(self.axis.stride, self.axis.dilation)
+
+    @property
+    def period(self) -> int:
+        return self.axis.stride // self.common
+
+    @property
+    def start(self) -> int:
+        """The least `q` that an output needs."""
+        return -(((self.period - 1) * self.axis.dilation - self.axis.padding) // self.axis.stride)
+
+    def steps(self, size: Index) -> Index:
+        return (size - 1 + self.axis.padding) // self.axis.stride - self.start + 1
+
+    def find(self, output: Index) -> tuple[Scalar, Index, Index]:
+        """Whether `output` is one of these phases, which one, and its `q` counted from `start`."""
+        axis, at = self.axis, output + self.axis.padding
+        phase = at // self.common * pow(axis.dilation // self.common, -1, self.period) % self.period
+        q = at // axis.stride if axis.dilation == 1 else (at - phase * axis.dilation) // axis.stride
+        mine = scalar.same_index(at % self.common, 0) & scalar.inside(phase - self.first, self.count)
+        return mine, phase - self.first, q - self.start
+
+
+def _phase_sums(x: Array, w: Array, phases: Sequence[Phases], groups: int, sizes: Shape) -> Reader:
+    rank, depth = len(phases), x.shape[1] // groups
+
+    def left(n: Index, channel: Index, position: Shape, k: Shape) -> Scalar:
+        steps = zip(phases, position[rank:], k, strict=True)
+        return _widely_padded(
+            x, (n, channel, *(q + p.start - j * (p.axis.dilation // p.common) for p, q, j in steps)), rank
+        )
+
+    def right(g: Index, o: Index, c: Index, position: Shape, k: Shape) -> Scalar:
+        steps = zip(phases, position[:rank], k, strict=True)
+        return w.at(g * depth + c, o, *(p.first + phase + j * p.period for p, phase, j in steps))
+
+    positions = [p.count for p in phases] + [p.steps(size) for p, size in zip(phases, sizes, strict=True)]
+    return _channel_sums(x, groups, w.shape[1], positions, [p.taps for p in phases], left, right)
+
+
+def transposed_sums(x: Array, w: Array, axes: Sequence[Sliding], groups: int, sizes: Shape) -> Reader:
+    if groups > 1 and x.shape[1] == groups:
+        w = _channels_innermost(w)
+    kinds = list(itertools.product(*map(Phases.along, axes)))
+    parts = [_phase_sums(x, w, phases, groups, sizes) for phases in kinds]
+
+    def read(n: Index, o: Index, *position: Index) -> Scalar:
+        result = scalar.const(0, dtypes.widened(x.dtype))
+        for phases, part in zip(kinds, parts, strict=True):
+            mine, phase, q = zip(*(p.find(at) for p, at in zip(phases, position, strict=True)), strict=True)
+            result = scalar.guard(scalar.all_of(mine), part(n, o, *phase, *q), result)
+        return result
+
+    return read
+
+
+def filter_gradient(small: Array, large: Array, shape: Shape, axes: Sequence[Sliding], groups: int) -> Reader:
+    """`small` has one element for each position of the filter in `large`."""
+    width, depth = shape[0] // groups, shape[1]
+    depths = (small.shape[0], *small.shape[2:])
+
+    def factors(g: Index, o: Index, c: Index, taps: Shape, k: Shape) -> tuple[Scalar, Scalar]:
+        inputs = _widely_padded(large, (k[0], g * depth + c, *_sources(axes, k[1:], taps)), len(axes))
+        return inputs, wide(small.at(k[0], g * width + o, *k[1:]))
+
+    def depthwise(o: Index, c: Index, *taps: Index) -> Scalar:
+        k = draft.loops(depths)
+        a, b = factors(o // width, o % width, c, taps, k)
+        return scalar.reduce("add", a * b, *k)
+
+    dtype: DType = dtypes.widened(small.dtype)
+    if groups > 1 and depth == 1:
+        return compute(shape, dtype, depthwise, innermost=0).at
+    if groups == 1:
+        return contract(shape, dtype, depths, lambda at, k: factors(0, at[0], at[1], at[2:], k), 0).at
+    sums = contract(
+        (groups, width, *shape[1:]), dtype, depths, lambda at, k: factors(at[0], at[1], at[2], at[3:], k), 1
+    )
+    return lambda o, *rest: sums.at(o // width, o % width, *rest)

@@ -1,0 +1,181 @@
+"""Products of matrices and vectors."""
+
+from collections.abc import Callable, Sequence
+
+from firesteel.ir import dtypes, scalar
+from firesteel.ir.dtypes import BOOL, FLOATS, I8, I32, DType
+from firesteel.ir.index import Index, Shape
+from firesteel.ir.scalar import Scalar
+from firesteel.ops import draft, strides
+from firesteel.ops.array import Array
+from firesteel.ops.draft import compute, require, same
+from firesteel.ops.promotion import Argument, category, dtype_of, element, require_fits, wide
+from firesteel.ops.registry import rule
+
+# From the coordinates of a result and the variables of its sum, the two factors of one term.
+Factors = Callable[[Shape, Shape], tuple[Scalar, Scalar]]
+
+
+def contract(
+    shape: Sequence[Index], dtype: DType, depths: Sequence[Index], factors: Factors, innermost: int | None = None
+) -> Array:
+    """Sums of products over `depths`, in the widened `dtype`. The second factor is the weight, if either is."""
+
+    def body(*coords: Index) -> Scalar:
+        variables = draft.loops(depths)
+        a, b = map(wide, factors(coords, variables))
+        return scalar.dot(a, b, *variables) if dtype in FLOATS else scalar.reduce("add", a * b, *variables)
+
+    return compute(shape, dtypes.widened(dtype), body, innermost=innermost)
+
+
+def narrowed(x: Array, dtype: DType) -> Array:
+    return x if x.dtype == dtype else draft.copy(x, dtype, x.strides)
+
+
+def _require_operands(*operands: Array) -> None:
+    require(all(x.dtype == operands[0].dtype != BOOL for x in operands), "the operands need one numeric dtype")
+
+
+def _product(a: Array, b: Array) -> Array:
+    """`a @ b`, not yet rounded to a 16-bit type."""
+    _require_operands(a, b)
+    require(a.rank > 0 and b.rank > 0, "the operands need at least one axis")
+    depth, rows, columns = a.shape[-1], a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else ()
+    require(same(depth, b.shape[-1 - len(columns)]), "the inner sizes differ")
+    batch = strides.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+
+    def factors(coords: Shape, k: Shape) -> tuple[Scalar, Scalar]:
+        split = len(batch) + len(rows)
+        return a.at(*coords[:split], *k), b.at(*coords[: len(batch)], *k, *coords[split:])
+
+    return contract((*batch, *rows, *columns), a.dtype, (depth,), factors)
+
+
+def _ranked_product(a: Array, b: Array, ranks: tuple[int, int]) -> Array:
+    require((a.rank, b.rank) == ranks, f"the operands need {ranks[0]} and {ranks[1]} axes")
+    require(draft.same_shape(a.shape[:-2], b.shape[:-2]), "the batch sizes differ")
+    return _product(a, b)
+
+
+def _added(addend: Array, product: Array, dtype: DType, beta: Argument = 1, alpha: Argument = 1) -> Array:
+    """`beta * addend + alpha * product`. With a `beta` of 0, not even a NaN in `addend` counts."""
+    require(addend.dtype == dtype, "the operands need one dtype")
+    strides.require_expands(addend.shape, product.shape)
+    for factor in (beta, alpha):
+        require(category(dtype_of(factor)) <= category(dtype), "a factor does not fit the dtype")
+        require_fits(factor, product.dtype)
+
+    def body(*coords: Index) -> Scalar:
+        scaled = product.at(*coords) * element(alpha, (), product.dtype)
+        weight = element(beta, (), product.dtype)
+        total = scaled + wide(addend.at(*coords)) * weight
+        if weight.op == "const":
+            return total if weight.value else scaled
+        return scalar.where(weight.eq(0), scaled, total)
+
+    return compute(product.shape, dtype, body)
+
+
+@rule("matmul")
+def matmul(a: Array, b: Array) -> Array:
+    return narrowed(_product(a, b), a.dtype)
+
+
+@rule("mm.default")
+def mm(a: Array, b: Array) -> Array:
+    return narrowed(_ranked_product(a, b, (2, 2)), a.dtype)
+
+
+@rule("bmm.default")
+def bmm(a: Array, b: Array) -> Array:
+    return narrowed(_ranked_product(a, b, (3, 3)), a.dtype)
+
+
+@rule("mv")
+def mv(a: Array, b: Array) -> Array:
+    return narrowed(_ranked_product(a, b, (2, 1)), a.dtype)
+
+
+@rule("dot", "vdot")
+def dot(a: Array, b: Array) -> Array:
+    return narrowed(_ranked_product(a, b, (1, 1)), a.dtype)
+
+
+@rule("addmm.default")
+def addmm(addend: Array, a: Array, b: Array, *, beta: Argument = 1, alpha: Argument = 1) -> Array:
+    return _added(addend, _ranked_product(a, b, (2, 2)), a.dtype, beta, alpha)
+
+
+@rule("baddbmm.default")
+def baddbmm(addend: Array, a: Array, b: Array, *, beta: Argument = 1, alpha: Argument = 1) -> Array:
+    return _added(addend, _ranked_product(a, b, (3, 3)), a.dtype, beta, alpha)
+
+
+@rule("addmv")
+def addmv(addend: Array, a: Array, b: Array, *, beta: Argument = 1, alpha: Argument = 1) -> Array:
+    return _added(addend, _ranked_product(a, b, (2, 1)), a.dtype, beta, alpha)
+
+
+@rule("addbmm")
+def addbmm(addend: Array, a: Array, b: Array, *, beta: Argument = 1, alpha: Argument = 1) -> Array:
+    _require_operands(a, b)
+    require(a.rank == b.rank == 3 and draft.same_shape(a.shape[::2], b.shape[:2]), "the shapes do not multiply")
+    shape = (a.shape[1], b.shape[2])
+    product = contract(shape, a.dtype, b.shape[:2], lambda at, k: (a.at(k[0], at[0], k[1]), b.at(*k, at[1])))
+    return _added(addend, product, a.dtype, beta, alpha)
+
+
+@rule("_addmm_activation")
+def addmm_activation(
+    addend: Array, a: Array, b: Array, *, beta: Argument = 1, alpha: Argument = 1, use_gelu: bool = False
+) -> Array:
+    require(a.dtype in FLOATS, "it takes floats")
+    x = addmm(addend, a, b, beta=beta, alpha=alpha)
+    return activated(x, use_gelu)
+
+
+def activated(x: Array, use_gelu: bool) -> Array:
+    def body(*coords: Index) -> Scalar:
+        value = wide(x.at(*coords))
+        return scalar.apply("gelu", value) if use_gelu else scalar.maximum(value, 0)
+
+    return compute(x.shape, x.dtype, body)
+
+
+@rule("linear")
+def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
+    _require_operands(x, weight)
+    require(x.rank > 0 and weight.rank == 2 and same(x.shape[-1], weight.shape[1]), "the shapes do not multiply")
+    shape = (*x.shape[:-1], weight.shape[0])
+    product = contract(shape, x.dtype, x.shape[-1:], lambda at, k: (x.at(*at[:-1], *k), weight.at(at[-1], *k)))
+    if bias is None:
+        return narrowed(product, x.dtype)
+    require(bias.rank <= 1, "eager broadcasts such a bias against the flattened rows")
+    return _added(bias, product, x.dtype)
+
+
+@rule("bilinear")
+def bilinear(a: Array, b: Array, weight: Array, bias: Array | None = None) -> Array:
+    _require_operands(a, b, weight, *([bias] if bias else []))
+    require(a.rank > 0 and b.rank > 0 and weight.rank == 3, "the ranks do not fit")
+    require(draft.same_shape((*a.shape, b.shape[-1]), (*b.shape[:-1], *weight.shape[1:])), "the shapes do not multiply")
+    require(bias is None or draft.same_shape(bias.shape, weight.shape[:1]), "the bias does not fit")
+    shape = (*a.shape[:-1], weight.shape[0])
+    half = contract(
+        (*shape, a.shape[-1]), a.dtype, b.shape[-1:], lambda at, k: (b.at(*at[:-2], *k), weight.at(*at[-2:], *k))
+    )
+
+    def body(*coords: Index) -> Scalar:
+        total = draft.reduction("add", a.shape[-1:], lambda k: half.at(*coords, k) * wide(a.at(*coords[:-1], k)))
+        return total + wide(bias.at(*coords)) if bias else total
+
+    return compute(shape, a.dtype, body)
+
+
+@rule("_int_mm")
+def int_mm(a: Array, b: Array) -> Array:
+    require(a.dtype == b.dtype == I8 and a.rank == b.rank == 2, "it takes two int8 matrices")
+    require(same(a.shape[1], b.shape[0]), "the inner sizes differ")
+    shape = (a.shape[0], b.shape[1])
+    return contract(shape, I32, a.shape[1:], lambda at, k: (a.at(at[0], *k).to(I32), b.at(*k, at[1]).to(I32)))

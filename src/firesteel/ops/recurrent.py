@@ -1,0 +1,159 @@
+"""Recurrent cells, and the layers that unroll them over time."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from firesteel.ir import scalar
+from firesteel.ir.dtypes import FLOATS
+from firesteel.ir.index import Index, dense_strides
+from firesteel.ir.scalar import Scalar
+from firesteel.ops import draft
+from firesteel.ops.array import Array
+from firesteel.ops.draft import compute, fixed, require, same_shape
+from firesteel.ops.matmul import linear
+from firesteel.ops.promotion import wide
+from firesteel.ops.registry import rule
+
+State = tuple[Array, ...]  # the hidden state, and for an LSTM the cell state
+# From the projected input, the projected hidden state and the state, the next state.
+Step = Callable[[Array, Array, State], State]
+
+
+class Cell(NamedTuple):
+    gates: int
+    states: int
+    step: Step
+
+
+def _gate(projected: Array, number: int, width: Index, at: Sequence[Index]) -> Scalar:
+    return wide(projected.at(*at[:-1], number * width + at[-1]))
+
+
+def _lstm_step(x: Array, h: Array, state: State) -> State:
+    shape, dtype = state[1].shape, state[1].dtype
+
+    def gate(function: str, number: int, at: Sequence[Index]) -> Scalar:
+        return scalar.apply(function, _gate(x, number, shape[-1], at) + _gate(h, number, shape[-1], at))
+
+    def remembered(*at: Index) -> Scalar:
+        return gate("sigmoid", 1, at) * wide(state[1].at(*at)) + gate("sigmoid", 0, at) * gate("tanh", 2, at)
+
+    cell = compute(shape, dtype, remembered, stored=True)
+    shown = compute(
+        shape, dtype, lambda *at: gate("sigmoid", 3, at) * scalar.apply("tanh", wide(cell.at(*at))), stored=True
+    )
+    return shown, cell
+
+
+def _gru_step(x: Array, h: Array, state: State) -> State:
+    (old,) = state
+
+    def body(*at: Index) -> Scalar:
+        inputs, hiddens = ([_gate(source, number, old.shape[-1], at) for number in range(3)] for source in (x, h))
+        reset, update = (scalar.apply("sigmoid", inputs[number] + hiddens[number]) for number in range(2))
+        new = scalar.apply("tanh", inputs[2] + reset * hiddens[2])
+        return (wide(old.at(*at)) - new) * update + new
+
+    return (compute(old.shape, old.dtype, body, stored=True),)
+
+
+def _plain_step(activation: Callable[[Scalar], Scalar]) -> Step:
+    def step(x: Array, h: Array, _: State) -> State:
+        return (compute(h.shape, h.dtype, lambda *at: activation(wide(x.at(*at)) + wide(h.at(*at))), stored=True),)
+
+    return step
+
+
+CELLS = {
+    "lstm": Cell(4, 2, _lstm_step),
+    "gru": Cell(3, 1, _gru_step),
+    "rnn_tanh": Cell(1, 1, _plain_step(lambda x: scalar.apply("tanh", x))),
+    "rnn_relu": Cell(1, 1, _plain_step(lambda x: scalar.maximum(x, 0))),
+}
+
+
+def _advance(cell: Cell, projected: Array, state: State, weight: Array, bias: Array | None) -> State:
+    hidden = linear(state[0], weight, bias)
+    fitting = (*state[-1].shape[:-1], cell.gates * state[-1].shape[-1])
+    require(same_shape(projected.shape, fitting) and same_shape(hidden.shape, fitting), "the shapes do not fit")
+    require(projected.dtype in FLOATS and all(x.dtype == projected.dtype for x in state), "the dtypes do not fit")
+    return cell.step(projected, hidden, state)
+
+
+def _states(cell: Cell, given: Array | Sequence[Array], rank: int) -> State:
+    state = (given,) if isinstance(given, Array) else tuple(given)
+    require(len(state) == cell.states and all(x.rank == rank for x in state), "the state does not fit")
+    return state
+
+
+def _slab(x: Array, at: int) -> Array:
+    """`x[at : at + 1]`."""
+    return x.viewed((1, *x.shape[1:]), x.strides, lambda coords: (at, *coords[1:]), at * x.strides[0])
+
+
+def _swapped(x: Array) -> Array:
+    """`x.transpose(0, 1)`."""
+    shape, steps = ((items[1], items[0], items[2]) for items in (x.shape, x.strides))
+    return x.viewed(shape, steps, lambda coords: (coords[1], coords[0], coords[2]))
+
+
+def _sweep(cell: Cell, x: Array, state: State, weights: Sequence[Array], backward: bool) -> tuple[Array, State]:
+    """One direction of one layer. `weights` are the two matrices, then any biases, then any projection."""
+    input_bias, hidden_bias = weights[2:4] if len(weights) >= 4 else (None, None)
+    projected, outputs = linear(x, weights[0], input_bias), []
+    for time in range(fixed(x.shape[0]))[:: -1 if backward else 1]:
+        state = _advance(cell, _slab(projected, time), state, weights[1], hidden_bias)
+        if len(weights) % 2:
+            state = (linear(state[0], weights[-1]), state[1])
+        outputs.append(state[0])
+    return draft.concatenate(outputs[::-1] if backward else outputs, 0, x.dtype), state
+
+
+def _register(name: str, cell: Cell) -> None:
+    @rule(f"{name}_cell")
+    def one_step(
+        x: Array,
+        given: Array | Sequence[Array],
+        input_weight: Array,
+        hidden_weight: Array,
+        input_bias: Array | None = None,
+        hidden_bias: Array | None = None,
+    ) -> Array | State:
+        state = _states(cell, given, 2)
+        require(same_shape(state[0].shape, state[-1].shape), "the states differ in shape")
+        state = _advance(cell, linear(x, input_weight, input_bias), state, hidden_weight, hidden_bias)
+        return state if cell.states > 1 else state[0]
+
+    @rule(f"{name}.input")
+    def layers(
+        x: Array,
+        given: Array | Sequence[Array],
+        weights: Sequence[Array],
+        biased: bool,
+        depth: int,
+        dropout: float,
+        training: bool,
+        bidirectional: bool,
+        batch_first: bool,
+    ) -> State:
+        initial, directions = _states(cell, given, 3), 1 + bidirectional
+        each = 2 + 2 * biased + (not draft.same(initial[0].shape[2], initial[-1].shape[2]))
+        require(not (training and dropout and depth > 1), "dropout is random")
+        require(x.rank == 3 and 0 not in x.shape and len(weights) == each * depth * directions > 0, "it does not fit")
+        require(all(draft.same(state.shape[0], depth * directions) for state in initial), "the state does not fit")
+        x, finals = _swapped(x) if batch_first else x, []
+        for layer in range(depth):
+            outputs = []
+            for at in range(layer * directions, (layer + 1) * directions):
+                start = tuple(_slab(state, at) for state in initial)
+                output, final = _sweep(cell, x, start, weights[at * each : (at + 1) * each], at % directions == 1)
+                outputs.append(output)
+                finals.append(tuple(map(draft.copy, final)))
+            x = draft.concatenate(outputs, 2, x.dtype) if bidirectional else outputs[0]
+        if batch_first:
+            x = draft.copy(_swapped(x), strides=dense_strides(_swapped(x).shape, (1, 0, 2)))
+        return x, *(draft.concatenate(states, 0, x.dtype) for states in zip(*finals, strict=True))
+
+
+for _name, _cell in CELLS.items():
+    _register(_name, _cell)
