@@ -2,9 +2,11 @@
 
 import math
 
+from firesteel.ir.dtypes import U8
 from firesteel.ir.index import Index
-from firesteel.ir.scalar import Operand, Scalar, apply, clamp, exp, fma, isnan, maximum, minimum, where
+from firesteel.ir.scalar import Operand, Scalar, apply, exp, fma, minimum, where
 from firesteel.ops.array import Array
+from firesteel.ops.comparison import bounded, clamp
 from firesteel.ops.draft import compute, concatenate, require, same, same_shape
 from firesteel.ops.pointwise import NUMBERS, elementwise, pointwise, require_alike, select
 from firesteel.ops.promotion import Argument, element, require_fits, wide
@@ -23,7 +25,7 @@ def sigmoid(x: Scalar) -> Scalar:
 
 @pointwise("relu", takes=NUMBERS)
 def relu(x: Scalar) -> Scalar:
-    return maximum(x, 0)
+    return bounded(x, 0, None)
 
 
 @pointwise("threshold", takes=NUMBERS)
@@ -37,9 +39,11 @@ def threshold_backward(grad: Array, x: Array, limit: Argument) -> Array:
     return elementwise(lambda e, g: where(e <= element(limit, (), e.dtype), 0, g), x, grad)
 
 
-@pointwise("hardtanh")
-def hardtanh(x: Scalar, /, bottom: Operand = -1, top: Operand = 1) -> Scalar:
-    return clamp(x, bottom, top)
+@rule("hardtanh")
+def hardtanh(x: Array, bottom: Argument = -1, top: Argument = 1) -> Array:
+    result = clamp(x, bottom, top)
+    require(result.dtype == x.dtype != U8, "the bounds must fit the type")
+    return result
 
 
 @pointwise("hardtanh_backward")
@@ -76,11 +80,11 @@ def prelu_backward(grad: Array, x: Array, weight: Array) -> tuple[Array, Array]:
 
 @pointwise("elu")
 def elu(x: Scalar, /, alpha: Operand = 1, scale: Operand = 1, input_scale: Operand = 1) -> Scalar:
-    return where(x > 0, x, apply("expm1", x * input_scale) * alpha) * scale
+    return where(x < 0, apply("expm1", x * input_scale) * alpha, x) * scale
 
 
 @rule("celu")
-def celu(x: Array, alpha: Argument = 1.0) -> Array:
+def celu(x: Array, alpha: float = 1.0) -> Array:
     require_alike(x)
     require(isinstance(alpha, (int, float)) and alpha != 0, "alpha must be a number other than 0")
     return elementwise(lambda e: where(e > 0, e, apply("expm1", e / alpha) * alpha), x)
@@ -164,15 +168,18 @@ def mish(x: Scalar) -> Scalar:
     return x * apply("tanh", _soft_ramp(x))
 
 
-@pointwise("mish_backward")
-def mish_backward(grad: Scalar, x: Scalar) -> Scalar:
-    gate = apply("tanh", _soft_ramp(x))
-    return grad * (gate + x * sigmoid(x) * fma(-gate, gate, 1))
+@rule("mish_backward")
+def mish_backward(grad: Array, x: Array) -> Array:
+    def gradient(g: Scalar, e: Scalar) -> Scalar:
+        gate = apply("tanh", _soft_ramp(e))
+        return g * (gate + e * sigmoid(e) * fma(-gate, gate, 1))
+
+    return elementwise(gradient, grad, x, dtype=require_alike(grad, x))
 
 
 @pointwise("hardsigmoid")
 def hardsigmoid(x: Scalar) -> Scalar:
-    return clamp(x + 3, 0, 6) / 6
+    return bounded(x + 3, 0, 6) / 6
 
 
 @pointwise("hardsigmoid_backward")
@@ -182,7 +189,7 @@ def hardsigmoid_backward(grad: Scalar, x: Scalar) -> Scalar:
 
 @pointwise("hardswish")
 def hardswish(x: Scalar) -> Scalar:
-    return x * clamp(x + 3, 0, 6) / 6
+    return x * bounded(x + 3, 0, 6) / 6
 
 
 @pointwise("hardswish_backward")
@@ -199,7 +206,8 @@ def hardshrink(x: Array, limit: Argument = 0.5) -> Array:
 def softshrink(x: Array, limit: float = 0.5) -> Array:
     require(isinstance(limit, (int, float)) and 0 <= limit < math.inf, "the limit must be a number from 0 up")
     require_fits(limit, require_alike(x))
-    return elementwise(lambda e: where(e > limit, e - limit, where((e < -limit) | isnan(e), e + limit, 0)), x)
+    bound = wide(element(limit, (), x.dtype))
+    return elementwise(lambda e: where(e > bound, e - bound, where(e < -bound, e + bound, e * 0)), x)
 
 
 @rule("hardshrink_backward", "softshrink_backward")
@@ -221,14 +229,19 @@ def log_sigmoid_forward(x: Array) -> tuple[Array, Array]:
 
 @rule("log_sigmoid_backward")
 def log_sigmoid_backward(grad: Array, x: Array, decay: Array) -> Array:
-    require(same_shape(x.shape, decay.shape), "the buffer does not match")
+    require(same_shape(x.shape, decay.shape) and same_shape(x.shape, grad.shape), "the shapes do not match")
 
     def body(*at: Index) -> Scalar:
         e, z = wide(x.at(*at)), wide(decay.at(*at))
         return wide(grad.at(*at)) * select(e < 0, 1, z, e) / (1 + z)
 
-    require(same_shape(x.shape, grad.shape), "the gradient does not match")
     return compute(x.shape, require_alike(grad, x, decay), body, preserved(grad))
+
+
+@rule("native_dropout_backward")
+def dropout_backward(grad: Array, mask: Array, scale: float) -> Array:
+    require_alike(grad)
+    return elementwise(lambda g, kept: g * kept * scale, grad, mask)
 
 
 def _halves(x: Array, dim: int) -> tuple[Array, Array]:

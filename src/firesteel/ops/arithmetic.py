@@ -7,9 +7,10 @@ from typing import Any
 from firesteel.ir import dtypes
 from firesteel.ir.calls import Failure
 from firesteel.ir.dtypes import BOOL, F16, F32, F64, FLOATS, HALVES, INTEGERS
+from firesteel.ir.index import Index
 from firesteel.ir.scalar import Operand, Scalar, apply, binary, const, copysign, isnan, sqrt, where
 from firesteel.ops.array import Array
-from firesteel.ops.draft import check, require
+from firesteel.ops.draft import check, compute, copy, require, same
 from firesteel.ops.pointwise import ANY, NUMBERS, elementwise, pointwise, require_alike, select
 from firesteel.ops.promotion import (
     Argument,
@@ -23,6 +24,7 @@ from firesteel.ops.promotion import (
     wide,
 )
 from firesteel.ops.registry import rule
+from firesteel.ops.strides import axis_of, broadcast_shapes, replaced
 
 LARGEST_UNROLLED_POWER = 16  # each multiplication adds up to half a unit in the last place
 
@@ -146,14 +148,19 @@ def _power(x: Scalar, exponent: Scalar) -> Scalar:
     return where((exponent < 0) & abs(x).ne(1), 0, result)
 
 
-@rule("pow.Tensor_Tensor", "pow.Scalar")
+@rule("pow.Tensor_Tensor")
 def power(x: Argument, exponent: Argument) -> Array:
     require(result_type(x, exponent) in NUMBERS, "bools have no powers")
     return elementwise(_power, x, exponent)
 
 
+@rule("pow.Scalar")
+def power_with_base(base: Argument, exponent: Array) -> Array:
+    return copy(power(base, exponent))
+
+
 @rule("pow.Tensor_Scalar")
-def power_of_number(x: Array, exponent: Argument) -> Array:
+def power_with_exponent(x: Array, exponent: Argument) -> Array:
     dtype = result_type(x, exponent)
     require(dtype in NUMBERS, "bools have no powers")
     require_fits(exponent, dtype)
@@ -188,6 +195,18 @@ def lerp(start: Array, end: Array, weight: Argument) -> Array:
     dtype = require_alike(start, end, weight if shape_of(weight) else None)
     require_fits(weight, dtype)
     return elementwise(between, start, end, weight, dtype=dtype, exact_scalar=not isinstance(weight, Array))
+
+
+@rule("linalg_cross")
+def cross(a: Array, b: Array, dim: int = -1) -> Array:
+    dtype, axis = require_alike(a, b, takes=NUMBERS - HALVES), axis_of(dim, a.rank)
+    require(a.rank == b.rank > 0 and same(a.shape[axis], 3) and same(b.shape[axis], 3), "cross takes 3-vectors")
+
+    def body(*at: Index) -> Scalar:
+        second, third = (replaced(at, axis, (at[axis] + step) % 3) for step in (1, 2))
+        return a.at(*second) * b.at(*third) - a.at(*third) * b.at(*second)
+
+    return compute(broadcast_shapes(a.shape, b.shape), dtype, body)
 
 
 @pointwise("neg", takes=NUMBERS)

@@ -6,7 +6,7 @@ import sys
 from firesteel.ir import dtypes, scalar
 from firesteel.ir.dtypes import BOOL, FLOATS, INTEGERS
 from firesteel.ir.index import Index, dense_strides
-from firesteel.ir.scalar import FALSE, Scalar, isnan, where
+from firesteel.ir.scalar import FALSE, Operand, Scalar, isnan, where
 from firesteel.ops import strides
 from firesteel.ops.array import Array
 from firesteel.ops.draft import compute, require
@@ -62,6 +62,12 @@ def shift_right(x: Scalar, count: Scalar) -> Scalar:
     return where(within, x >> count, 0) if x.dtype == dtypes.U8 else x >> count
 
 
+def bounded(x: Scalar, bottom: Operand | None, top: Operand | None) -> Scalar:
+    """`x` within bounds that are not NaN. Like eager, it keeps a NaN and the sign of a zero."""
+    x = x if bottom is None else where(x < bottom, bottom, x)
+    return x if top is None else where(x > top, top, x)
+
+
 @rule("clamp")
 def clamp(x: Array, min: Argument | None = None, max: Argument | None = None) -> Array:
     bounds = [bound for bound in (min, max) if bound is not None]
@@ -69,6 +75,9 @@ def clamp(x: Array, min: Argument | None = None, max: Argument | None = None) ->
     require(bool(bounds) and dtype in NUMBERS, "clamp needs numbers and a bound")
     for bound in bounds:
         require_fits(bound, dtype)
+    if all(isinstance(bound, (int, float)) and not math.isnan(bound) for bound in bounds):
+        bottom, top = (None if bound is None else wide(element(bound, (), dtype)) for bound in (min, max))
+        return elementwise(lambda e: bounded(e, bottom, top), x, dtype=dtype)
 
     def clamped(e: Scalar, *limits: Scalar) -> Scalar:
         e = e if min is None else scalar.maximum(e, limits[0])

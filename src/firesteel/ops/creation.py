@@ -10,7 +10,7 @@ from firesteel.ir.index import Formula, Index, ceildiv, dense_strides
 from firesteel.ir.scalar import Scalar, apply, lift, where
 from firesteel.ops.array import Array
 from firesteel.ops.draft import compute, holds, require
-from firesteel.ops.promotion import Argument, category, default_float, dtype_of, element, require_fits, shape_of, wide
+from firesteel.ops.promotion import Argument, default_float, dtype_of, element, require_fits, shape_of
 from firesteel.ops.registry import rule
 from firesteel.ops.strides import distinct_axes, formatted, is_dense, preserved, require_expands
 from firesteel.ops.views import sizes_of
@@ -19,7 +19,6 @@ Sizes = Sequence[Index]
 
 
 def _filled(shape: Sizes, dtype: DType, source: Argument, strides: Sizes | None = None) -> Array:
-    category(dtype_of(source))
     require_fits(source, dtype)
     return compute(shape, dtype, lambda *at: element(source, at, dtype), strides)
 
@@ -129,7 +128,7 @@ def _spaced(start: Argument, end: Argument, steps: int, ends: DType, dtype: DTyp
     """Evenly spaced values in `dtype`, each counted from the nearer end so that both ends are exact."""
     require(steps >= 0, "the number of steps is negative")
     for bound in (start, end):
-        require(not shape_of(bound) and category(dtype_of(bound)) >= 0, "each end must be one value")
+        require(not shape_of(bound), "each end must be one value")
         require_fits(bound, ends)
 
     def value(i: Index) -> Scalar:
@@ -155,4 +154,4 @@ def logspace(start: Argument, end: Argument, steps: int, base: float = 10.0, dty
     dtype = dtype or default_float()
     require(dtype in FLOATS - dtypes.HALVES, "eager's rounding of each step shows in this type")
     exponent = _spaced(start, end, steps, dtype, F64)
-    return compute((steps,), dtype, lambda i: apply("pow", base, wide(exponent(i))))
+    return compute((steps,), dtype, lambda i: apply("pow", base, exponent(i)))

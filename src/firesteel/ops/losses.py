@@ -132,6 +132,7 @@ def binary_cross_entropy_with_logits(
     def loss(t: Scalar, e: Scalar, w: Scalar, positive: Scalar) -> Scalar:
         return ((1 - t) * e - log_sigmoid(e) * ((positive - 1) * t + 1 if pos_weight else 1)) * w
 
+    require(same_shape(x.shape, target.shape), "the target does not match")
     return _reduced(_shaped_like(target, loss, x, weight, pos_weight), reduction)
 
 

@@ -90,7 +90,7 @@ LARGEST = {dtypes.F16: 65504.0, dtypes.BF16: 3.3895313892515355e38, F32: 3.40282
 
 def require_fits(number: Any, dtype: DType) -> None:
     """Decline a `Scalar` argument that eager would refuse to convert to `dtype`."""
-    dtype_of(number)
+    category(dtype_of(number))
     if not isinstance(number, (int, float, Formula)):
         return
     if dtype in INTEGERS and not (dtype == I64 and isinstance(number, Formula)):

@@ -16,6 +16,11 @@ from firesteel.ops.registry import rule
 from firesteel.ops.strides import axis_of, preserved, replaced
 from firesteel.ops.views import reshaped
 
+# Eager's order among equal elements follows from its algorithm, so types full of ties are left to it.
+RARELY_TIED = (F32, F64)
+ALWAYS_STABLE = 16  # eager sorts this many elements by insertion
+MOST_ISIN_CHOICES = 256  # beyond this, eager's sort beats comparing each pair
+
 
 def _leading(x: Array, axis: int, count: Index, descending: bool, strides: Shape | None = None) -> tuple[Array, Array]:
     """The first `count` elements of `x` once it is sorted along `axis`, and their positions."""
@@ -40,18 +45,15 @@ def _size_along(x: Array, dim: int) -> tuple[int, Index]:
 
 @rule("sort.default", "sort.stable")
 def sort(x: Array, dim: int = -1, descending: bool = False, stable: bool | None = None) -> tuple[Array, Array]:
-    return _leading(x, *_size_along(x, dim), descending, preserved(x))
-
-
-def _require_rare_ties(x: Array) -> None:
-    """Eager's choice among equal elements follows from its algorithm, so types full of ties are left to it."""
-    require(x.dtype in (F32, F64), f"ties are common in {x.dtype}")
+    axis, size = _size_along(x, dim)
+    require(stable or x.dtype in RARELY_TIED or size <= ALWAYS_STABLE, f"ties are common in {x.dtype}")
+    return _leading(x, axis, size, descending, preserved(x))
 
 
 @rule("topk")
 def topk(x: Array, k: Index, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Array, Array]:
     axis, size = _size_along(x, dim)
-    _require_rare_ties(x)
+    require(x.dtype in RARELY_TIED, f"ties are common in {x.dtype}")
     require(holds(k >= (0 if x.rank else 1)) and k <= size, "k is out of range")
     require(sorted or k == 1, "eager's order follows from its algorithm")
     return _leading(x, axis, k, largest)
@@ -60,7 +62,7 @@ def topk(x: Array, k: Index, dim: int = -1, largest: bool = True, sorted: bool =
 @rule("kthvalue")
 def kthvalue(x: Array, k: Index, dim: int = -1, keepdim: bool = False) -> tuple[Array, Array]:
     (axis, size), fold = _size_along(x, dim), fold_of(x.shape, dim, keepdim)
-    _require_rare_ties(x)
+    require(x.dtype in RARELY_TIED, f"ties are common in {x.dtype}")
     require(holds(k >= 1) and k <= size, "k is out of range")
     values, places = _leading(x, axis, k, False)
 
@@ -128,9 +130,6 @@ def searchsorted(
 def bucketize(x: Argument, edges: Array, out_int32: bool = False, right: bool = False) -> Array:
     require(edges.rank == 1, "the boundaries must be a vector")
     return searchsorted(edges, x, out_int32, right)
-
-
-MOST_ISIN_CHOICES = 256  # beyond this, eager's sort beats comparing each pair
 
 
 @rule("isin")

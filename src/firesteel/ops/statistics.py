@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from firesteel.ir import dtypes
@@ -20,7 +21,7 @@ from firesteel.ops.strides import axis_of, broadcast_shapes
 
 
 def _moments(
-    x: Array, dim: Dims = None, correction: Any = None, keepdim: bool = False, root: bool = False
+    root: bool, x: Array, dim: Dims = None, correction: Any = None, keepdim: bool = False
 ) -> tuple[Array, Array]:
     """The variance, or its root, and the mean. Like eager it works in float64, so a large mean does no harm."""
     dtype, fold, read = require_alike(x), fold_of(x.shape, dim, keepdim), reader(x, F64)
@@ -40,10 +41,10 @@ def _moments(
     return fold.reduce("add", dtype, square, finish), fold.result(dtype, mean.at)
 
 
-rule("var.correction")(lambda *args, **options: _moments(*args, **options)[0])
-rule("std.correction")(lambda *args, **options: _moments(*args, **options, root=True)[0])
-rule("var_mean.correction")(_moments)
-rule("std_mean.correction")(lambda *args, **options: _moments(*args, **options, root=True))
+rule("var.correction")(lambda *args, **options: _moments(False, *args, **options)[0])
+rule("std.correction")(lambda *args, **options: _moments(True, *args, **options)[0])
+rule("var_mean.correction")(partial(_moments, False))
+rule("std_mean.correction")(partial(_moments, True))
 
 
 def _norm(fold: Fold, dtype: DType, order: Any, read: Callable[..., Scalar]) -> Array:

@@ -34,7 +34,7 @@ def replaced(items: Sequence[Index], axis: int, *new: Index) -> Shape:
 
 
 def broadcast_shapes(*shapes: Sequence[Index]) -> Shape:
-    result = list(max(shapes, key=len, default=()))
+    result: list[Index] = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
             if result[axis] == 1:
@@ -78,7 +78,8 @@ def is_dense(x: Array) -> bool:
     if is_contiguous(x):
         return True
     axes = [axis for axis, size in enumerate(x.shape) if size != 1]
-    return is_contiguous(x, sorted(axes, key=cmp_to_key(lambda a, b: _compare(x.strides[b], x.strides[a]))))
+    by_stride = cmp_to_key(_compare)
+    return is_contiguous(x, sorted(axes, key=lambda axis: by_stride(x.strides[axis]), reverse=True))
 
 
 def suggested_order(x: Array) -> Order:

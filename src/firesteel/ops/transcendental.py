@@ -36,7 +36,7 @@ def logit(x: Scalar, /, eps: Scalar | None = None) -> Scalar:
 
 @pointwise("logit_backward")
 def logit_backward(grad: Scalar, x: Scalar, /, eps: Scalar | None = None) -> Scalar:
-    slope = grad / (x * (1 - x))
+    slope = grad / (abs(x) * (1 - x))
     unclamped = where((x < 0) | (x > 1), math.nan, slope)
     return unclamped if eps is None else where(eps < 0, unclamped, where((x < eps) | (x > 1 - eps), 0, slope))
 
