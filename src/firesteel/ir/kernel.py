@@ -1,11 +1,12 @@
 """A kernel says what to compute, on numbered buffers; a schedule says how."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Formula, Index
+from firesteel.ir.index import Formula, Index, stride_along
 from firesteel.ir.node import walk
-from firesteel.ir.scalar import ANCHORS, TRUE, Scalar
+from firesteel.ir.scalar import ANCHORS, BINDERS, TRUE, Scalar
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +61,8 @@ class Schedule:
     task_axes: int = 0  # how many of the outer loops are spread over tasks
     columns_first: bool = False  # whether neighbouring tasks share columns rather than rows
     packed: bool = False  # whether the weight is stored as the tiles read it
+    stage_left: bool = False  # whether a task first computes its rows of the left operand, on the stack
+    stage_right: bool = False  # whether each panel of the right operand is first copied to the stack
     prefetch: bool = False
     winograd: int = 0  # the side of an output tile
     parallel: bool = False
@@ -82,3 +85,22 @@ class Packing:
     panel: int
     dtype: DType
     winograd: int = 0
+
+
+def indices_in(expressions: Sequence[Scalar | Index]) -> list[Formula]:
+    """The addresses and the other whole indices in `expressions`."""
+    found = [root for root in expressions if isinstance(root, Formula)]
+    for node in walk(expressions):
+        if isinstance(node, Scalar):
+            operands = node.args[: BINDERS.get(node.op)]
+            found += [arg for arg in operands if isinstance(arg, Formula)]
+    return list(dict.fromkeys(found))
+
+
+def walk_as_one(outer: Formula, inner: Formula, indices: Sequence[Formula]) -> bool:
+    """Whether the two variables occur in `indices` only as `outer * inner.extent + inner`."""
+    for index in indices:
+        step = stride_along(index, inner)
+        if step is None or stride_along(index, outer) != step * inner.extent:
+            return False
+    return True

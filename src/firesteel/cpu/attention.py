@@ -1,0 +1,175 @@
+"""Attention for a block of queries at a time, with a softmax that is updated block of keys by block.
+
+Scores are kept with the queries across the lanes, so that the softmax needs no sum across a vector.
+"""
+
+from math import inf
+
+from firesteel.cpu.arithmetic import ELEMENTS, ordered_extreme
+from firesteel.cpu.code import constant
+from firesteel.cpu.loops import emit_stores, stores_reading
+from firesteel.cpu.point import Point
+from firesteel.cpu.tiles import Span, add_products, copy_block, get, put
+from firesteel.ir import scalar
+from firesteel.ir.elementary import exp_of_nonpositive
+from firesteel.ir.index import Formula, Index, ceildiv, least, most
+from firesteel.ir.kernel import Kernel, Schedule
+from firesteel.ir.node import free_in, rewrite, walk
+from firesteel.ir.scalar import Scalar
+from firesteel.ir.tiling import attention_of, task_grid
+
+
+def emit_attention(point: Point, kernel: Kernel, schedule: Schedule) -> None:
+    _Attention(point, kernel, schedule).emit(point)
+
+
+def _rounded(count: int, step: int) -> int:
+    return -(-count // step) * step
+
+
+class _Attention:
+    def __init__(self, point: Point, kernel: Kernel, schedule: Schedule) -> None:
+        parts = attention_of(kernel)
+        assert parts is not None
+        self.frame, self.code, self.kernel, self.schedule, self.parts = point.frame, point.code, kernel, schedule, parts
+        self.dtype, self.key, (self.depth,) = parts.node.dtype, parts.node.args[4], parts.product.bound
+        lanes, scratch = schedule.lanes, self.frame.scratch
+        self.zero = constant(0, ELEMENTS[self.dtype], lanes)
+        self.width = lanes * schedule.vectors  # queries in a block
+        features, depth = int(parts.feature.high) + 1, int(self.depth.high) + 1
+        panels = -(-features // (lanes * schedule.column_block))
+        self.panel = _rounded(-(-features // panels), lanes)  # features in a register tile
+        self.features, self.depths = panels * self.panel, _rounded(depth, lanes)
+        self.key_rows = schedule.depth_block + lanes + schedule.rows
+        self.queries = scratch(self.dtype, (depth + lanes) * self.width)
+        self.keys = scratch(self.dtype, self.key_rows * self.depths)
+        self.values = scratch(self.dtype, self.key_rows * self.features)
+        self.scores = scratch(self.dtype, self.key_rows * self.width)
+        self.results = scratch(self.dtype, (self.width + schedule.rows) * self.features)
+        self.tops, self.totals, self.fades = (scratch(self.dtype, self.width + lanes) for _ in range(3))
+
+    def emit(self, point: Point) -> None:
+        frame, parts, lanes, size = self.frame, self.parts, self.schedule.lanes, self.schedule.depth_block
+        length, value, visible = parts.query.extent, parts.node.args[1], parts.node.args[2]
+        for *batch, block in frame.tasks(task_grid(self.kernel, self.schedule)):
+            task, start = point.at(dict(zip(parts.batch, batch, strict=True))), block * self.width
+            count = self.width if length % self.width == 0 else least(self.width, length - start)
+            queries = Span(parts.query, start, count, self.width)
+            self.begin(task, queries)
+            # Keys that no query of the block sees are skipped.
+            seen = most(*(task.at({parts.query: at}).bound(visible) for at in (start, start + count - 1)))
+            seen = frame.named(seen, self.key.extent + 1) if free_in(seen) else seen
+            for at in frame.steps(ceildiv(self.key.extent, size), 0, ceildiv(seen, size)):
+                keys = Span(self.key, at * size, least(size, seen - at * size), size)
+                copy_block(task, parts.keys, keys, _whole(self.depth, self.depths), lanes, self.keys, 0)
+                copy_block(task, value, keys, _whole(parts.feature, self.features), lanes, self.values, 0)
+                self.multiply_keys(task, keys)
+                self.softmax(task, queries, keys)
+                self.multiply_values(task, queries, keys)
+            self.finish(task, queries)
+
+    def begin(self, task: Point, queries: Span) -> None:
+        lanes = self.schedule.lanes
+        if queries.count != self.width:
+            self.fill(task, self.queries, self.depth.extent * self.width, 0)
+        depth = _whole(self.depth, int(self.depth.high) + 1)
+        copy_block(task, self.parts.queries, depth, queries, lanes, self.queries, 0)
+        self.fill(task, self.results, (self.width + self.schedule.rows) * self.features, 0)
+        self.fill(task, self.tops, self.width, -inf)
+        self.fill(task, self.totals, self.width, 0)
+
+    def fill(self, task: Point, buffer: int, count: Index, number: float) -> None:
+        lanes = self.schedule.lanes
+        for at in self.frame.steps(count // lanes):
+            put(task, buffer, at * lanes, constant(number, self.zero.element, lanes))
+
+    def multiply_keys(self, task: Point, keys: Span) -> None:
+        height, starts = self.schedule.rows, range(0, self.width, self.schedule.lanes)
+        left = scalar.load(self.keys, self.dtype, self.key * self.depths + self.depth)
+        for tile in self.frame.steps(ceildiv(keys.most, height), 0, ceildiv(keys.count, height)):
+            sums = [self.zero] * (height * len(starts))
+            for at in self.frame.steps(self.depth.extent, carried=sums):
+                columns = [get(task, self.queries, at * self.width + start, self.zero) for start in starts]
+                rows = [task.at({self.key: tile * height + i, self.depth: at}) for i in range(height)]
+                add_products(self.code, sums, left, rows, columns)
+            for place, total in enumerate(sums):
+                put(task, self.scores, tile * height * self.width + place * self.schedule.lanes, total)
+
+    def score(self, task: Point, queries: Span, keys: Span) -> Scalar:
+        """The score, on the stored products. A mask that has a row for each query is first turned around."""
+        parts, query = self.parts, self.parts.query
+        address = (self.key - keys.start) * self.width + query - queries.start
+        score, _, visible = parts.node.args[:3]
+        done = {parts.product: scalar.load(self.scores, self.dtype, address)}
+        for node in walk([score], lambda node: isinstance(node, Scalar) and node.op not in ("dot", "guard", "reduce")):
+            if node.op == "load" and {query, self.key} <= node.free:
+                buffer = self.frame.scratch(node.dtype, self.key_rows * self.width)
+                copy_block(task, node, keys, queries, self.schedule.lanes, buffer, 0)
+                done[node] = scalar.load(buffer, node.dtype, address)
+        score = rewrite(score, done, lambda node: isinstance(node, Scalar))
+        return scalar.where(self.key < visible, score, -inf)
+
+    def softmax(self, task: Point, queries: Span, keys: Span) -> None:
+        """Turn products into weights, and note by how much the earlier ones fade under a new maximum."""
+        code, frame, lanes, dtype = self.code, self.frame, self.schedule.lanes, self.dtype
+        score, query = self.score(task, queries, keys), self.parts.query
+        for vector in frame.steps(self.schedule.vectors, 0, ceildiv(queries.count, lanes)):
+            at = vector * lanes
+            column = task.across(query, queries.start + at, lanes, query.extent % lanes == 0)
+            top = [get(task, self.tops, at, self.zero)]
+            put(task, self.fades, at, top[0])
+            for key in frame.steps(keys.most, 0, keys.count, top):
+                found = column.at({self.key: keys.start + key}).vector(score)
+                put(task, self.scores, key * self.width + at, found)
+                top[0] = ordered_extreme(code, "max", top[0], found)
+            put(task, self.tops, at, top[0])
+            place = query - queries.start
+            newest = scalar.load(self.tops, dtype, place)
+            shift = scalar.where(newest.eq(-inf), 0, newest)
+            column = task.across(query, queries.start + at, lanes, whole=True)
+            fade = column.vector(exp_of_nonpositive(scalar.load(self.fades, dtype, place) - shift))
+            put(task, self.fades, at, fade)
+            total = [code.binary("fmul", get(task, self.totals, at, self.zero), fade)]
+            for key in frame.steps(keys.most, 0, keys.count, total):
+                stored = scalar.load(self.scores, dtype, key * self.width + place)
+                weight = column.at({}).sharing(column, shift).vector(exp_of_nonpositive(stored - shift))
+                put(task, self.scores, key * self.width + at, weight)
+                total[0] = code.binary("fadd", total[0], weight)
+            put(task, self.totals, at, total[0])
+
+    def multiply_values(self, task: Point, queries: Span, keys: Span) -> None:
+        code, frame, height, query = self.code, self.frame, self.schedule.rows, self.parts.query
+        starts = range(0, self.panel, self.schedule.lanes)
+        left, fade = (
+            scalar.load(self.scores, self.dtype, self.key * self.width + query),
+            scalar.load(self.fades, self.dtype, query),
+        )
+        for panel in frame.steps(self.features // self.panel):
+            for tile in frame.steps(ceildiv(self.width, height), 0, ceildiv(queries.count, height)):
+                rows = [task.at({query: tile * height + i}) for i in range(height)]
+                places = [(row, query * self.features + panel * self.panel + start) for row in rows for start in starts]
+                sums = [
+                    code.binary("fmul", get(task, self.results, row.bound(at), self.zero), row.value(fade))
+                    for row, at in places
+                ]
+                for key in frame.steps(keys.most, 0, keys.count, sums):
+                    first = key * self.features + panel * self.panel
+                    columns = [get(task, self.values, first + start, self.zero) for start in starts]
+                    add_products(code, sums, left, [row.at({self.key: key}) for row in rows], columns)
+                for (row, at), total in zip(places, sums, strict=True):
+                    put(task, self.results, row.bound(at), total)
+
+    def finish(self, task: Point, queries: Span) -> None:
+        parts, dtype = self.parts, self.dtype
+        for at in self.frame.steps(self.width, 0, queries.count):
+            total = scalar.load(self.totals, dtype, at)
+            row, share = task.at({parts.query: queries.start + at}), 1 / total
+            mean = scalar.load(self.results, dtype, at * self.features + parts.feature) * share
+            stores = stores_reading(self.kernel, scalar.where(total.eq(0), parts.node.args[3], mean))
+            row.value(share)
+            for point in row.sweep(parts.feature, self.schedule.lanes):
+                emit_stores(point.sharing(row, share), stores)
+
+
+def _whole(variable: Formula, pitch: int) -> Span:
+    return Span(variable, 0, variable.extent, pitch)

@@ -1,0 +1,28 @@
+"""A kernel and its schedule as LLVM IR."""
+
+import sys
+
+from firesteel.cpu.attention import emit_attention
+from firesteel.cpu.frame import Frame
+from firesteel.cpu.loops import emit_loops, emit_scan
+from firesteel.cpu.matmul import emit_matmul
+from firesteel.cpu.point import Point
+from firesteel.cpu.sorting import emit_sort
+from firesteel.ir.kernel import Kernel, Schedule
+from firesteel.ir.target import Target
+
+_ALGORITHMS = {
+    "loops": emit_loops,
+    "scan": emit_scan,
+    "sort": emit_sort,
+    "matmul": emit_matmul,
+    "attention": emit_attention,
+}
+_DEEPEST_STACK = 100_000  # evaluation recurses along a fused chain, and through each function in it
+
+
+def emit_kernel(kernel: Kernel, schedule: Schedule, target: Target) -> str:
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), _DEEPEST_STACK))
+    frame = Frame(kernel, target)
+    _ALGORITHMS[schedule.algorithm](Point(frame), kernel, schedule)
+    return frame.code.module()

@@ -1,0 +1,79 @@
+"""Kernels that are a plain nest of loops, one of them vectorised: maps, reductions, scatters and scans."""
+
+from collections.abc import Iterator, Sequence
+
+from firesteel.cpu.arithmetic import combine
+from firesteel.cpu.point import Point
+from firesteel.ir import scalar
+from firesteel.ir.index import Formula, Index
+from firesteel.ir.kernel import Kernel, Schedule, Store
+from firesteel.ir.node import rewrite
+from firesteel.ir.scalar import TRUE, Scalar
+from firesteel.ir.tiling import loop_order, task_grid
+
+
+def emit_loops(point: Point, kernel: Kernel, schedule: Schedule) -> None:
+    for inner in points_of(point, kernel, schedule, kernel.axes):
+        emit_stores(inner, kernel.stores)
+
+
+def emit_scan(point: Point, kernel: Kernel, schedule: Schedule) -> None:
+    """The scanned axis is innermost, and the running total waits on the stack for the stores to read it."""
+    node, (*outer, along) = kernel.anchor, loop_order(kernel)
+    assert node is not None
+    combiner, body, _, variable = node.args
+    buffer = point.frame.scratch(node.dtype, schedule.lanes)
+    address = kernel.axes[schedule.vector_axis] % schedule.lanes if schedule.vector_axis >= 0 else 0
+    stores = stores_reading(kernel, scalar.load(buffer, node.dtype, address))
+    for line in points_of(point, kernel, schedule, outer):
+        total = [line.vector(scalar.identity(combiner, node.dtype))]
+        for at in point.frame.steps(along.extent, carried=total):
+            inner = line.at({along: at, variable: at})
+            total[0] = combine(point.code, combiner, node.dtype, total[0], inner.value(body))
+            inner.store(buffer, address, total[0])
+            emit_stores(inner, stores)
+
+
+def points_of(point: Point, kernel: Kernel, schedule: Schedule, axes: Sequence[Formula]) -> Iterator[Point]:
+    """The loops over `axes`, of which the first few cover only this call's tasks."""
+    frame, grid = point.frame, task_grid(kernel, schedule)
+    vector = kernel.axes[schedule.vector_axis] if schedule.vector_axis >= 0 else None
+
+    def nest(outer: Point, counters: tuple[Index, ...]) -> Iterator[Point]:
+        if len(counters) == len(axes):
+            yield outer
+            return
+        axis = axes[len(counters)]
+        lanes = schedule.lanes if axis is vector else 1
+        span = frame.share(grid, counters) if len(counters) < len(grid) else ()
+        for inner in outer.sweep(axis, lanes, *span):
+            yield from nest(inner, (*counters, inner.bindings[axis] // lanes))
+
+    return nest(point, ())
+
+
+def stores_reading(kernel: Kernel, result: Scalar) -> list[Store]:
+    """The kernel's stores, with `result` in the place of its anchor."""
+    done = {kernel.anchor: result}
+
+    def changed(root: Scalar | Index) -> Scalar:
+        return rewrite(root, done, lambda node: isinstance(node, Scalar) or node.loads)
+
+    return [Store(s.buffer, changed(s.address), changed(s.value), s.combiner, changed(s.when)) for s in kernel.stores]  # type: ignore[arg-type]
+
+
+def emit_stores(point: Point, stores: Sequence[Store]) -> None:
+    code = point.code
+    conditions = [point.value(store.when) for store in stores]
+    values = [point.value(store.value) for store in stores]
+    for store, condition, value in zip(stores, conditions, values, strict=True):
+        dtype = store.value.dtype
+        if store.combiner is not None:
+            value = combine(
+                code, store.combiner, dtype, point.value(scalar.load(store.buffer, dtype, store.address)), value
+            )
+        if store.when is TRUE:
+            point.store(store.buffer, store.address, value)
+        else:
+            with code.when(condition):
+                point.at({}).store(store.buffer, store.address, value)

@@ -1,0 +1,228 @@
+"""Matrix products and convolutions, as register tiles of rows by vectors of columns.
+
+A task takes a block of row tiles through a block of column tiles. The right operand is read from
+its packed form, from a panel copied to the stack, or in place. The left one is read in place,
+element by element, so a convolution needs no patch matrix; if it takes work to compute, a task
+first does that for its rows. Sums go through the stack to a loop that applies the epilogue.
+"""
+
+from collections.abc import Iterator
+
+from firesteel.cpu.arithmetic import ELEMENTS
+from firesteel.cpu.code import Reg, constant
+from firesteel.cpu.loops import emit_stores, stores_reading
+from firesteel.cpu.memory import pointer_to
+from firesteel.cpu.point import Point
+from firesteel.cpu.tiles import Span, add_products, copy_block, even_part, get, put
+from firesteel.ir import dtypes, scalar
+from firesteel.ir.index import Formula, Index, ceildiv, dense_strides, high, least, offset_of, product, unflatten, var
+from firesteel.ir.kernel import Kernel, Schedule, indices_in, walk_as_one
+from firesteel.ir.lanes import fitted
+from firesteel.ir.scalar import Scalar
+from firesteel.ir.tiling import contraction_of, task_grid, tile_counts, weight_load
+
+LINE_BYTES = 64
+
+
+def emit_matmul(point: Point, kernel: Kernel, schedule: Schedule) -> None:
+    _Matmul(point, kernel, schedule).emit(point)
+
+
+def flat(variables: tuple[Formula, ...]) -> Index:
+    return offset_of(variables, dense_strides([variable.extent for variable in variables]))
+
+
+def task_blocks(point: Point, kernel: Kernel, schedule: Schedule) -> Iterator[tuple[Point, Span, Span]]:
+    """Each task, with its row tiles and its column tiles."""
+    frame, found, grid = point.frame, contraction_of(kernel, schedule.vector_axis), task_grid(kernel, schedule)
+    order = -1 if schedule.columns_first else 1
+    for *batch, first, second in frame.tasks(grid):
+        spans = []
+        sizes = schedule.row_block, schedule.column_block
+        for tiles, blocks, block, most in zip(
+            tile_counts(found, schedule), grid[-2:][::order], (first, second)[::order], sizes, strict=True
+        ):
+            start, stop = even_part(tiles, blocks, block)
+            count = stop - start
+            spans.append(Span(found.column, frame.named(start, tiles), frame.named(count, most + 1), most))
+        yield point.at(dict(zip(found.batch, batch, strict=True))), spans[0], spans[1]
+
+
+class _Matmul:
+    def __init__(self, point: Point, kernel: Kernel, schedule: Schedule) -> None:
+        self.frame, self.code, self.kernel, self.schedule = point.frame, point.code, kernel, schedule
+        self.found = found = contraction_of(kernel, schedule.vector_axis)
+        self.dtype, self.panel = found.node.dtype, schedule.lanes * schedule.vectors
+        self.zero = constant(0, ELEMENTS[self.dtype], schedule.lanes)
+        self.row_tiles, self.column_tiles = tile_counts(found, schedule)
+        self.block_rows = schedule.row_block * schedule.rows
+        self.depth_blocks = ceildiv(found.depth[0].extent, schedule.depth_block) if schedule.depth_block else 1
+        self.inner_depth = product(axis.extent for axis in found.depth[1:])
+        # Between blocks of depth, the sums of all the task's rows wait on the stack.
+        self.sums = self.frame.scratch(
+            self.dtype, (schedule.rows if self.depth_blocks == 1 else self.block_rows) * self.panel
+        )
+        self.row = var("row", self.block_rows + 1)  # within the task
+        self.left = found.left
+
+    def emit(self, point: Point) -> None:
+        frame, schedule, first = self.frame, self.schedule, self.found.depth[0]
+        for task, rows, columns in task_blocks(point, self.kernel, schedule):
+            if schedule.stage_left:
+                self.left = self.staged_left(task, rows)
+            for column_tile in frame.steps(self.column_tiles, columns.start, columns.start + columns.count):
+                for block in frame.steps(self.depth_blocks):
+                    size = schedule.depth_block if self.depth_blocks != 1 else first.extent
+                    count = size if first.extent % size == 0 else least(size, first.extent - block * size)
+                    depth = Span(first, block * size, count, size)  # type: ignore[arg-type]
+                    right = self.right_operand(task, column_tile, depth)
+                    for tile in frame.steps(schedule.row_block, 0, rows.count):
+                        self.tile(task, rows, tile, column_tile, depth, right)
+
+    def row_at(self, point: Point, row: Index) -> Point:
+        coords = unflatten(row, [axis.extent for axis in self.found.rows])
+        return point.at(dict(zip(self.found.rows, coords, strict=True)))
+
+    def staged_left(self, task: Point, rows: Span) -> Scalar:
+        found, first = self.found, rows.start * self.schedule.rows
+        *outer, inner = found.depth
+        lanes = fitted(self.schedule.lanes, inner.extent)
+        pitch = ceildiv(found.depth_count, self.schedule.lanes) * self.schedule.lanes
+        buffer = self.frame.scratch(self.dtype, self.block_rows * pitch)  # type: ignore[arg-type]
+        count = least(rows.count * self.schedule.rows, found.row_count - first)
+        for row in self.frame.steps(self.block_rows, 0, count):
+            line = self.row_at(task, self.frame.named(first + row, found.row_count))
+            for taps in line.nest(outer):
+                for point in taps.sweep(inner, lanes):
+                    point.store(buffer, row * pitch + flat(found.depth), point.value(found.left))
+        return scalar.load(buffer, self.dtype, self.row * pitch + flat(found.depth))
+
+    def right_operand(self, task: Point, column_tile: Index, depth: Span) -> Scalar:
+        found, panel = self.found, self.panel
+        if self.schedule.packed:
+            load = weight_load(self.kernel, found)
+            assert load is not None
+            address = self.packed_start(column_tile) + flat(found.depth) * panel + found.column % panel
+            return scalar.load(load.args[0], load.dtype, address).to(self.dtype)
+        if not self.schedule.stage_right:
+            return found.right
+        lanes, (*outer, inner) = self.schedule.lanes, found.depth
+        buffer = self.frame.scratch(self.dtype, (depth.most * self.inner_depth + lanes) * panel)  # type: ignore[arg-type]
+        start = column_tile * panel
+        width = panel if found.column.extent % panel == 0 else least(panel, found.column.extent - start)
+        columns, step = Span(found.column, start, width, panel), flat(found.depth) - depth.start * self.inner_depth
+        if not outer:
+            copy_block(task, found.right, depth, columns, lanes, buffer, 0)
+        for at in self.frame.steps(depth.most, 0, depth.count if outer else 0):
+            for point in task.at({depth.variable: depth.start + at}).nest(outer[1:]):
+                whole = Span(inner, 0, inner.extent, inner.extent)  # type: ignore[arg-type]
+                copy_block(point, found.right, whole, columns, lanes, buffer, point.bound(step - inner) * panel)
+        return scalar.load(buffer, self.dtype, step * panel + found.column % panel)
+
+    def packed_start(self, column_tile: Index) -> Index:
+        return (flat(self.found.batch) * self.column_tiles + column_tile) * self.found.depth_count * self.panel
+
+    def tile(self, task: Point, rows: Span, tile: Index, column_tile: Index, depth: Span, right: Scalar) -> None:
+        code, height, total = self.code, self.schedule.rows, self.found.row_count
+        first = self.frame.named(rows.start + tile, self.row_tiles) * height
+        sums = 0 if self.depth_blocks == 1 else tile * height * self.panel
+        short = total % height if isinstance(total, int) else 0
+        if short and self.row_tiles != 1:
+            whole = task.nonnegative(total - height - first)
+            with code.when(whole):
+                start = self.frame.named(first // height, total // height) * height
+                self.multiply(task, start, tile, height, column_tile, depth, right, sums)
+            with code.when(code.binary("xor", whole, 1)):
+                self.multiply(task, total - short, tile, short, column_tile, depth, right, sums)
+        else:
+            self.multiply(task, first, tile, short or height, column_tile, depth, right, sums)
+        if self.depth_blocks == 1:
+            self.finish(task, first, column_tile, sums)
+        else:
+            with code.when(task.nonnegative(depth.start + depth.most - depth.variable.extent)):
+                self.finish(task, first, column_tile, sums)
+
+    def multiply(
+        self,
+        task: Point,
+        first: Index,
+        tile: Index,
+        height: int,
+        column_tile: Index,
+        depth: Span,
+        right: Scalar,
+        at: Index,
+    ) -> None:
+        found, schedule, lanes = self.found, self.schedule, self.schedule.lanes
+        rows = []
+        for i in range(height):
+            row = first + i if isinstance(found.row_count, int) else least(first + i, found.row_count - 1)
+            local = {self.row: tile * schedule.rows + row - first}
+            rows.append(task.at(local) if schedule.stage_left else self.row_at(task, row))  # type: ignore[arg-type]
+        padded = right is not found.right or found.column.extent % self.panel == 0
+        starts = [column_tile * self.panel + j * lanes for j in range(schedule.vectors)]
+        columns = [task.across(found.column, start, lanes, padded) for start in starts]
+        places = [at + i * self.panel + j * lanes for i in range(height) for j in range(schedule.vectors)]
+        sums = [self.zero] * len(places)
+        if self.depth_blocks != 1:
+            begun = task.nonnegative(depth.start - 1)
+            start = pointer_to(task, self.sums, self.zero.element, at, begun, height * self.panel)
+            sums = [get(task, self.frame.buffer_at(start), place - at, self.zero) for place in places]
+        for step in self.depth_steps(depth, right, sums):
+            vectors = [column.at(step).vector(right) for column in columns]
+            if schedule.prefetch:
+                self.prefetch(task.at(step), tile, column_tile, depth)
+            add_products(self.code, sums, self.left, [row.at(step) for row in rows], vectors)
+        for place, total in zip(places, sums, strict=True):
+            put(task, self.sums, place, total)
+
+    def depth_steps(self, depth: Span, right: Scalar, sums: list[Reg]) -> Iterator[dict[Formula, Index]]:
+        """The loops of the sum. Neighbours that both operands walk through as one become one."""
+        indices, loops = indices_in([self.left, right]), [(depth.variable, depth.most, depth.start, depth.count)]
+        step: dict[Formula, Index] = {}
+        for inner in self.found.depth[1:]:
+            outer, most, start, count = loops[-1]
+            if walk_as_one(outer, inner, indices):
+                step[outer] = 0
+                loops[-1] = (inner, most * inner.extent, start * inner.extent, count * inner.extent)  # type: ignore[assignment]
+            else:
+                loops.append((inner, inner.extent, 0, inner.extent))  # type: ignore[arg-type]
+
+        def nest(level: int, outer: dict[Formula, Index]) -> Iterator[dict[Formula, Index]]:
+            if level == len(loops):
+                yield outer
+                return
+            variable, most, start, count = loops[level]
+            for at in self.frame.steps(most, 0, count, sums):
+                yield from nest(level + 1, outer | {variable: start + at})
+
+        return nest(0, step)
+
+    def prefetch(self, point: Point, tile: Index, column_tile: Index, depth: Span) -> None:
+        """Each row tile asks for its share of the next block of weights, which then comes while this one is used."""
+        load = weight_load(self.kernel, self.found)
+        assert load is not None
+        size, steps = dtypes.BYTES[load.dtype], depth.count * self.inner_depth
+        share = ceildiv(self.panel, min(self.schedule.row_block, high(self.row_tiles)))  # type: ignore[arg-type]
+        done = depth.start * self.inner_depth
+        ahead = (done + steps) * self.panel + (tile * steps + flat(self.found.depth) - done) * share
+        address = point.bound(self.packed_start(column_tile) + ahead)
+        for line in range(0, share * size, LINE_BYTES):  # type: ignore[arg-type]
+            self.code.prefetch(pointer_to(point, load.args[0], ELEMENTS[load.dtype], address + line // size))
+
+    def finish(self, task: Point, first: Index, column_tile: Index, at: Index) -> None:
+        found, frame, height, lanes = self.found, self.frame, self.schedule.rows, self.schedule.lanes
+        width, vectors = found.column.extent, self.schedule.vectors
+        for i in frame.steps(
+            height, 0, height if found.row_count % height == 0 else least(height, found.row_count - first)
+        ):
+            row = self.row_at(task, frame.named(first + i, found.row_count) if len(found.rows) > 1 else first + i)
+            result = scalar.load(self.sums, self.dtype, at + i * self.panel + found.column % self.panel)
+            stores = stores_reading(self.kernel, result)
+            count = (
+                vectors if width % self.panel == 0 else least(vectors, ceildiv(width, lanes) - column_tile * vectors)
+            )
+            for j in frame.steps(vectors, 0, count):
+                emit_stores(
+                    row.across(found.column, column_tile * self.panel + j * lanes, lanes, width % lanes == 0), stores
+                )

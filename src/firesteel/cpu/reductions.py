@@ -1,0 +1,130 @@
+"""Reductions inside an expression. An anchor that no algorithm has tiled is also computed here, plainly."""
+
+from itertools import product
+from math import inf, prod
+from typing import TYPE_CHECKING
+
+from firesteel.cpu.arithmetic import ELEMENTS, cast, combine
+from firesteel.cpu.code import Code, Reg, constant
+from firesteel.ir import scalar
+from firesteel.ir.dtypes import F32, F64, FLOATS, HALVES, I64, DType
+from firesteel.ir.index import Formula, ceildiv, var
+from firesteel.ir.lanes import across_lanes
+from firesteel.ir.node import substitute, walk
+from firesteel.ir.scalar import Scalar
+
+if TYPE_CHECKING:
+    from firesteel.cpu.point import Point
+
+LONGEST_SINGLE_SUM = 1024  # float32 terms in one accumulator; more are added in float64
+MOST_UNROLLED = 160  # nodes in all the copies of a body
+ACCUMULATORS = 4  # that hide the latency of an addition
+
+
+def emit_reduction(point: "Point", node: Scalar) -> Reg:
+    if node.op == "dot":
+        node = scalar.reduce("add", node.args[0] * node.args[1], *node.bound)
+    elif node.op != "reduce":
+        return point.value(_PLAIN_FORMS[node.op](*node.args))
+    combiner, body = node.args[:2]
+    if node.dtype in HALVES:
+        return point.value(scalar.reduce(combiner, body.to(F32), *node.bound).to(node.dtype))
+    if point.varies(node):
+        return _sequential(point, node, point.lanes)
+    variable, lanes, _ = across_lanes(node, point.frame.target.vector_bytes)
+    return _sequential(point, node, 1) if variable is None else _across(point, node, variable, lanes)
+
+
+def _sum_type(node: Scalar, spread: int) -> DType:
+    terms = prod(variable.high + 1 for variable in node.bound) / spread
+    return F64 if (node.args[0], node.dtype) == ("add", F32) and terms > LONGEST_SINGLE_SUM else node.dtype
+
+
+def _start(node: Scalar, dtype: DType, lanes: int) -> Reg:
+    return constant(scalar.identity(node.args[0], dtype).value, ELEMENTS[dtype], lanes)
+
+
+def _accumulate(point: "Point", node: Scalar, dtype: DType, total: Reg) -> Reg:
+    code, (combiner, body) = point.code, node.args[:2]
+    if combiner == "add" and body.op == "mul" and body.dtype == dtype and dtype in FLOATS:
+        return code.intrinsic("fma", *map(point.value, body.args), total)
+    return combine(code, combiner, dtype, total, cast(code, point.value(body), body.dtype, dtype))
+
+
+def _sequential(point: "Point", node: Scalar, lanes: int) -> Reg:
+    """Each lane has a result of its own. Short inner loops, such as a filter's taps, are unrolled."""
+    dtype, looped = _sum_type(node, 1), list(node.bound)
+    copies = sum(isinstance(part, Scalar) and part.op != "const" for part in walk([node.args[1]]))
+    unrolled: list[Formula] = []
+    while looped and copies * (looped[-1].high + 1) <= MOST_UNROLLED:
+        copies *= int(looped[-1].high) + 1
+        unrolled.insert(0, looped.pop())
+    total = [_start(node, dtype, lanes)]
+    for outer in point.nest(looped, total):
+        for values in product(*(range(int(variable.high) + 1) for variable in unrolled)):
+            total[0] = _accumulate(outer.at(dict(zip(unrolled, values, strict=True))), node, dtype, total[0])
+    return cast(point.code, total[0], dtype, node.dtype)
+
+
+def _across(point: "Point", node: Scalar, variable: Formula, lanes: int) -> Reg:
+    """The lanes share the work of one result."""
+    code, frame, extent = point.code, point.frame, variable.extent
+    width = ACCUMULATORS if variable.high >= 2 * ACCUMULATORS * lanes - 1 else 1
+    dtype = _sum_type(node, width * lanes)
+    totals = [_start(node, dtype, lanes)] * width
+    blocks, vectors = extent // (width * lanes), ceildiv(extent, lanes)
+    for outer in point.nest([other for other in node.bound if other is not variable], totals):
+        for block in frame.steps(blocks, carried=totals):
+            for at in range(width):
+                inner = outer.across(variable, (block * width + at) * lanes, lanes, whole=True)
+                totals[at] = _accumulate(inner, node, dtype, totals[at])
+        for at in frame.steps(vectors, blocks * width, carried=totals):
+            inner = outer.across(variable, at * lanes, lanes)
+            total = _accumulate(inner, node, dtype, totals[0])
+            totals[0] = total if inner.tail is None else code.select(inner.tail, total, totals[0])
+    while len(totals) > 1:
+        totals = [combine(code, node.args[0], dtype, a, b) for a, b in zip(totals[::2], totals[1::2], strict=True)]
+    return cast(code, _fold_lanes(code, node.args[0], dtype, totals[0]), dtype, node.dtype)
+
+
+def _fold_lanes(code: Code, combiner: str, dtype: DType, x: Reg) -> Reg:
+    while x.lanes > 1:
+        half = x.lanes // 2
+        x = combine(code, combiner, dtype, code.shuffle(x, x, range(half)), code.shuffle(x, x, range(half, x.lanes)))
+    return x
+
+
+def _plain_attention(score: Scalar, value: Scalar, keys: Formula | int, hidden_row: Scalar, key: Formula) -> Scalar:
+    def total(combiner: str, name: str, body: Scalar) -> Scalar:
+        other = var(f"{key}{name}", key.extent)
+        return scalar.reduce(combiner, substitute(body, {key: other}), other)
+
+    seen = scalar.where(key < keys, score, -inf)
+    top = total("max", "top", seen)
+    weight = scalar.exp(seen - top)
+    return scalar.where(top.eq(-inf), hidden_row, total("add", "mean", weight * value) / total("add", "all", weight))
+
+
+def _plain_scan(combiner: str, body: Scalar, position: Formula | int, variable: Formula) -> Scalar:
+    term = scalar.where(variable <= position, body, scalar.identity(combiner, body.dtype))
+    return scalar.reduce(combiner, term, variable)
+
+
+def _plain_sort(descending: int, key: Scalar, position: Formula | int, variable: Formula) -> Scalar:
+    """The element that has exactly `position` others before it."""
+    other = var(f"{variable}other", variable.extent)
+    mine = sort_key(key, descending)
+    theirs = substitute(mine, {variable: other})
+    rank = scalar.reduce("add", ((theirs < mine) | (theirs.eq(mine) & (other < variable))).to(I64), other)
+    return scalar.reduce("max", scalar.where(rank.eq(position), scalar.from_index(variable), 0), variable)
+
+
+def sort_key(key: Scalar, descending: int) -> Scalar:
+    """An int64 that rises as `key` comes later."""
+    if key.dtype in FLOATS:
+        bits = scalar.bitcast(abs(key.to(F64)), I64)
+        key = scalar.where(scalar.isnan(key), (1 << 63) - 1, scalar.where(key < 0, -bits, bits))
+    return ~key.to(I64) if descending else key.to(I64)
+
+
+_PLAIN_FORMS = {"attention": _plain_attention, "scan": _plain_scan, "sort": _plain_sort}

@@ -1,0 +1,32 @@
+"""Rough figures that steer speed and never a result."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from firesteel.ir.index import Formula, Index, with_sizes
+from firesteel.ir.scalar import FUNCTIONS
+
+Hints = Mapping[Formula, int]
+
+_OPERATIONS = dict.fromkeys(FUNCTIONS, 16) | {"div": 5, "rem": 5, "sqrt": 5, "const": 0, "read": 0, "load": 0}
+
+
+def guess(size: Index, hints: Hints) -> int:
+    """The size in the example."""
+    return size if isinstance(size, int) else with_sizes(size, hints)
+
+
+def volume(sizes: Iterable[Index], hints: Hints) -> int:
+    total = 1
+    for size in sizes:
+        total *= guess(size, hints)
+    return total
+
+
+def points(variables: Iterable[Formula], hints: Hints) -> int:
+    return volume((variable.extent for variable in variables), hints)
+
+
+def operations(node: Any) -> int:
+    """About how many instructions one node takes, memory access aside."""
+    return 0 if node.dtype == "index" else _OPERATIONS.get(node.op, 1)

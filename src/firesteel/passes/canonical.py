@@ -1,0 +1,123 @@
+"""The plainest form of a kernel: few loops, addresses without divisions, and no constant offsets.
+
+Kernels that differ only in where their data lies then come out equal, and are built once.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+from firesteel.ir import scalar
+from firesteel.ir.index import Formula, Index, exact_quotient, low, rejoin, symbols_in, terms, var
+from firesteel.ir.kernel import Kernel, Store, indices_in, walk_as_one
+from firesteel.ir.node import Node, free_in, walk
+from firesteel.ir.scalar import BINDERS
+
+Loops = dict[Formula, tuple[Index, ...]]  # the loops that take the place of each
+
+
+def canonical(kernel: Kernel) -> tuple[Kernel, list[int]]:
+    """The kernel, and by how many elements each buffer's address must be advanced for it."""
+    if not kernel.ordered:
+        while split := _find_split(kernel):
+            kernel = _with_loops(kernel, *split)
+        kernel = _merged(kernel)
+    kernel, shifts = _without_offsets(kernel)
+    symbols = sorted(symbols_in([*kernel.axes, *kernel.expressions]), key=str)
+    return replace(kernel, symbols=tuple(symbols)), shifts
+
+
+def _transformed(kernel: Kernel, change: Callable[[Any, list[Any]], Any], done: dict[Any, Any]) -> tuple[Store, ...]:
+    for node in walk(kernel.expressions):
+        if node not in done:
+            done[node] = change(node, [done[arg] if isinstance(arg, Node) else arg for arg in node.args])
+    return tuple(
+        replace(store, address=done.get(store.address, store.address), value=done[store.value], when=done[store.when])
+        for store in kernel.stores
+    )
+
+
+def _rebuilt(node: Node, args: list[Any]) -> Any:
+    return node if tuple(args) == node.args else node.rebuilt(args)
+
+
+def _with_loops(kernel: Kernel, values: dict[Formula, Index], loops: Loops) -> Kernel:
+    def relisted(variables: Iterable[Formula]) -> tuple[Formula, ...]:
+        return tuple(new for old in variables for new in loops.get(old, (old,)) if isinstance(new, Formula))
+
+    def change(node: Any, args: list[Any]) -> Any:
+        if node.op in BINDERS:
+            args = [*args[: BINDERS[node.op]], *relisted(node.bound)]
+        result = _rebuilt(node, args)
+        return rejoin(result) if node.op == "sum" and result is not node else result
+
+    return replace(kernel, axes=relisted(kernel.axes), stores=_transformed(kernel, change, dict(values)))
+
+
+def _nests(kernel: Kernel, nodes: Sequence[Any]) -> list[tuple[Formula, ...]]:
+    """Each run of loops that may be cut up and joined."""
+    anchor = kernel.anchor
+    axes = [kernel.axes] if anchor is None or anchor.op == "dot" else []
+    return axes + [node.bound for node in nodes if node.op in ("reduce", "dot")]
+
+
+def _find_split(kernel: Kernel) -> tuple[dict[Formula, Index], Loops] | None:
+    """A loop whose variable is divided by a factor of its extent, as two loops."""
+    nodes = walk(kernel.expressions)
+    divisions = [node for node in nodes if node.op in ("floordiv", "mod") and node.free]
+    if not divisions:
+        return None
+    splittable = {variable for nest in _nests(kernel, nodes) for variable in nest}
+    for node in divisions:
+        dividend, divisor = node.args
+        for variable, scale in terms(dividend)[0].items():
+            if variable not in splittable or free_in(divisor) or scale < 1:
+                continue
+            inner = exact_quotient(divisor, scale)
+            outer = None if inner is None else exact_quotient(variable.extent, inner)
+            if inner is not None and outer is not None and low(inner) > 1 and low(outer) > 1:
+                parts = var(f"{variable}a", outer), var(f"{variable}b", inner)
+                return {variable: parts[0] * inner + parts[1]}, {variable: parts}
+    return None
+
+
+def _merged(kernel: Kernel) -> Kernel:
+    """Join neighbouring loops that every index walks through as one."""
+    nodes, indices = walk(kernel.expressions), indices_in(kernel.expressions)
+    values: dict[Formula, Index] = {}
+    loops: Loops = {}
+    for nest in _nests(kernel, nodes):
+        runs = [[variable] for variable in nest[:1]]
+        for outer, inner in pairwise(nest):
+            if walk_as_one(outer, inner, indices):
+                runs[-1].append(inner)
+            else:
+                runs.append([inner])
+        for *outers, last in (run for run in runs if len(run) > 1):
+            extent = last.extent
+            for outer in outers:
+                values[outer], loops[outer], extent = 0, (), extent * outer.extent
+            values[last] = var(str(last), extent)
+            loops[last] = (values[last],)
+    return _with_loops(kernel, values, loops) if values else kernel
+
+
+def _without_offsets(kernel: Kernel) -> tuple[Kernel, list[int]]:
+    accesses = [node.args for node in walk(kernel.expressions) if node.op == "load"]
+    accesses += [(store.buffer, store.address) for store in kernel.stores]
+    starts: dict[int, int] = {}
+    for buffer, address in accesses:
+        start = terms(address)[1]
+        starts[buffer] = min(start, starts.get(buffer, start))
+    shifts = [max(0, starts.get(buffer, 0)) for buffer in range(len(kernel.buffers))]
+    if not any(shifts):
+        return kernel, shifts
+
+    def change(node: Any, args: list[Any]) -> Any:
+        return (
+            scalar.load(args[0], node.dtype, args[1] - shifts[args[0]]) if node.op == "load" else _rebuilt(node, args)
+        )
+
+    stores = _transformed(kernel, change, {})
+    return replace(kernel, stores=tuple(replace(s, address=s.address - shifts[s.buffer]) for s in stores)), shifts

@@ -1,0 +1,68 @@
+"""The passes, in order."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from firesteel.ir.cost import Hints
+from firesteel.ir.graph import Call, Check, Graph, Input, Precomputed, Value, overwritten_by
+from firesteel.ir.kernel import Kernel, Schedule
+from firesteel.ir.node import walk
+from firesteel.ir.plan import Plan
+from firesteel.ir.target import Target
+from firesteel.ir.tiling import packings_for, task_count
+from firesteel.passes.canonical import canonical
+from firesteel.passes.fusion import fuse
+from firesteel.passes.groups import Group
+from firesteel.passes.layout import choose_layouts, visible_values
+from firesteel.passes.lowering import lower
+from firesteel.passes.placement import place_values
+from firesteel.passes.planning import Run, Scheduled, make_plan
+from firesteel.passes.schedules import default_schedule
+from firesteel.passes.writes import isolate_writes
+
+Choose = Callable[[Kernel, Target, Hints], Schedule]
+
+
+def optimize(graph: Graph, target: Target, choose: Choose = default_schedule) -> Plan:
+    graph = isolate_writes(graph)
+    visible = visible_values(graph)
+    places = place_values(graph, choose_layouts(graph, visible), visible)
+    weights = _constant_values(graph)
+    known: dict[Kernel, tuple[Scheduled, list[int]]] = {}
+
+    def scheduled(group: Group) -> Run:
+        raw, arguments = lower(group, places, weights)
+        if raw not in known:
+            kernel, shifts = canonical(raw)
+            schedule = choose(kernel, target, graph.hints)
+            facts = task_count(kernel, schedule), packings_for(kernel, schedule), _reusable(kernel)
+            known[raw] = Scheduled(kernel, schedule, *facts), shifts
+        found, shifts = known[raw]
+        arguments = [(owner, offset + shift) for (owner, offset), shift in zip(arguments, shifts, strict=True)]
+        failure = group.node.failure if isinstance(group.node, Check) else None
+        return Run(found, arguments, failure, group.origin)
+
+    work = [step if isinstance(step, Call) else scheduled(step) for step in fuse(graph, places, visible)]
+    return make_plan(graph, work, places, visible)
+
+
+def _constant_values(graph: Graph) -> set[Value]:
+    constant = {n.result for n in graph.nodes if isinstance(n, Precomputed) or (isinstance(n, Input) and n.weight)}
+    return constant - {old for node in graph.nodes for old, _ in overwritten_by(node)}
+
+
+def _reusable(kernel: Kernel) -> tuple[tuple[int, int], ...]:
+    """Each stored buffer, with each buffer of its type that is loaded only at the element being stored."""
+    nodes = walk(kernel.expressions)
+    addresses = defaultdict(set)
+    for node in nodes:
+        if node.op == "load":
+            addresses[node.args[0]].add(node.args[1])
+    if kernel.ordered:
+        return ()
+    return tuple(
+        (store.buffer, buffer)
+        for store in kernel.stores
+        for buffer, found in addresses.items()
+        if found == {store.address} and kernel.buffers[buffer] == store.value.dtype
+    )

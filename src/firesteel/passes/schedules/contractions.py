@@ -1,0 +1,174 @@
+"""Schedules for matrix products, convolutions and attention: tiles that fit the registers, blocks that fit the caches."""
+
+from dataclasses import replace
+
+from firesteel.ir import dtypes
+from firesteel.ir.cost import Hints, guess, points
+from firesteel.ir.index import stride_along
+from firesteel.ir.kernel import Kernel, Schedule, indices_in
+from firesteel.ir.lanes import fitted
+from firesteel.ir.scalar import Scalar
+from firesteel.ir.target import Target
+from firesteel.ir.tiling import Contraction, attention_of, contraction_of, tile_counts, weight_load
+
+LARGEST_UNPACKED = 4096  # elements of a weight that is read in place, so that any change to it is seen
+WORTH_THREADS = 16_000  # vector multiply-adds
+STACK_BYTES = 192 << 10  # for any one block on the stack
+DEPTH_BLOCK_BYTES = 256 << 10  # of the right operand, between visits to the sums
+KEY_BLOCK = 256
+
+
+def ceil(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def contraction_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedule | None:
+    """None where plain loops do better: with nothing to reuse, a tile gains nothing."""
+    vector_axis = _column_axis(kernel, hints)
+    if vector_axis is None:
+        return None
+    found = contraction_of(kernel, vector_axis)
+    rows, columns, depth = guess(found.row_count, hints), guess(found.column.extent, hints), points(found.depth, hints)
+    packed = weight_load(kernel, found) is not None and points(found.batch, hints) * depth * columns > LARGEST_UNPACKED
+    along_memory = all(stride_along(index, found.column) in (0, 1) for index in indices_in([found.right]))
+    if not packed and found.row_count in (1, 2) and not along_memory:
+        return None
+    size = dtypes.BYTES[found.node.dtype]
+    lanes = fitted(target.vector_bytes // size, found.column.extent)
+    height, vectors = register_tile(target, ceil(columns, lanes), _is_guarded(found.left))
+    if isinstance(found.row_count, int):
+        height = ceil(rows, ceil(rows, height))
+    inner_static = all(isinstance(axis.extent, int) for axis in found.depth[1:])
+    step_bytes = points(found.depth[1:], hints) * lanes * vectors * size
+    in_place = along_memory and found.right.op == "load" and (rows <= 2 * height or depth * columns <= LARGEST_UNPACKED)
+    stage_right = not packed and not in_place and inner_static and step_bytes <= STACK_BYTES
+    stage_left = (
+        not _is_plain(found.left) and isinstance(found.depth_count, int) and height * depth * size <= STACK_BYTES
+    )
+    schedule = Schedule(
+        "matmul",
+        vector_axis,
+        lanes,
+        height,
+        vectors,
+        depth_block=_depth_block(found, step_bytes, stage_right, rows > height),
+        packed=packed,
+        stage_left=stage_left,
+        stage_right=stage_right,
+        prefetch=packed,
+        parallel=target.threads > 1 and points(kernel.axes, hints) * depth > WORTH_THREADS * lanes,
+    )
+    return _with_blocks(schedule, found, target, hints)
+
+
+def _column_axis(kernel: Kernel, hints: Hints) -> int | None:
+    """An axis that only one operand has: a weight's if there is one, and else the innermost."""
+    assert kernel.anchor is not None
+    a, b = kernel.anchor.args[:2]
+    options = [at for at, axis in enumerate(kernel.axes) if (axis in a.free) != (axis in b.free)]
+
+    def merit(at: int) -> tuple[bool, bool, int]:
+        wide = guess(kernel.axes[at].extent, hints) >= 8
+        return wide, weight_load(kernel, contraction_of(kernel, at)) is not None, at
+
+    return max(options, key=merit, default=None)
+
+
+def _is_guarded(operand: Scalar) -> bool:
+    return operand.op == "guard"
+
+
+def _is_plain(operand: Scalar) -> bool:
+    """Whether reading an element costs one instruction."""
+    if _is_guarded(operand):
+        return operand.args[2].op == "const" and operand.args[2].value == 0 and _is_plain(operand.args[1])
+    return operand.op == "load"
+
+
+def register_tile(target: Target, vectors_in_all: int, few_rows: bool) -> tuple[int, int]:
+    """The rows and the vectors of a tile. Each row may need a pointer register of its own."""
+    tiles = [(6, 4), (8, 3), (12, 2), (12, 1)] if target.registers >= 32 else [(6, 2), (4, 3), (10, 1)]
+    if few_rows:
+        tiles = [(min(height, 8), vectors) for height, vectors in tiles]
+
+    def time(tile: tuple[int, int]) -> float:
+        height, vectors = tile
+        products = height * vectors
+        return ceil(vectors_in_all, vectors) * (max(products, height + vectors, 8) + 0.15 * (height + vectors)) / height
+
+    return min(tiles, key=time)
+
+
+def _depth_block(found: Contraction, step_bytes: int, staged: bool, reused: bool) -> int:
+    extent = found.depth[0].extent
+    most = max(1, (STACK_BYTES // 2 if staged else DEPTH_BLOCK_BYTES) // step_bytes)
+    if not isinstance(extent, int):
+        return min(most, 256) if staged else 0
+    return 0 if extent <= most or not (staged or reused) else ceil(extent, ceil(extent, most))
+
+
+def _with_blocks(schedule: Schedule, found: Contraction, target: Target, hints: Hints) -> Schedule:
+    """Cut the tiles into tasks so that threads get equal shares and move the least memory."""
+    row_tiles, column_tiles = (guess(count, hints) for count in tile_counts(found, schedule))
+    size, depth, batch = dtypes.BYTES[found.node.dtype], points(found.depth, hints), points(found.batch, hints)
+    panel, threads = schedule.lanes * schedule.vectors, target.threads if schedule.parallel else 1
+    tile_bytes = schedule.rows * guess(found.depth[-1].extent, hints) * size  # of the left operand; taps share theirs
+    right_bytes = depth * column_tiles * panel * size
+    # Rows stay in the cache while the columns pass by; weights that do not fit it should pass by seldom.
+    tallest = target.l2_bytes * (1 if right_bytes < target.l2_bytes // 2 else 8) // 4 // tile_bytes
+    if schedule.stage_left:
+        tallest = min(tallest, STACK_BYTES // (schedule.rows * depth * size))
+    if schedule.depth_block:
+        tallest = min(tallest, STACK_BYTES // (schedule.rows * panel * size))
+    tallest = max(1, tallest)
+    options = []
+    for row_parts in {ceil(ceil(row_tiles, tallest), step) * step for step in _divisors(threads)}:
+        for column_parts in _divisors(threads):
+            row_block, column_block = ceil(row_tiles, row_parts), ceil(column_tiles, column_parts)
+            blocks = ceil(row_tiles, row_block), ceil(column_tiles, column_block)
+            tasks = batch * blocks[0] * blocks[1]
+            height = (
+                ceil(guess(found.row_count, hints), blocks[0]) if blocks[0] > threads else row_block * schedule.rows
+            )
+            products = height * column_block * schedule.vectors * depth / 2
+            left = row_block * tile_bytes / (4 if schedule.stage_left else 12)
+            right = (
+                column_block
+                * panel
+                * depth
+                * size
+                / (8 if schedule.stage_right or right_bytes > target.l2_bytes else 32)
+            )
+            options.append((ceil(tasks, threads) * (products + left + right), row_block, column_block))
+    _, row_block, column_block = min(options)
+    if not isinstance(found.row_count, int) and row_block == row_tiles:
+        row_block = max(row_block, min(tallest, 64))
+    return replace(
+        schedule, row_block=row_block, column_block=column_block, columns_first=right_bytes > row_tiles * tile_bytes
+    )
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def attention_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedule | None:
+    parts = attention_of(kernel)
+    if parts is None:
+        return None
+    size = dtypes.BYTES[parts.node.dtype]
+    lanes, widest = target.vector_bytes // size, 4 if target.registers >= 32 else 2
+    needed = ceil(guess(parts.query.extent, hints), lanes) if isinstance(parts.query.extent, int) else widest
+    vectors = min(range(widest, 0, -1), key=lambda count: ceil(needed, count) * (max(count, 2) + 0.4))
+    key, (depth,) = parts.node.args[4], parts.product.bound
+    row_bytes = (max(points([depth], hints), points([parts.feature], hints)) + lanes) * size
+    if row_bytes * lanes * vectors > STACK_BYTES:
+        return None
+    key_block = min(KEY_BLOCK, STACK_BYTES // 2 // row_bytes)
+    if isinstance(key.extent, int):
+        key_block = ceil(key.extent, ceil(key.extent, key_block))
+    parallel = target.threads > 1 and points([*kernel.axes, key], hints) * 2 > WORTH_THREADS * lanes
+    rows = 4 if vectors == 4 else 6
+    return Schedule(
+        "attention", -1, lanes, rows, vectors, column_block=widest, depth_block=key_block, parallel=parallel
+    )
