@@ -94,7 +94,8 @@ def _normalise(
 
 def _update(running: Vector, new: Vector) -> None:
     if running and new:
-        call(aten.copy_.default, running, new)
+        require(running.strides != (0,), "the elements of a running statistic share memory")
+        draft.current.get().assigned.append((running, new))
 
 
 @rule("native_batch_norm", "_native_batch_norm_legit.default")

@@ -37,6 +37,8 @@ class Draft:
     origin: str = ""
     loops: int = 0
     in_place: Array | None = None  # the operand that the operator being applied writes
+    # Operands other than the first that the rule being applied updates, each with its new contents.
+    assigned: list[tuple[Array, Array]] = field(default_factory=list)
 
     def new_value(self, dtype: DType, shape: Sequence[Index], strides: Sequence[Index] | None = None) -> Value:
         sizes = tuple(map(settled, shape))

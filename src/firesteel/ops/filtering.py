@@ -115,7 +115,7 @@ class Phases(NamedTuple):
 
     axis: Sliding
     first: int
-    count: int
+    number: int
     taps: int
 
     @staticmethod
@@ -123,7 +123,7 @@ class Phases(NamedTuple):
         period = axis.stride // gcd(axis.stride, axis.dilation)
         fewer, longer = divmod(axis.taps, period)
         found = [Phases(axis, 0, longer, fewer + 1), Phases(axis, longer, period - longer, fewer)]
-        return [phases for phases in found if phases.count and phases.taps]
+        return [phases for phases in found if phases.number and phases.taps]
 
     @property
     def common(self) -> int:
@@ -146,7 +146,7 @@ class Phases(NamedTuple):
         axis, at = self.axis, output + self.axis.padding
         phase = at // self.common * pow(axis.dilation // self.common, -1, self.period) % self.period
         q = at // axis.stride if axis.dilation == 1 else (at - phase * axis.dilation) // axis.stride
-        mine = scalar.same_index(at % self.common, 0) & scalar.inside(phase - self.first, self.count)
+        mine = scalar.same_index(at % self.common, 0) & scalar.inside(phase - self.first, self.number)
         return mine, phase - self.first, q - self.start
 
 
@@ -163,7 +163,7 @@ def _phase_sums(x: Array, w: Array, phases: Sequence[Phases], groups: int, sizes
         steps = zip(phases, position[:rank], k, strict=True)
         return w.at(g * depth + c, o, *(p.first + phase + j * p.period for p, phase, j in steps))
 
-    positions = [p.count for p in phases] + [p.steps(size) for p, size in zip(phases, sizes, strict=True)]
+    positions = [p.number for p in phases] + [p.steps(size) for p, size in zip(phases, sizes, strict=True)]
     return _channel_sums(x, groups, w.shape[1], positions, [p.taps for p in phases], left, right)
 
 

@@ -51,11 +51,11 @@ def _nearest(axis: Resize, dtype: DType, exact: bool, direct: Callable[[], bool]
     """Eager has a `direct` kernel and a table-driven one, which round differently."""
     for ratio in (1, 2, 4, 8, 16):
         if axis.outputs == axis.size * ratio and axis.factor in (None, ratio):
-            return lambda output: [(output // ratio, 1)]  # noqa: B023
+            return lambda output: [(output // ratio, 1)]
     is_direct = direct()
     for ratio in (1, 2):
         if is_direct and not exact and axis.factor is not None and same(axis.outputs, axis.size * ratio):
-            return lambda output: [(output // ratio, 1)]  # noqa: B023
+            return lambda output: [(output // ratio, 1)]
     work = F64 if dtype == F64 and not is_direct else F32
 
     def taps(output: Index) -> list[Tap]:

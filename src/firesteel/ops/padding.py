@@ -140,7 +140,8 @@ def col2im(x: Array, sizes: Shape, *parameters: Sequence[int]) -> Array:
     require(same(x.shape[-2] % taps, 0) and same(x.shape[-1], product(counts)), "the patches do not fit")
 
     def term(at: Shape, which: Shape) -> Scalar:
-        held, row, column = scalar.TRUE, at[-3], 0
+        held, row = scalar.TRUE, at[-3]
+        column: Index = 0
         for axis, count, position, k in zip(axes, counts, at[-2:], which, strict=True):
             patch, reach = (
                 (position + axis.padding) // axis.stride - k,

@@ -37,14 +37,9 @@ def _updated(
     return overwrite(draft.updatable(x, layout), shape, place, body, combiner)
 
 
-def _apart(operand: Array, x: Array) -> Array:
-    """`operand`, in memory that a write to `x` leaves alone."""
-    return compute(operand.shape, operand.dtype, operand.at, stored=True) if operand.value is x.value else operand
-
-
 def _source(source: Array, x: Array) -> Array:
     require(source.dtype == x.dtype, "the source needs the dtype of the tensor")
-    return _apart(source, x)
+    return source
 
 
 def _reduced(x: Array, shape: Shape, place: Place, body: Body, reduce: str, include_self: bool) -> Array:
@@ -89,7 +84,7 @@ def index_put(
     if len(given) == 1 and given[0][1].dtype == BOOL:
         require(len(indices) - 1 + given[0][1].rank <= x.rank, "there are too many indices")
         return _put_where(x, *given[0], values, accumulate)
-    shape, place, _ = select(x, [index and _apart(index, x) for index in indices])
+    shape, place, _ = select(x, indices)
     strides.require_expands(values.shape, shape)
     return _updated(x, shape, place, values.at, "add" if accumulate else None, strides.preserved(x))
 
@@ -98,7 +93,7 @@ def index_put(
 def put(x: Array, indices: Array, source: Array, accumulate: bool = False) -> Array:
     source = _source(source, x)
     require(indices.dtype == I64 and same(indices.numel, source.numel), "the index does not fit the source")
-    read = positions(_apart(indices, x), x.numel, out_of_tensor(x.numel), from_end=True)
+    read = positions(indices, x.numel, out_of_tensor(x.numel), from_end=True)
     return _updated(
         x,
         (source.numel,),
@@ -121,7 +116,7 @@ def _scattering(x: Array, dim: int, indices: Array, source: Argument) -> tuple[S
         part, whole = at_least_1d(indices).shape, at_least_1d(source).shape
         require(len(part) == len(whole), "the index needs the rank of the source")
         require(all(holds(a <= b) for a, b in zip(part, whole, strict=True)), "the index is larger than the source")
-    return indices.shape, along_axis(x, dim, _apart(indices, x)), lambda *at: element(source, at or (0,), x.dtype)
+    return indices.shape, along_axis(x, dim, indices), lambda *at: element(source, at or (0,), x.dtype)
 
 
 @rule("scatter")
@@ -145,7 +140,7 @@ def scatter_reduce(
 
 def _slices(x: Array, axis: int, indices: Array, failure: Failure, from_end: bool = False) -> tuple[Shape, Place]:
     """The shape of the slices of `x` that a vector of indices names, and where each of their elements lies."""
-    whole, indices = at_least_1d(x), at_least_1d(_apart(indices, x))
+    whole, indices = at_least_1d(x), at_least_1d(indices)
     require(indices.rank == 1, "the index needs to be a vector")
     read = positions(indices, whole.shape[axis], failure, from_end)
     shape = strides.replaced(whole.shape, axis, indices.shape[0])
@@ -194,7 +189,6 @@ def index_fill(x: Array, dim: int, indices: Array, value: Argument) -> Array:
     require(indices.dtype == I64, "the index takes int64")
     if isinstance(value, Array):
         require(value.rank == 0, "the value needs to be 0-dim")
-        value = _apart(value, x)
     else:
         require_fits(value, x.dtype)
     shape, place = _slices(
