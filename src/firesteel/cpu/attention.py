@@ -91,7 +91,7 @@ class _Attention:
             for at in self.frame.steps(self.depth.extent, carried=sums):
                 columns = [get(task, self.queries, at * self.width + start, self.zero) for start in starts]
                 rows = [task.at({self.key: tile * height + i, self.depth: at}) for i in range(height)]
-                add_products(self.code, sums, left, rows, columns)
+                add_products(self.code, sums, (row.value(left) for row in rows), columns)
             for place, total in enumerate(sums):
                 put(task, self.scores, tile * height * self.width + place * self.schedule.lanes, total)
 
@@ -155,7 +155,7 @@ class _Attention:
                 for key in frame.steps(keys.most, 0, keys.count, sums):
                     first = key * self.features + panel * self.panel
                     columns = [get(task, self.values, first + start, self.zero) for start in starts]
-                    add_products(code, sums, left, [row.at({self.key: key}) for row in rows], columns)
+                    add_products(code, sums, (row.at({self.key: key}).value(left) for row in rows), columns)
                 for (row, at), total in zip(places, sums, strict=True):
                     put(task, self.results, row.bound(at), total)
 

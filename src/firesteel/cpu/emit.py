@@ -8,6 +8,7 @@ from firesteel.cpu.loops import emit_loops, emit_scan
 from firesteel.cpu.matmul import emit_matmul
 from firesteel.cpu.point import Point
 from firesteel.cpu.sorting import emit_sort
+from firesteel.cpu.winograd import emit_winograd
 from firesteel.ir.kernel import Kernel, Schedule
 from firesteel.ir.target import Target
 
@@ -16,6 +17,7 @@ _ALGORITHMS = {
     "scan": emit_scan,
     "sort": emit_sort,
     "matmul": emit_matmul,
+    "winograd": emit_winograd,
     "attention": emit_attention,
 }
 _DEEPEST_STACK = 100_000  # evaluation recurses along a fused chain, and through each function in it

@@ -13,39 +13,28 @@ from firesteel.cpu.code import Reg, constant
 from firesteel.cpu.loops import emit_stores, stores_reading
 from firesteel.cpu.memory import pointer_to
 from firesteel.cpu.point import Point
-from firesteel.cpu.tiles import Span, add_products, copy_block, even_part, get, put
-from firesteel.ir import dtypes, scalar
-from firesteel.ir.index import Formula, Index, ceildiv, dense_strides, high, least, offset_of, product, unflatten, var
+from firesteel.cpu.tiles import (
+    Span,
+    add_products,
+    copy_block,
+    flat,
+    get,
+    panel_vectors,
+    prefetch_share,
+    put,
+    task_blocks,
+    tile_heights,
+)
+from firesteel.ir import scalar
+from firesteel.ir.index import Formula, Index, ceildiv, least, product, unflatten, var
 from firesteel.ir.kernel import Kernel, Schedule, indices_in, walk_as_one
 from firesteel.ir.lanes import fitted
 from firesteel.ir.scalar import Scalar
-from firesteel.ir.tiling import contraction_of, task_grid, tile_counts, weight_load
-
-LINE_BYTES = 64
+from firesteel.ir.tiling import contraction_of, tile_counts, weight_load
 
 
 def emit_matmul(point: Point, kernel: Kernel, schedule: Schedule) -> None:
     _Matmul(point, kernel, schedule).emit(point)
-
-
-def flat(variables: tuple[Formula, ...]) -> Index:
-    return offset_of(variables, dense_strides([variable.extent for variable in variables]))
-
-
-def task_blocks(point: Point, kernel: Kernel, schedule: Schedule) -> Iterator[tuple[Point, Span, Span]]:
-    """Each task, with its row tiles and its column tiles."""
-    frame, found, grid = point.frame, contraction_of(kernel, schedule.vector_axis), task_grid(kernel, schedule)
-    order = -1 if schedule.columns_first else 1
-    for *batch, first, second in frame.tasks(grid):
-        spans = []
-        sizes = schedule.row_block, schedule.column_block
-        for tiles, blocks, block, most in zip(
-            tile_counts(found, schedule), grid[-2:][::order], (first, second)[::order], sizes, strict=True
-        ):
-            start, stop = even_part(tiles, blocks, block)
-            count = stop - start
-            spans.append(Span(found.column, frame.named(start, tiles), frame.named(count, most + 1), most))
-        yield point.at(dict(zip(found.batch, batch, strict=True))), spans[0], spans[1]
 
 
 class _Matmul:
@@ -123,19 +112,11 @@ class _Matmul:
         return (flat(self.found.batch) * self.column_tiles + column_tile) * self.found.depth_count * self.panel
 
     def tile(self, task: Point, rows: Span, tile: Index, column_tile: Index, depth: Span, right: Scalar) -> None:
-        code, height, total = self.code, self.schedule.rows, self.found.row_count
-        first = self.frame.named(rows.start + tile, self.row_tiles) * height
-        sums = 0 if self.depth_blocks == 1 else tile * height * self.panel
-        short = total % height if isinstance(total, int) else 0
-        if short and self.row_tiles != 1:
-            whole = task.nonnegative(total - height - first)
-            with code.when(whole):
-                start = self.frame.named(first // height, total // height) * height
-                self.multiply(task, start, tile, height, column_tile, depth, right, sums)
-            with code.when(code.binary("xor", whole, 1)):
-                self.multiply(task, total - short, tile, short, column_tile, depth, right, sums)
-        else:
-            self.multiply(task, first, tile, short or height, column_tile, depth, right, sums)
+        code, height = self.code, self.schedule.rows
+        number = self.frame.named(rows.start + tile, self.row_tiles)
+        first, sums = number * height, 0 if self.depth_blocks == 1 else tile * height * self.panel
+        for start, count in tile_heights(task, self.found.row_count, height, number):
+            self.multiply(task, start, tile, count, column_tile, depth, right, sums)
         if self.depth_blocks == 1:
             self.finish(task, first, column_tile, sums)
         else:
@@ -172,7 +153,7 @@ class _Matmul:
             vectors = [column.at(step).vector(right) for column in columns]
             if schedule.prefetch:
                 self.prefetch(task.at(step), tile, column_tile, depth)
-            add_products(self.code, sums, self.left, [row.at(step) for row in rows], vectors)
+            add_products(self.code, sums, (row.at(step).value(self.left) for row in rows), vectors)
         for place, total in zip(places, sums, strict=True):
             put(task, self.sums, place, total)
 
@@ -199,30 +180,19 @@ class _Matmul:
         return nest(0, step)
 
     def prefetch(self, point: Point, tile: Index, column_tile: Index, depth: Span) -> None:
-        """Each row tile asks for its share of the next block of weights, which then comes while this one is used."""
         load = weight_load(self.kernel, self.found)
         assert load is not None
-        size, steps = dtypes.BYTES[load.dtype], depth.count * self.inner_depth
-        share = ceildiv(self.panel, min(self.schedule.row_block, high(self.row_tiles)))  # type: ignore[arg-type]
-        done = depth.start * self.inner_depth
-        ahead = (done + steps) * self.panel + (tile * steps + flat(self.found.depth) - done) * share
-        address = point.bound(self.packed_start(column_tile) + ahead)
-        for line in range(0, share * size, LINE_BYTES):  # type: ignore[arg-type]
-            self.code.prefetch(pointer_to(point, load.args[0], ELEMENTS[load.dtype], address + line // size))
+        done, steps = depth.start * self.inner_depth, depth.count * self.inner_depth
+        following = self.packed_start(column_tile) + (done + steps) * self.panel
+        step = tile * steps + flat(self.found.depth) - done
+        prefetch_share(point, load.args[0], load.dtype, following, step, self.panel, self.schedule.row_block)
 
     def finish(self, task: Point, first: Index, column_tile: Index, at: Index) -> None:
-        found, frame, height, lanes = self.found, self.frame, self.schedule.rows, self.schedule.lanes
-        width, vectors = found.column.extent, self.schedule.vectors
-        for i in frame.steps(
-            height, 0, height if found.row_count % height == 0 else least(height, found.row_count - first)
-        ):
+        found, frame, height = self.found, self.frame, self.schedule.rows
+        count = height if found.row_count % height == 0 else least(height, found.row_count - first)
+        for i in frame.steps(height, 0, count):
             row = self.row_at(task, frame.named(first + i, found.row_count) if len(found.rows) > 1 else first + i)
             result = scalar.load(self.sums, self.dtype, at + i * self.panel + found.column % self.panel)
             stores = stores_reading(self.kernel, result)
-            count = (
-                vectors if width % self.panel == 0 else least(vectors, ceildiv(width, lanes) - column_tile * vectors)
-            )
-            for j in frame.steps(vectors, 0, count):
-                emit_stores(
-                    row.across(found.column, column_tile * self.panel + j * lanes, lanes, width % lanes == 0), stores
-                )
+            for point in panel_vectors(row, found.column, column_tile, self.schedule):
+                emit_stores(point, stores)

@@ -106,7 +106,7 @@ class Point:
     def lane_integer(self, index: Index) -> Reg:
         """A bound index that differs between lanes, in 32 bits if those are enough."""
         parts = walk([index], lambda node: isinstance(node, Formula))
-        element = "i32" if all(-_NARROW < part.low and part.high < _NARROW for part in parts) else "i64"
+        element = "i32" if all(part.low > -_NARROW and part.high < _NARROW for part in parts) else "i64"
 
         def operand(part: Index) -> Reg:
             if isinstance(part, int):

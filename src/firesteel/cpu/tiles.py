@@ -1,16 +1,21 @@
 """What the tiled algorithms share: the product of a register tile, and copying an operand into a dense block."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from firesteel.cpu.arithmetic import to_memory
+from firesteel.cpu.arithmetic import IN_MEMORY, to_memory
 from firesteel.cpu.code import Code, Reg
 from firesteel.cpu.memory import pointer_to
 from firesteel.cpu.point import Point
-from firesteel.ir.index import Formula, Index, ceildiv, least
+from firesteel.ir.dtypes import BYTES, DType
+from firesteel.ir.index import Formula, Index, ceildiv, dense_strides, least, offset_of
+from firesteel.ir.kernel import Kernel, Schedule
 from firesteel.ir.lanes import step_cost
 from firesteel.ir.node import walk
 from firesteel.ir.scalar import Scalar
+from firesteel.ir.tiling import contraction_of, task_grid, tile_counts
+
+LINE_BYTES = 64
 
 
 class Span(NamedTuple):
@@ -37,13 +42,59 @@ def even_part(count: Index, parts: Index, part: Index) -> tuple[Index, Index]:
     return part * count // parts, (part + 1) * count // parts
 
 
-def add_products(code: Code, sums: list[Reg], left: Scalar, rows: Sequence[Point], columns: Sequence[Reg]) -> None:
+def flat(variables: tuple[Formula, ...]) -> Index:
+    return offset_of(variables, dense_strides([variable.extent for variable in variables]))
+
+
+def task_blocks(point: Point, kernel: Kernel, schedule: Schedule) -> Iterator[tuple[Point, Span, Span]]:
+    """Each task, with its row tiles and its column tiles."""
+    frame, found, grid = point.frame, contraction_of(kernel, schedule.vector_axis), task_grid(kernel, schedule)
+    order = -1 if schedule.columns_first else 1
+    for *batch, first, second in frame.tasks(grid):
+        spans = []
+        sizes = schedule.row_block, schedule.column_block
+        for tiles, blocks, block, most in zip(
+            tile_counts(found, schedule), grid[-2:][::order], (first, second)[::order], sizes, strict=True
+        ):
+            start, stop = even_part(tiles, blocks, block)
+            count = stop - start
+            spans.append(Span(found.column, frame.named(start, tiles), frame.named(count, most + 1), most))
+        yield point.at(dict(zip(found.batch, batch, strict=True))), spans[0], spans[1]
+
+
+def tile_heights(point: Point, total: Index, height: int, tile: Index) -> Iterator[tuple[Index, int]]:
+    """The first row and the height of a tile. A last, shorter tile gets code of its own if its height is known."""
+    code, short = point.code, total % height if isinstance(total, int) else 0
+    if not short or short == total:
+        yield tile * height, short or height  # type: ignore[misc]
+        return
+    whole = point.nonnegative(total // height - 1 - tile)
+    with code.when(whole):
+        yield point.frame.named(tile, total // height) * height, height
+    with code.when(code.binary("xor", whole, 1)):
+        yield total - short, short  # type: ignore[misc]
+
+
+def panel_vectors(point: Point, column: Formula, tile: Index, schedule: Schedule) -> Iterator[Point]:
+    """A loop over the vectors of one tile of columns."""
+    lanes, vectors, width = schedule.lanes, schedule.vectors, column.extent
+    count = vectors if width % (lanes * vectors) == 0 else least(vectors, ceildiv(width, lanes) - tile * vectors)
+    for at in point.frame.steps(vectors, 0, count):
+        yield point.across(column, (tile * vectors + at) * lanes, lanes, width % lanes == 0)
+
+
+def add_products(code: Code, sums: list[Reg], rows: Iterable[Reg], columns: Sequence[Reg]) -> None:
     """One step of a sum, for a tile that is kept row by row in `sums`."""
     for i, row in enumerate(rows):
-        x = row.value(left)
-        for j, column in enumerate(columns):
-            at = i * len(columns) + j
-            sums[at] = code.intrinsic("fma", x, column, sums[at])
+        for at, column in enumerate(columns, i * len(columns)):
+            sums[at] = code.intrinsic("fma", row, column, sums[at])
+
+
+def prefetch_share(point: Point, buffer: int, dtype: DType, start: Index, step: Index, panel: int, tiles: int) -> None:
+    """Ask for a little of the block of weights at `start`, so that all of it has come after `tiles` row tiles."""
+    share, line = -(-panel // tiles), LINE_BYTES // BYTES[dtype]
+    for at in range(0, share, line):
+        point.code.prefetch(pointer_to(point, buffer, IN_MEMORY[dtype], point.bound(start + step * share + at)))
 
 
 def copy_block(point: Point, source: Scalar, rows: Span, columns: Span, lanes: int, goal: int, start: Index) -> None:

@@ -30,3 +30,11 @@ def points(variables: Iterable[Formula], hints: Hints) -> int:
 def operations(node: Any) -> int:
     """About how many instructions one node takes, memory access aside."""
     return 0 if node.dtype == "index" else _OPERATIONS.get(node.op, 1)
+
+
+def ceil(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

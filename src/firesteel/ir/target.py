@@ -14,6 +14,7 @@ class Target:
     l1_bytes: int = 32 << 10
     l2_bytes: int = 1 << 20
     threads: int = 1  # shapes the default schedules; the code runs on any number
+    winograd: bool = True  # whether 3x3 convolutions may use Winograd's algorithm
     tune: str = ""  # the LLVM cpu whose costs guide code generation; it enables no instruction
 
 

@@ -3,23 +3,20 @@
 from dataclasses import replace
 
 from firesteel.ir import dtypes
-from firesteel.ir.cost import Hints, guess, points
+from firesteel.ir.cost import Hints, ceil, divisors, guess, points
 from firesteel.ir.index import stride_along
 from firesteel.ir.kernel import Kernel, Schedule, indices_in
 from firesteel.ir.lanes import fitted
 from firesteel.ir.scalar import Scalar
 from firesteel.ir.target import Target
 from firesteel.ir.tiling import Contraction, attention_of, contraction_of, tile_counts, weight_load
+from firesteel.passes.schedules.winograd import winograd_schedule
 
 LARGEST_UNPACKED = 4096  # elements of a weight that is read in place, so that any change to it is seen
 WORTH_THREADS = 16_000  # vector multiply-adds
 STACK_BYTES = 192 << 10  # for any one block on the stack
 DEPTH_BLOCK_BYTES = 256 << 10  # of the right operand, between visits to the sums
 KEY_BLOCK = 256
-
-
-def ceil(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def contraction_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedule | None:
@@ -58,7 +55,7 @@ def contraction_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedu
         prefetch=packed,
         parallel=target.threads > 1 and points(kernel.axes, hints) * depth > WORTH_THREADS * lanes,
     )
-    return _with_blocks(schedule, found, target, hints)
+    return winograd_schedule(schedule, found, target, hints) or _with_blocks(schedule, found, target, hints)
 
 
 def _column_axis(kernel: Kernel, hints: Hints) -> int | None:
@@ -122,8 +119,8 @@ def _with_blocks(schedule: Schedule, found: Contraction, target: Target, hints: 
         tallest = min(tallest, STACK_BYTES // (schedule.rows * panel * size))
     tallest = max(1, tallest)
     options = []
-    for row_parts in {ceil(ceil(row_tiles, tallest), step) * step for step in _divisors(threads)}:
-        for column_parts in _divisors(threads):
+    for row_parts in {ceil(ceil(row_tiles, tallest), step) * step for step in divisors(threads)}:
+        for column_parts in divisors(threads):
             row_block, column_block = ceil(row_tiles, row_parts), ceil(column_tiles, column_parts)
             blocks = ceil(row_tiles, row_block), ceil(column_tiles, column_block)
             tasks = batch * blocks[0] * blocks[1]
@@ -146,10 +143,6 @@ def _with_blocks(schedule: Schedule, found: Contraction, target: Target, hints: 
     return replace(
         schedule, row_block=row_block, column_block=column_block, columns_first=right_bytes > row_tiles * tile_bytes
     )
-
-
-def _divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 
 def attention_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedule | None:
