@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from firesteel.ir.calls import EagerCall, Failure, Window
 from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Formula, Index, Shape
+from firesteel.ir.index import Formula, Index, Shape, axes_of
 from firesteel.ir.node import walk
 from firesteel.ir.scalar import Scalar, make
 
@@ -146,3 +146,7 @@ def operands_of(node: GraphNode) -> Iterator[Value]:
         yield from node.operands
     for read in reads_in(expressions_of(node)):
         yield read.args[0]
+
+
+def copy_of(source: Value, result: Value) -> Map:
+    return Map(result, source.read(axes_of(source.shape)))
