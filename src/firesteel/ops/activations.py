@@ -48,7 +48,7 @@ def hardtanh(x: Array, bottom: Argument = -1, top: Argument = 1) -> Array:
 
 @pointwise("hardtanh_backward")
 def hardtanh_backward(grad: Scalar, x: Scalar, /, bottom: Scalar, top: Scalar) -> Scalar:
-    return where((x <= bottom) | (x >= top), 0, grad)
+    return where((x > bottom) & (x < top), grad, 0)
 
 
 @pointwise("leaky_relu")
@@ -87,7 +87,7 @@ def elu(x: Scalar, /, alpha: Operand = 1, scale: Operand = 1, input_scale: Opera
 def celu(x: Array, alpha: float = 1.0) -> Array:
     require_alike(x)
     require(isinstance(alpha, (int, float)) and alpha != 0, "alpha must be a number other than 0")
-    return elementwise(lambda e: where(e > 0, e, apply("expm1", e / alpha) * alpha), x)
+    return elementwise(lambda e: where(e < 0, apply("expm1", e / alpha) * alpha, e), x)
 
 
 @rule("elu_backward")
@@ -194,7 +194,7 @@ def hardswish(x: Scalar) -> Scalar:
 
 @pointwise("hardswish_backward")
 def hardswish_backward(grad: Scalar, x: Scalar) -> Scalar:
-    return where(x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad))
+    return where(x <= -3, 0, where(x >= 3, grad, grad * (x / 3 + 0.5)))
 
 
 @rule("hardshrink")
@@ -213,7 +213,7 @@ def softshrink(x: Array, limit: float = 0.5) -> Array:
 @rule("hardshrink_backward", "softshrink_backward")
 def shrink_backward(grad: Array, x: Array, limit: Argument) -> Array:
     dtype = require_alike(grad, x)
-    return elementwise(lambda g, e, bound: where(abs(e) <= bound, 0, g), grad, x, limit, dtype=dtype)
+    return elementwise(lambda g, e, bound: where(abs(e) > bound, g, 0), grad, x, limit, dtype=dtype)
 
 
 def log_sigmoid(x: Scalar) -> Scalar:

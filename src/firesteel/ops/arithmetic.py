@@ -193,6 +193,7 @@ def lerp(start: Array, end: Array, weight: Argument) -> Array:
         return where(abs(w) < 0.5, a + w * (b - a), b - (b - a) * (1 - w))
 
     dtype = require_alike(start, end, weight if shape_of(weight) else None)
+    require(result_type(start, end, weight) == dtype, "the weight has a wider type")
     require_fits(weight, dtype)
     return elementwise(between, start, end, weight, dtype=dtype, exact_scalar=not isinstance(weight, Array))
 

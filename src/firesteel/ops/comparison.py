@@ -98,7 +98,9 @@ def choose(condition: Array, a: Argument, b: Argument) -> Array:
     def body(*at: Index) -> Scalar:
         return where(element(condition, at, BOOL), element(a, at, dtype), element(b, at, dtype))
 
-    return compute(shape, dtype, body, strides.like(shape, condition, a, b))
+    return compute(
+        shape, dtype, body, strides.like(shape, condition, *(strides.as_converted(x, dtype) for x in (a, b)))
+    )
 
 
 @rule("masked_fill")

@@ -90,12 +90,14 @@ def huber_loss_backward(grad: Array, x: Array, target: Array, reduction: int, de
 
 @rule("soft_margin_loss")
 def soft_margin_loss(x: Array, target: Array, reduction: int = MEAN) -> Array:
-    return _reduced(_shaped_like(x, lambda e, t: apply("log1p", exp(-e * t)), target, keep_strides=False), reduction)
+    return _reduced(_shaped_like(x, lambda e, t: apply("log1p", exp(-e * t)), target), reduction)
 
 
 @rule("soft_margin_loss_backward")
 def soft_margin_loss_backward(grad: Array, x: Array, target: Array, reduction: int) -> Array:
-    return _gradient(lambda e, t: -t * sigmoid(-e * t), grad, x, target, reduction)
+    count = x.numel if reduction == MEAN else 1
+    require(same_shape(x.shape, target.shape), "the target does not match")
+    return _shaped_like(target, lambda t, e, g: -t * sigmoid(-e * t) * (g / count), x, grad)
 
 
 def _check_probabilities(x: Array, name: str) -> None:

@@ -40,7 +40,9 @@ def elementwise(
     def body(*at: Index) -> Operand:
         return function(*(wide(element(x, at, kind)) for x, kind in zip(operands, kinds, strict=True)))
 
-    return compute(shape, gives or common, body, strides.like(shape, *operands, dtype=common))
+    return compute(
+        shape, gives or common, body, strides.like(shape, *(strides.as_converted(x, common) for x in operands))
+    )
 
 
 def pointwise(

@@ -126,13 +126,16 @@ def preserved(x: Array) -> Shape:
     return x.strides if is_dense(x) else dense_strides(x.shape, _order_like(x.shape, [x.strides]))
 
 
-def like(shape: Sequence[Index], *operands: Any, dtype: DType | None = None) -> Shape:
-    """The strides of a pointwise result. Operands may be numbers; those not of `dtype` are converted first."""
+def as_converted(x: Any, dtype: DType) -> Any:
+    """An operand with the strides that it has once eager has converted it to `dtype`. It is only for `like`."""
+    return Array(x.value, dtype, x.shape, preserved(x)) if isinstance(x, Array) and x.dtype != dtype else x
+
+
+def like(shape: Sequence[Index], *operands: Any) -> Shape:
+    """The strides of a pointwise result. Operands may be numbers."""
     arrays = [x for x in operands if isinstance(x, Array) and x.shape]
     if 0 in shape or all(x.strides == dense_strides(x.shape) for x in arrays):
         return dense_strides(shape)
-    if dtype is not None:
-        arrays = [x if x.dtype == dtype else Array(x.value, dtype, x.shape, preserved(x)) for x in arrays]
     if len(arrays) == len(operands) and all(same_shape(x.shape, shape) for x in arrays):
         if all(map(is_contiguous, arrays)):
             return dense_strides(shape)
