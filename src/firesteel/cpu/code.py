@@ -153,6 +153,7 @@ class Code:
     ) -> Iterator[Loop]:
         """Count from `start` up to `stop`."""
         first, last = (constant(end) if isinstance(end, int) else end for end in (start, stop))
+        carrying = tuple(carrying)
         head, after = self._fresh("loop"), self._fresh("after")
         self._scopes.append(body := _Scope(head))
         phis = [Reg(self._fresh("%v"), x.element, x.lanes, self.depth) for x in (first, *carrying)]
