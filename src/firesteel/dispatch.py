@@ -96,8 +96,9 @@ class Dispatcher(functools.partial[Any]):
             self._first_callers.discard(thread)
 
     def _precompile(self, args: tuple[Any, ...]) -> None:
-        with _compiling:
-            self._add_variant(self._describe(args, {}))
+        if not _is_traced():
+            with _compiling:
+                self._add_variant(self._describe(args, {}))
 
     def _add_variant(self, call: Call) -> bool:
         current = [compilation for compilation in self._variants if not compilation.is_outdated()]
@@ -135,9 +136,14 @@ class Dispatcher(functools.partial[Any]):
 def _missed(owner: "weakref.ref[Dispatcher]", generation: int, /, *args: Any, **kwargs: Any) -> Any:
     dispatcher = owner()
     assert dispatcher is not None  # the caller holds it
-    if torch.compiler.is_compiling() or getattr(_tracer, "active", False):
+    if _is_traced():
         return dispatcher._callable()(*args, **kwargs)
     return dispatcher._answer(generation, args, kwargs)
+
+
+def _is_traced() -> bool:
+    """Whether Dynamo or our own tracer is running the caller, and so should see the original program."""
+    return torch.compiler.is_dynamo_compiling() or getattr(_tracer, "active", False)
 
 
 def name_of(program: Any) -> str:

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from firesteel.torch_private import marked_dynamic, tree_leaves
+from firesteel.capture.patterns import leaves_of
+from firesteel.torch_private import marked_dynamic
 
 
 class Call:
@@ -13,7 +14,7 @@ class Call:
 
     def __init__(self, program: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self.program, self.args, self.kwargs = program, args, kwargs
-        self.groups = {key: tree_leaves(x) for key, x in (*enumerate(args), *kwargs.items())}
+        self.groups = {key: leaves_of(x) for key, x in (*enumerate(args), *kwargs.items())}
         self.leaves = [leaf for group in self.groups.values() for leaf in group]
 
     @property

@@ -1,0 +1,134 @@
+"""Every private name of PyTorch that firesteel uses."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# Capture
+
+Overload = torch._ops.OpOverload
+HigherOrderOperator = torch._ops.HigherOrderOperator
+no_torch_function = torch._C.DisableTorchFunction
+no_torch_dispatch = torch._C._DisableTorchDispatch
+no_autocast = torch._C._DisableAutocast
+# Operators then reach a dispatch mode whole, and writes move no version counter.
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+skip_torch_function = torch._C._disabled_torch_function_impl
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+CONTROL_OPERATORS = ("aten._assert_async", "aten._assert_scalar", "aten._linalg_check_errors")
+
+
+class DispatchMode(TorchDispatchMode):
+    """A mode that does not import Dynamo, and that several threads may enter at once."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __enter__(self) -> Any:
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+class SymbolNode:
+    """The base of what a `torch.SymInt`, `SymFloat` or `SymBool` holds."""
+
+    __slots__ = ()
+
+    def _graph_repr(self) -> str:
+        return repr(self)
+
+
+def schema_of(overload: Any) -> Any:
+    return overload._schema
+
+
+def has_kernel(overload: Any, key: str) -> bool:
+    name = overload.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)  # type: ignore[arg-type]
+
+
+def open_composite(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run the C++ kernel that writes the operator in terms of others."""
+    return overload._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def tensor_without_data(kind: type, dtype: torch.dtype, shape: Any, strides: Any, offset: Any, message: str) -> Any:
+    """A CPU tensor of class `kind`. Whatever asks for its data gets a RuntimeError with `message`."""
+    tensor = torch.Tensor._make_wrapper_subclass(kind, shape, strides, offset, dtype=dtype, device="cpu")  # type: ignore[arg-type,var-annotated]
+    torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, message)  # type: ignore[attr-defined]
+    return tensor
+
+
+def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Give `tensor` the class and the contents of `other`, which must not be used again."""
+    torch._C._swap_tensor_impl(tensor, other)
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+
+
+def pytree_node(kind: type) -> Any:
+    """What was registered for taking `kind` apart, with `flatten_fn` and `unflatten_fn`, or None."""
+    return _pytree.SUPPORTED_NODES.get(kind)
+
+
+@contextmanager
+def plain_eager() -> Iterator[None]:
+    """Operators run on real tensors as they are given, whatever modes and autocast are on."""
+    with no_torch_function(), no_torch_dispatch(), no_autocast(), below_autograd():
+        yield
+
+
+# Dynamo and AOTAutograd
+
+
+def marked_dynamic(x: torch.Tensor, axis: int) -> bool | None:
+    """What `torch._dynamo.mark_dynamic`, `mark_static` and their kin say of the axis, if anything."""
+    marks = {"_dynamo_dynamic_indices": True, "_dynamo_weak_dynamic_indices": True, "_dynamo_static_indices": False}
+    return next((dynamic for name, dynamic in marks.items() if axis in getattr(x, name, ())), None)
+
+
+def is_module_state(placeholder: Any) -> bool:
+    """Whether Dynamo found this input of its graph among a module's parameters or buffers."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def grad_modes_set_by(nodes: Any) -> list[bool]:
+    return [node.args[0] for node in nodes if node.target is torch._C._set_grad_enabled]
+
+
+def changes_settings(target: Any) -> bool:
+    """Whether an FX node's target sets global state, other than the grad mode, that outlives the graph."""
+    scoped = ("_set_grad_enabled", "_set_fwd_grad_enabled")
+    name = getattr(target, "__name__", "")
+    own = getattr(torch._C, name, None) is target or getattr(torch, name, None) is target
+    return own and name.startswith(("set_", "_set_")) and name not in scoped
+
+
+def is_transform(target: Any) -> bool:
+    """Whether an FX node's target takes a subgraph, or is part of `vmap`, `grad` or `jvp`."""
+    home = getattr(target, "__module__", None) or ""
+    return isinstance(target, HigherOrderOperator) or "_functorch" in home
+
+
+def through_aot_autograd(module: Any, example_inputs: Any, compile_graph: Any) -> Any:
+    """`compile_graph` takes a graph and, if it is for inference, the positions of the inputs that are weights."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.aot_autograd import make_boxed_func
+
+    def training(graph: Any, _: Any) -> Any:
+        return make_boxed_func(compile_graph(graph))
+
+    def inference(graph: Any, _: Any) -> Any:
+        metadata = torch._guards.TracingContext.get().fw_metadata
+        return make_boxed_func(compile_graph(graph, metadata.static_input_indices if metadata else ()))
+
+    compiler = aot_autograd(fw_compiler=training, inference_compiler=inference, keep_inference_input_mutations=True)
+    return compiler(module, example_inputs)
