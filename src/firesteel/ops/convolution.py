@@ -14,7 +14,7 @@ from firesteel.ops.registry import rule
 from firesteel.ops.spatial import Sizes, per_axis, with_axis
 
 
-def _memory_order(x: Array, w: Array, groups: int) -> Sequence[int] | None:
+def _memory_order(x: Array, w: Array, axes: Sequence[Sliding], extra: Shape, groups: int) -> Sequence[int] | None:
     """The order of the axes of eager's result, which depends on the library that it picks."""
     if x.rank == 3:
         return (0, 2, 1) if strides.suggested_order(with_axis(w, 2))[-1] == 1 else None
@@ -24,7 +24,8 @@ def _memory_order(x: Array, w: Array, groups: int) -> Sequence[int] | None:
         large = (
             groups > 1 or x.shape[0] != 1 or min(map(fixed, w.shape[-2:])) > 3 or holds(product(x.shape[:4]) > 20480)
         )
-        if not (x.dtype == BF16 or (x.dtype == F32 and large)):
+        plain = all(more == 0 or holds(more < axis.stride) for axis, more in zip(axes, extra, strict=False))
+        if not (plain and (x.dtype == BF16 or (x.dtype == F32 and large))):
             return None
     return strides.channels_last(x.rank)
 
@@ -67,7 +68,7 @@ def _convolve(
     require(
         bias is None or (bias.dtype == x.dtype and draft.same_shape(bias.shape, shape[1:2])), "the bias does not fit"
     )
-    steps = dense_strides(shape, _memory_order(x, w, groups))
+    steps = dense_strides(shape, _memory_order(x, w, axes, extra if transposed else (), groups))
     sums = (transposed_sums if transposed else forward_sums)(x, w, axes, groups, shape[2:])
 
     def body(n: Index, o: Index, *position: Index) -> Scalar:
@@ -157,7 +158,7 @@ def convolution_backward(
     extra = per_axis(output_padding, len(axes), 0) if transposed else (0,) * len(axes)
     require(draft.same_shape(grad.shape, _output_shape(x, w, axes, transposed, extra, groups)), "the shapes do not fit")
     require(grad.dtype == x.dtype and x.dtype in FLOATS, "the dtypes do not fit")
-    order = _memory_order(x, w, groups)
+    order = _memory_order(x, w, axes, extra, groups)
     of_input = of_weight = of_bias = None
     if wanted[0]:
         sums = (forward_sums if transposed else transposed_sums)(grad, w, axes, groups, x.shape[2:])

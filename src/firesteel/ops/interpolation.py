@@ -161,7 +161,8 @@ def _register(mode: str, rank: int) -> None:
         total = grad
         for axis, along in enumerate(_taps(mode, axes, grad.dtype, lambda: True), 2):
             total = _spread(total, axis, shape[axis], along)
-        return draft.copy(total, grad.dtype, in_format_of(grad, shape))
+        keeps_format = mode in ("bilinear", "trilinear") or (rank == 2 and not smooth)
+        return draft.copy(total, grad.dtype, in_format_of(grad, shape) if keeps_format else None)
 
 
 def _spread(grad: Array, axis: int, size: Index, along: Taps) -> Array:

@@ -5,6 +5,7 @@ from firesteel.ops import (
     activations,
     arithmetic,
     attention,
+    bags,
     batch_norm,
     comparison,
     convolution,

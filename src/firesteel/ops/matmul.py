@@ -11,6 +11,7 @@ from firesteel.ops.array import Array
 from firesteel.ops.draft import compute, require, same
 from firesteel.ops.promotion import Argument, category, dtype_of, element, require_fits, wide
 from firesteel.ops.registry import rule
+from firesteel.ops.spatial import with_axis
 
 # From the coordinates of a result and the variables of its sum, the two factors of one term.
 Factors = Callable[[Shape, Shape], tuple[Scalar, Scalar]]
@@ -58,7 +59,9 @@ def _ranked_product(a: Array, b: Array, ranks: tuple[int, int]) -> Array:
     return _product(a, b)
 
 
-def _added(addend: Array, product: Array, dtype: DType, beta: Argument = 1, alpha: Argument = 1) -> Array:
+def _added(
+    addend: Array, product: Array, dtype: DType, beta: Argument = 1, alpha: Argument = 1, layout: Shape | None = None
+) -> Array:
     """`beta * addend + alpha * product`. With a `beta` of 0, not even a NaN in `addend` counts."""
     require(addend.dtype == dtype, "the operands need one dtype")
     strides.require_expands(addend.shape, product.shape)
@@ -74,7 +77,7 @@ def _added(addend: Array, product: Array, dtype: DType, beta: Argument = 1, alph
             return total if weight.value else scaled
         return scalar.where(weight.eq(0), scaled, total)
 
-    return compute(product.shape, dtype, body)
+    return compute(product.shape, dtype, body, layout)
 
 
 @rule("matmul")
@@ -115,6 +118,15 @@ def baddbmm(addend: Array, a: Array, b: Array, *, beta: Argument = 1, alpha: Arg
 @rule("addmv")
 def addmv(addend: Array, a: Array, b: Array, *, beta: Argument = 1, alpha: Argument = 1) -> Array:
     return _added(addend, _ranked_product(a, b, (2, 1)), a.dtype, beta, alpha)
+
+
+@rule("addr")
+def addr(addend: Array, a: Array, b: Array, *, beta: Argument = 1, alpha: Argument = 1) -> Array:
+    _require_operands(a, b)
+    require(a.rank == b.rank == 1 and bool not in (type(beta), type(alpha)), "it takes two vectors")
+    product = contract((*a.shape, *b.shape), a.dtype, (), lambda at, _: (a.at(at[0]), b.at(at[1])))
+    strides.require_expands(addend.shape, product.shape)
+    return _added(addend, product, a.dtype, beta, alpha, strides.like(product.shape, addend, with_axis(a, 1), b))
 
 
 @rule("addbmm")

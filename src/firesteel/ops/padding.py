@@ -80,7 +80,7 @@ def _register(name: str, rank: int, fold: Fold) -> None:
         return _folding(x, pads, rank, fold)
 
     def layout(x: Array, shape: Shape) -> Shape | None:
-        return in_format_of(x, shape) if x.rank == rank + 2 else None
+        return in_format_of(x, shape) if x.rank == rank + 2 or fold is _replicated else None
 
     @rule(f"{name}_pad{rank}d")
     def pad(x: Array, pads: Shape) -> Array:

@@ -22,13 +22,14 @@ class Sampler(NamedTuple):
     size: Index
     padding: int
     corners: bool
+    planar: bool  # eager samples images and volumes with different code
 
-    def pixel(self, point: Scalar, fused: bool) -> Scalar:
-        """Whether the last step is `fused` decides ties between nearest pixels, so it follows eager."""
+    def pixel(self, point: Scalar) -> Scalar:
+        """Whether the last step is fused decides ties between nearest pixels, so it follows eager."""
         size = scalar.lift(self.size, point.dtype)
         if self.corners:
             return (point + 1) * ((size - 1) / 2)
-        return scalar.fma(point + 1, size / 2, -0.5) if fused else (point + 1) * (size / 2) - 0.5
+        return scalar.fma(point + 1, size / 2, -0.5) if self.planar else (point + 1) * (size / 2) - 0.5
 
     def brought_in(self, at: Scalar) -> Scalar:
         if self.padding == ZEROS:
@@ -38,7 +39,7 @@ class Sampler(NamedTuple):
             period, distance = scalar.lift(2 * (self.size - self.corners), at.dtype), abs(at - edge)
             rest = distance - scalar.apply("trunc", distance / period) * period
             at = scalar.minimum(rest, period - rest) + edge
-        return scalar.minimum(scalar.where(at > 0, at, 0), self.size - 1)
+        return scalar.where(scalar.isnan(at), 0 if self.planar else self.size - 1, scalar.clamp(at, 0, self.size - 1))
 
     def taps(self, at: Scalar, mode: int) -> list[tuple[Scalar, Operand]]:
         if mode == NEAREST:
@@ -58,7 +59,7 @@ def grid_sample(x: Array, grid: Array, mode: int, padding: int, corners: bool) -
     require(same(grid.shape[-1], rank) and same(grid.shape[0], x.shape[0]), "the grid does not fit")
     require(x.dtype == grid.dtype and x.dtype in (F32, F64), "it takes float32 or float64")
     require(0 <= mode <= (CUBIC if rank == 2 else NEAREST) and 0 <= padding <= REFLECTION, "the mode is not valid")
-    axes = [Sampler(size, padding, corners) for size in x.shape[2:]]
+    axes = [Sampler(size, padding, corners, rank == 2) for size in x.shape[2:]]
 
     def body(n: Index, c: Index, *position: Index) -> Scalar:
         def read(*pixel: Scalar) -> Scalar:
@@ -67,7 +68,7 @@ def grid_sample(x: Array, grid: Array, mode: int, padding: int, corners: bool) -
             return scalar.where(scalar.all_of(inside), x.at(n, c, *map(indirect, safe, x.shape[2:])), 0)
 
         points = [grid.at(n, *position, rank - 1 - k) for k in range(rank)]
-        taps = [axis.taps(axis.pixel(point, rank == 2), mode) for axis, point in zip(axes, points, strict=True)]
+        taps = [axis.taps(axis.pixel(point), mode) for axis, point in zip(axes, points, strict=True)]
         total = weighted_sum(taps, read)
         if rank == 2 or padding != ZEROS:
             return total

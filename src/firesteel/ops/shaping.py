@@ -1,18 +1,22 @@
 """Copies that join, repeat, reorder or mask elements."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import accumulate
 
-from firesteel.ir import scalar
-from firesteel.ir.index import Index, Shape, dense_strides, offset_of, unflatten
+from firesteel.ir import dtypes, scalar
+from firesteel.ir.dtypes import I64
+from firesteel.ir.index import Index, Shape, dense_strides, indirect, least, most, offset_of, unflatten
 from firesteel.ir.scalar import Scalar
 from firesteel.ops import draft, strides
 from firesteel.ops.array import Array
 from firesteel.ops.draft import compute, fixed, holds, require, same, same_shape
+from firesteel.ops.indexing import bisection, running_total
 from firesteel.ops.promotion import promote
 from firesteel.ops.registry import rule
 from firesteel.ops.spatial import in_format_of, padded, with_axis
+
+Bound = Callable[[Index], Index]
 
 
 def _joined_layout(pieces: Sequence[Array], shape: Sequence[Index]) -> Shape:
@@ -148,9 +152,38 @@ def triu(x: Array, diagonal: Index = 0) -> Array:
     return _triangle(x, 1, diagonal)
 
 
+def _triangle_indices(rows: int, columns: int, dtype: str | None, begin: Bound, end: Bound) -> Array:
+    """The coordinates, row by row, of the elements from column `begin(row)` up to `end(row)`."""
+    require(rows > 0 and columns >= 0 and dtype in (None, dtypes.I32, I64), "the sizes or the dtype do not fit")
+
+    def clipped(column: Index) -> Index:
+        return most(0, least(column, columns))
+
+    lengths = compute((rows,), I64, lambda row: clipped(end(row)) - clipped(begin(row)))
+    count = sum(clipped(end(row)) - clipped(begin(row)) for row in range(rows))
+    ends, search = running_total(lengths), bisection(rows)
+
+    def body(axis: Index, i: Index) -> Scalar:
+        row = indirect(search(lambda at: ends.at(at) > i), rows)
+        return scalar.where(scalar.same_index(axis, 0), row, scalar.from_index(clipped(end(row)) + i) - ends.at(row))
+
+    return compute((2, count), dtype or I64, body)
+
+
+@rule("tril_indices")
+def tril_indices(rows: int, columns: int, offset: int = 0, *, dtype: str | None = None) -> Array:
+    return _triangle_indices(rows, columns, dtype, lambda _: 0, lambda row: row + offset + 1)
+
+
+@rule("triu_indices")
+def triu_indices(rows: int, columns: int, offset: int = 0, *, dtype: str | None = None) -> Array:
+    return _triangle_indices(rows, columns, dtype, lambda row: row + offset, lambda _: columns)
+
+
 @rule("pixel_shuffle")
 def pixel_shuffle(x: Array, factor: int) -> Array:
     require(x.rank >= 3 and factor > 0 and same(x.shape[-3] % factor**2, 0), "the factor does not fit")
+    require(x.rank != 5 or strides.suggested_order(x)[-1] != 1, "eager refuses channels-last volumes")
     shape = (*x.shape[:-3], x.shape[-3] // factor**2, x.shape[-2] * factor, x.shape[-1] * factor)
 
     def body(*at: Index) -> Scalar:
@@ -164,6 +197,7 @@ def pixel_shuffle(x: Array, factor: int) -> Array:
 def pixel_unshuffle(x: Array, factor: int) -> Array:
     require(x.rank >= 3 and factor > 0 and all(same(n % factor, 0) for n in x.shape[-2:]), "the factor does not fit")
     require(0 not in x.shape, "eager returns an empty tensor as it is")
+    require(x.rank != 5 or strides.suggested_order(x)[-1] != 1, "eager refuses channels-last volumes")
     shape = (*x.shape[:-3], x.shape[-3] * factor**2, x.shape[-2] // factor, x.shape[-1] // factor)
 
     def body(*at: Index) -> Scalar:
