@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import TypeAlias
 
 from firesteel.ir.calls import EagerCall, Failure, Window
@@ -150,3 +151,7 @@ def operands_of(node: GraphNode) -> Iterator[Value]:
 
 def copy_of(source: Value, result: Value) -> Map:
     return Map(result, source.read(axes_of(source.shape)))
+
+
+def unused_numbers(graph: Graph) -> Iterator[int]:
+    return count(1 + max((value.number for node in graph.nodes for value in results_of(node)), default=0))

@@ -1,8 +1,9 @@
 """From a group, which reads values at coordinates, to a kernel, which loads from buffers at addresses."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from firesteel.ir import scalar
+from firesteel.ir.calls import Failure
 from firesteel.ir.dtypes import I64
 from firesteel.ir.graph import Check, Map, Value
 from firesteel.ir.index import Formula, Index, axes_of, offset_of
@@ -15,7 +16,14 @@ from firesteel.passes.writes import colliding_axes
 Argument = tuple[Value | None, Index]  # the owner of some memory (None: the status) and an offset in elements
 
 
-def lower(group: Group, places: dict[Value, Place], weights: set[Value]) -> tuple[Kernel, list[Argument]]:
+class Lowered(NamedTuple):
+    kernel: Kernel
+    arguments: list[Argument]
+    failure: Failure | None
+    origin: str
+
+
+def lower(group: Group, places: dict[Value, Place], weights: set[Value]) -> Lowered:
     numbers: dict[Argument, int] = {}
     done: dict[Node, Any] = {}
 
@@ -51,4 +59,5 @@ def lower(group: Group, places: dict[Value, Place], weights: set[Value]) -> tupl
         ordered = colliding_axes(node)
     buffers = tuple(I64 if owner is None else owner.dtype for owner, _ in numbers)
     constant = tuple(number for (owner, _), number in numbers.items() if owner in weights)
-    return Kernel(group.loops, tuple(stores), buffers, (), ordered, constant), list(numbers)
+    kernel = Kernel(group.loops, tuple(stores), buffers, (), ordered, constant)
+    return Lowered(kernel, list(numbers), node.failure if isinstance(node, Check) else None, group.origin)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from firesteel.ir.cost import Hints
-from firesteel.ir.graph import Call, Check, Graph, Input, Precomputed, Value, overwritten_by
+from firesteel.ir.graph import Call, Graph, Input, Precomputed, Value, overwritten_by
 from firesteel.ir.kernel import Kernel, Schedule
 from firesteel.ir.node import walk
 from firesteel.ir.plan import Plan
@@ -12,26 +12,27 @@ from firesteel.ir.target import Target
 from firesteel.ir.tiling import packings_for, task_count
 from firesteel.passes.canonical import canonical
 from firesteel.passes.fusion import fuse
-from firesteel.passes.groups import Group
 from firesteel.passes.layout import choose_layouts, visible_values
-from firesteel.passes.lowering import lower
+from firesteel.passes.lowering import Lowered, lower
+from firesteel.passes.merging import merge_kernels
 from firesteel.passes.placement import place_values
 from firesteel.passes.planning import Run, Scheduled, make_plan
 from firesteel.passes.schedules import default_schedule
+from firesteel.passes.splitting import split_reductions
 from firesteel.passes.writes import isolate_writes
 
 Choose = Callable[[Kernel, Target, Hints], Schedule]
 
 
 def optimize(graph: Graph, target: Target, choose: Choose = default_schedule) -> Plan:
-    graph = isolate_writes(graph)
+    graph = split_reductions(isolate_writes(graph), target)
     visible = visible_values(graph)
     places = place_values(graph, choose_layouts(graph, visible), visible)
     weights = _constant_values(graph)
     known: dict[Kernel, tuple[Scheduled, list[int]]] = {}
 
-    def scheduled(group: Group) -> Run:
-        raw, arguments = lower(group, places, weights)
+    def scheduled(lowered: Lowered) -> Run:
+        raw, arguments, failure, origin = lowered
         if raw not in known:
             kernel, shifts = canonical(raw)
             schedule = choose(kernel, target, graph.hints)
@@ -39,10 +40,13 @@ def optimize(graph: Graph, target: Target, choose: Choose = default_schedule) ->
             known[raw] = Scheduled(kernel, schedule, *facts), shifts
         found, shifts = known[raw]
         arguments = [(owner, offset + shift) for (owner, offset), shift in zip(arguments, shifts, strict=True)]
-        failure = group.node.failure if isinstance(group.node, Check) else None
-        return Run(found, arguments, failure, group.origin)
+        return Run(found, arguments, failure, origin)
 
-    work = [step if isinstance(step, Call) else scheduled(step) for step in fuse(graph, places, visible)]
+    kernels = [
+        step if isinstance(step, Call) else lower(step, places, weights) for step in fuse(graph, places, visible)
+    ]
+    seen = {places[value].owner for value in visible} | {node.result for node in graph.nodes if isinstance(node, Input)}
+    work = [step if isinstance(step, Call) else scheduled(step) for step in merge_kernels(kernels, seen)]
     return make_plan(graph, work, places, visible)
 
 

@@ -1,7 +1,6 @@
 """Making writes safe to do in place."""
 
 from dataclasses import replace
-from itertools import count
 
 from firesteel.ir.calls import Window, map_windows
 from firesteel.ir.graph import (
@@ -13,7 +12,7 @@ from firesteel.ir.graph import (
     Value,
     Write,
     reads_in,
-    results_of,
+    unused_numbers,
 )
 from firesteel.ir.index import (
     Formula,
@@ -32,7 +31,7 @@ from firesteel.ir.scalar import Scalar
 
 def isolate_writes(graph: Graph) -> Graph:
     """Copy what a write must not see changing, and precomputed values before they are written or returned."""
-    numbers = count(1 + max((value.number for node in graph.nodes for value in results_of(node)), default=0))
+    numbers = unused_numbers(graph)
     constant = {node.result.number: node.result for node in graph.nodes if isinstance(node, Precomputed)}
     nodes: list[GraphNode] = []
 

@@ -1,0 +1,65 @@
+"""Cutting a long reduction to a few numbers into two steps, so that threads can share the first."""
+
+from dataclasses import replace
+
+from firesteel.ir import scalar
+from firesteel.ir.cost import Hints, guess, points, volume
+from firesteel.ir.dtypes import HALVES
+from firesteel.ir.graph import Graph, GraphNode, Map, Value, unused_numbers
+from firesteel.ir.index import Formula, Index, axes_of, dense_strides, var
+from firesteel.ir.node import rewrite, substitute, walk
+from firesteel.ir.scalar import BINDERS, Scalar
+from firesteel.ir.target import Target
+
+SHORTEST_SPLIT = 1 << 17  # terms in all
+PARTS = 64
+
+
+def split_reductions(graph: Graph, target: Target) -> Graph:
+    if target.threads == 1:
+        return graph
+    numbers = unused_numbers(graph)
+    nodes: list[GraphNode] = []
+    for node in graph.nodes:
+        if isinstance(node, Map) and (found := _long_reduction(node, target, graph.hints)):
+            shape, (combiner, *_) = node.result.shape, found.args
+            count, partial = _part(found, len(shape), graph.hints)
+            parts = Value(
+                next(numbers), found.dtype, (*shape, count), dense_strides((*shape, count)), node.result.origin
+            )
+            part = var("part", count)
+            total = scalar.reduce(combiner, parts.read((*axes_of(shape), part)), part)
+            nodes.append(Map(parts, partial, stored=True))
+            node = replace(node, body=rewrite(node.body, {found: total}, lambda part: part.loads))
+        nodes.append(node)
+    return replace(graph, nodes=tuple(nodes))
+
+
+def _long_reduction(node: Map, target: Target, hints: Hints) -> Scalar | None:
+    results = volume(node.result.shape, hints)
+    if results >= target.threads:
+        return None
+    nodes = walk([node.body], lambda part: part.loads)
+    binders = [part for part in nodes if part.op in BINDERS]
+    if len(binders) != 1 or binders[0].op != "reduce" or binders[0].dtype in HALVES:
+        return None
+    if any(part.op == "guard" and binders[0] in walk([part]) for part in nodes):
+        return None
+    return binders[0] if results * points(binders[0].bound, hints) >= SHORTEST_SPLIT else None
+
+
+def _part(node: Scalar, axis: int, hints: Hints) -> tuple[Index, Scalar]:
+    """How many parts there are, and the result of the one that the new last `axis` picks."""
+    combiner, body = node.args[:2]
+    cut: Formula = next((v for v in node.bound if guess(v.extent, hints) >= PARTS), None) or max(
+        node.bound, key=lambda v: guess(v.extent, hints)
+    )
+    others = [variable for variable in node.bound if variable is not cut]
+    if cut is not node.bound[-1] or guess(cut.extent, hints) < PARTS * PARTS:
+        return cut.extent, scalar.reduce(combiner, substitute(body, {cut: var(f"i{axis}", cut.extent)}), *others)
+    # Parts of whole vectors; the last ones may reach past the end.
+    length = (cut.extent + 16 * PARTS - 1) // (16 * PARTS) * 16
+    inner = var(str(cut), length)
+    position = var(f"i{axis}", PARTS) * length + inner
+    term = scalar.guard(position < cut.extent, substitute(body, {cut: position}), scalar.identity(combiner, node.dtype))
+    return PARTS, scalar.reduce(combiner, term, *others, inner)
