@@ -32,6 +32,8 @@ class Formula(Node):
             self.free = frozenset((self,))
         elif self.op == "symbol":
             self.symbolic = True
+        elif self.op == "indirect":
+            self.loads = True  # it holds a scalar expression, whether or not that reads memory
         self.low, self.high = _range(self.op, self.args)
         self.rank = hash((crc32(self.op.encode()), *map(_rank, self.args)))
 
