@@ -21,7 +21,7 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
     numbers = unused_numbers(graph)
     nodes: list[GraphNode] = []
     for node in graph.nodes:
-        if isinstance(node, Map) and (found := _long_reduction(node, target, graph.hints)):
+        if isinstance(node, Map) and (found := _long_reduction(node, target, graph.hints)) is not None:
             shape, (combiner, *_) = node.result.shape, found.args
             count, partial = _part(found, len(shape), graph.hints)
             parts = Value(
