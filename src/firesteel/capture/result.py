@@ -2,16 +2,27 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from firesteel.capture.record import Record
 from firesteel.ir.graph import Graph
 from firesteel.ir.signature import Signature
 
 
 class Untraceable(Exception):
     """The program does something that no graph can hold, so the whole call runs in PyTorch."""
+
+
+class Fallback(NamedTuple):
+    """An operator that PyTorch runs at each call."""
+
+    operator: str
+    origin: str  # the user's line
+
+    def __str__(self) -> str:
+        return f"{self.operator} ({self.origin})"
 
 
 @dataclass(frozen=True)
@@ -22,3 +33,5 @@ class Capture:
     state: tuple[tuple[dict[Any, Any], Any, Any], ...]
     fingerprint: str  # equal for captures whose graphs are equal
     lower: Callable[[], Graph]  # builds the graph, which a hit in the cache makes needless
+    fallbacks: tuple[Fallback, ...] = ()  # one for each `Call` of the graph
+    record: Record | None = None

@@ -1,0 +1,124 @@
+"""A recorder with the inputs of a program, and what comes of it once the outputs are known."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from firesteel.capture.application import Application
+from firesteel.capture.constants import find_precomputed
+from firesteel.capture.inputs import span_of
+from firesteel.capture.lowering import Lowering
+from firesteel.capture.record import Record
+from firesteel.capture.recorder import Handle, Recorder
+from firesteel.capture.result import Capture, Fallback
+from firesteel.eager import dtype_name
+from firesteel.errors import UnsupportedError
+from firesteel.ir.calls import Window
+from firesteel.ir.graph import Input, Value
+from firesteel.ir.index import offset_of
+from firesteel.ir.signature import InputSpec, Pattern, Signature
+from firesteel.ops import draft
+from firesteel.ops.array import Array
+from firesteel.torch_private import plain_eager
+
+
+class Assembly:
+    def __init__(self) -> None:
+        self.recorder = Recorder()
+        self.specs: list[InputSpec] = []
+        self.tensors: list[torch.Tensor] = []
+        self.handles: list[Handle] = []
+
+    def add_input(self, spec: InputSpec, tensor: torch.Tensor, span: torch.Tensor | None = None) -> Handle:
+        """The next input. The first of those that overlap comes with the `span` of them all."""
+        sketch, position = self.recorder.draft, len(self.specs)
+        sketch.origin = f"input {position}"
+        cell = None
+        if spec.anchor is None:
+            view, example = Array.of(sketch.new_value(spec.dtype, spec.shape, spec.strides)), tensor
+        else:
+            if span is None:
+                cell = self.handles[spec.anchor[0]].cell
+                assert cell.source is not None
+                row, example = cell.source, self.recorder.examples.known[cell.source.number]
+            else:
+                row, example = sketch.new_value(spec.dtype, tuple(span.shape)), span
+            skip = spec.anchor[1] // tensor.itemsize
+            view = Array.of(row).viewed(spec.shape, spec.strides, lambda at: [offset_of(at, spec.strides, skip)], skip)
+        self.specs.append(spec)
+        self.tensors.append(tensor)
+        self.handles.append(self.recorder.add_input(position, view, cell, example, spec.weight))
+        return self.handles[-1]
+
+    def add_overlapping(self, specs: Sequence[InputSpec], tensors: Sequence[torch.Tensor]) -> list[Handle]:
+        """Inputs that overlap in memory, the lowest first."""
+        first = len(self.specs)
+        with plain_eager():
+            span = span_of(tensors)
+        return [
+            self.add_input(replace(spec, anchor=(first, x.data_ptr() - span.data_ptr())), x, None if at else span)
+            for at, (spec, x) in enumerate(zip(specs, tensors, strict=True))
+        ]
+
+    def written(self) -> set[int]:
+        return {at for at, handle in enumerate(self.handles) if handle.cell.value is not handle.cell.source}
+
+    def finish(
+        self,
+        args: tuple[Pattern, ...],
+        kwargs: tuple[tuple[str, Pattern], ...],
+        result: Pattern,
+        outputs: Sequence[Handle],
+        state: tuple[Any, ...],
+        strict: bool,
+    ) -> Capture:
+        recorder, written = self.recorder, self.written()
+        specs = tuple(replace(spec, weight=False) if at in written else spec for at, spec in enumerate(self.specs))
+        nodes = [
+            Input(handle.cell.source, at, spec.weight)
+            for at, (handle, spec) in enumerate(zip(self.handles, specs, strict=True))
+            if handle.cell.source and (spec.anchor is None or spec.anchor[0] == at)
+        ]
+        precomputed = find_precomputed(recorder.applications, [node.result for node in nodes if node.weight])
+        done = {number for x in precomputed for number in range(x.first, x.last)}
+        calls = [x for x in recorder.applications if x.is_call and x.first not in done]
+        if strict and calls:
+            raise self._refusal(calls[0]) from recorder.faults.get(calls[0])
+        positions = {handle: at for at, handle in enumerate(self.handles)}
+        windows = [self._window(handle, positions.get(handle), nodes) for handle in outputs]
+        ends: dict[Value, Value] = {
+            x.cell.source: x.cell.value for at in written if (x := self.handles[at]).cell.source
+        }
+        last_guard = recorder.guards[-1].number if recorder.guards else -1
+        # Lowering outlives the recorder, and must not keep the example's tensors alive through it.
+        sketch = replace(recorder.draft, dispatch=_no_dispatch)
+        lower = Lowering(sketch, recorder.makers, nodes, ends, calls, precomputed, last_guard, windows)
+        numbers = tuple(handle.number for handle in outputs)
+        default_dtype = dtype_name(torch.get_default_dtype())
+        record = Record(specs, tuple(recorder.steps), numbers, tuple(sketch.hints.items()), default_dtype)
+        signature = Signature(args, kwargs, specs, tuple(sketch.conditions), result)
+        fallbacks = tuple(Fallback(x.operator.family, x.place) for x in calls)
+        return Capture(signature, tuple(self.tensors), state, record.fingerprint(), lower, fallbacks, record)
+
+    def _window(self, handle: Handle, position: int | None, nodes: list[Input]) -> Window:
+        if position is not None and (spec := self.specs[position]).anchor is not None:
+            # The span stands for the contents. The tensor itself is returned from an input of its own.
+            nodes.append(Input(self.recorder.draft.new_value(spec.dtype, spec.shape, spec.strides), position, False))
+            return Array.of(nodes[-1].result).window
+        window = handle.array().window
+        return window if handle.number == handle.cell.owner else replace(window, whole=False)
+
+    def _refusal(self, call: Application) -> UnsupportedError:
+        fault = self.recorder.faults.get(call)
+        reason = "" if fault is None else " for these arguments"
+        if isinstance(fault, draft.Decline) and str(fault):
+            reason += f": {fault}"
+        return UnsupportedError(
+            f"{call.operator.family} ({call.place}) has no kernel{reason}.\nLeave strict=False to run it in PyTorch."
+        )
+
+
+def _no_dispatch(*_: object) -> None:
+    raise RuntimeError("the body of a rule may not apply an operator")

@@ -1,0 +1,113 @@
+"""The functions that reach a tensor's data, or autograd, without passing through the dispatcher."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from firesteel import torch_private
+from firesteel.capture.operators import leaves, map_leaves
+from firesteel.capture.origin import user_line
+from firesteel.capture.result import Untraceable
+from firesteel.capture.symbols import SYMBOLIC_TYPES
+from firesteel.capture.tracer import Tracer
+
+LONGEST_LIST = 64  # `tolist()` gives at most this many run-time numbers
+_REFUSED: dict[Any, str] = {
+    **dict.fromkeys((Tensor.numpy, Tensor.__array__), "converts a tensor to NumPy"),
+    **dict.fromkeys((Tensor.__repr__, Tensor.__format__), "prints a tensor"),
+    **dict.fromkeys(
+        (Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.__dlpack__, Tensor.__reduce_ex__),
+        "takes the memory of a tensor",
+    ),
+    **dict.fromkeys((Tensor.share_memory_, Tensor.apply_, Tensor.map_, Tensor.is_set_to), "uses a tensor's storage"),
+    **dict.fromkeys((Tensor.backward, torch.autograd.grad, torch.autograd.backward), "computes gradients"),
+    Tensor.data.__set__: "assigns to the `data` of a tensor",  # type: ignore[attr-defined]
+}
+
+
+class Escapes(TorchFunctionMode):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self.tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _HANDLERS:
+            self.tracer.recorder.place = user_line()
+            try:
+                return _HANDLERS[func](self.tracer, func, *args, **kwargs or {})
+            except Untraceable as refusal:
+                raise self.tracer.refuse(str(refusal)) from None
+        if isinstance(func, torch_private.HigherOrderOperator):
+            raise self.tracer.refuse(f"the program uses the higher-order operator {func.name()}")
+        if kwargs and kwargs.get("requires_grad"):
+            raise self.tracer.refuse("the program makes a tensor that requires grad")
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+
+def _refuse(tracer: Tracer, func: Any, *args: Any, **kwargs: Any) -> None:
+    raise Untraceable(f"the program {_REFUSED[func]}")
+
+
+def _item(tracer: Tracer, func: Any, x: Tensor) -> Any:
+    with torch_private.no_torch_dispatch():
+        return tracer.number(x).wrapped()
+
+
+def _to_list(tracer: Tracer, func: Any, x: Tensor) -> Any:
+    handle = tracer.handle(x)
+    if not tracer.recorder.depends[handle.cell.value]:
+        with torch_private.plain_eager():
+            return tracer.recorder.example(handle).tolist()
+    if x.numel() > LONGEST_LIST:
+        raise Untraceable(f"the program calls tolist() on more than {LONGEST_LIST} elements")
+    return [_to_list(tracer, func, row) for row in x.unbind()] if x.dim() else _item(tracer, func, x)
+
+
+def _requires_grad(tracer: Tracer, func: Any, x: Tensor, requires_grad: bool = True) -> Any:
+    if requires_grad != x.requires_grad:
+        raise Untraceable("the program changes whether a tensor requires grad")
+    return x if func is Tensor.requires_grad_ else None
+
+
+def _from_data(tracer: Tracer, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """`torch.tensor` and its kin, which read the numbers in a list straight from memory."""
+    if kwargs.get("requires_grad"):
+        raise Untraceable("the program makes a tensor that requires grad")
+    at = int(func is Tensor.new_tensor)
+    data = args[at] if len(args) > at else kwargs.pop("data", kwargs.pop("obj", None))
+    data = tuple(data) if isinstance(data, torch.Size) else data
+    parts = leaves(data)
+    if isinstance(data, Tensor) or not any(isinstance(part, (Tensor, *SYMBOLIC_TYPES)) for part in parts):
+        return func(*args[:at], data, *args[at + 1 :], **kwargs)
+    with torch_private.plain_eager():
+        model = func(*[_blank(x) for x in args[:at]], map_leaves(_blank, data), *args[at + 1 :], **kwargs)
+    elements = [
+        x.reshape(()).to(model.dtype) if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=model.dtype)
+        for x in parts
+    ]
+    return torch.stack(elements).reshape(model.shape).to(model.device)
+
+
+def _blank(x: Any) -> Any:
+    """A real object of the same type."""
+    if isinstance(x, Tensor):
+        return torch.zeros((), dtype=x.dtype)
+    return x.node.kind() if isinstance(x, SYMBOLIC_TYPES) else x
+
+
+def _to_float(tracer: Tracer, func: Any, x: Any) -> Any:
+    return x.node.sym_float().wrapped() if isinstance(x, SYMBOLIC_TYPES) else func(x)
+
+
+_HANDLERS: dict[Any, Any] = dict.fromkeys(_REFUSED, _refuse) | {
+    Tensor.item: _item,
+    Tensor.tolist: _to_list,
+    Tensor.data.__get__: lambda tracer, func, x: x.detach(),  # type: ignore[attr-defined]
+    Tensor.__deepcopy__: lambda tracer, func, x, memo: x.clone(),
+    Tensor.requires_grad_: _requires_grad,
+    Tensor.requires_grad.__set__: _requires_grad,  # type: ignore[attr-defined]
+    torch.sym_float: _to_float,
+    **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor), _from_data),
+}

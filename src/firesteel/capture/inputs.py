@@ -1,0 +1,97 @@
+"""The tensors that a program is given or holds: their specs, their symbols and their overlaps."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+import torch
+
+from firesteel.capture.fallback import is_dense_cpu
+from firesteel.capture.result import Untraceable
+from firesteel.eager import dtype_name
+from firesteel.ir.index import SMALLEST_SYMBOL, Formula, Index, Shape, symbol
+from firesteel.ir.signature import InputSpec
+
+
+class Symbols:
+    """Equal sizes of different arguments share a symbol; those within one tensor do not."""
+
+    def __init__(self, hints: dict[Formula, int]) -> None:
+        self.hints = hints
+        self.shared: dict[tuple[int, int], Formula] = {}
+
+    def new(self, size: int) -> Formula:
+        made = symbol(f"s{len(self.hints)}")
+        self.hints[made] = size
+        return made
+
+    def of(self, size: int, occurrence: int = 0) -> Formula:
+        if (size, occurrence) not in self.shared:
+            self.shared[size, occurrence] = self.new(size)
+        return self.shared[size, occurrence]
+
+    def spec(self, tensor: torch.Tensor, axes: Collection[int], weight: bool) -> InputSpec:
+        """The spec of `tensor`, with symbols for the sizes along `axes`."""
+        if not is_dense_cpu(tensor) or tensor.is_conj() or tensor.is_neg():
+            raise Untraceable(f"only plain, dense tensors on the CPU are compiled, not {_describe(tensor)}")
+        shape: list[Index] = list(tensor.shape)
+        seen: Counter[int] = Counter()
+        for axis in axes:
+            size = tensor.shape[axis]
+            shape[axis] = self.of(size, seen[size])
+            seen[size] += 1
+        strides = self._strides(tensor, shape) if axes else tensor.stride()
+        return InputSpec(dtype_name(tensor.dtype), tuple(shape), strides, weight)
+
+    def _strides(self, tensor: torch.Tensor, shape: Sequence[Index]) -> Shape:
+        """A stride that spans an inner axis follows its size, and one that leaves a gap beyond it is a symbol."""
+        sizes, steps = tensor.shape, tensor.stride()
+        strides: list[Index] = list(steps)
+        spans: dict[int, Index] = {}
+        for axis in sorted(range(len(sizes)), key=lambda axis: (steps[axis], sizes[axis] > 1)):
+            varies = any(isinstance(span, Formula) for span in spans.values())
+            if steps[axis] in spans:
+                strides[axis] = spans[steps[axis]]
+            elif varies and sizes[axis] > 1 and steps[axis] >= SMALLEST_SYMBOL:
+                strides[axis] = self.new(steps[axis])
+            if sizes[axis] > 1 and steps[axis]:
+                spans[steps[axis] * sizes[axis]] = strides[axis] * shape[axis]
+        return tuple(strides)
+
+
+def _describe(tensor: torch.Tensor) -> str:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return f"a {type(tensor).__name__}"
+    if not tensor.is_cpu:
+        return f"one on {tensor.device}"
+    return f"a {tensor.layout} one" if tensor.layout != torch.strided else "a nested, quantized or conjugate one"
+
+
+def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (reach + 1) * tensor.itemsize
+
+
+def overlapping(tensors: Sequence[torch.Tensor], written: Collection[int]) -> list[list[int]]:
+    """Each group of positions whose memory overlaps and of which one is written, the lowest address first."""
+    if not written:
+        return []
+    groups: list[list[int]] = []
+    end = 0
+    for start, position, stop in sorted(
+        (start, position, stop) for position, x in enumerate(tensors) if x.numel() for start, stop in [byte_range(x)]
+    ):
+        if start >= end:
+            groups.append([])
+        groups[-1].append(position)
+        end = max(end, stop)
+    return [group for group in groups if len(group) > 1 and any(position in written for position in group)]
+
+
+def span_of(group: Sequence[torch.Tensor]) -> torch.Tensor:
+    """All the memory of overlapping tensors, from the start of the first, as one row."""
+    first, start = group[0], group[0].data_ptr()
+    count = (max(byte_range(x)[1] for x in group) - start) // first.itemsize
+    alike = all(x.dtype == first.dtype and (x.data_ptr() - start) % first.itemsize == 0 for x in group)
+    if not alike or (first.storage_offset() + count) * first.itemsize > first.untyped_storage().nbytes():
+        raise Untraceable("a written tensor overlaps one of another dtype or storage")
+    return first.detach().as_strided((count,), (1,))

@@ -1,0 +1,153 @@
+"""From a finished recording to its graph."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from firesteel.capture.application import Application
+from firesteel.capture.examples import recipes_for
+from firesteel.ir import dtypes
+from firesteel.ir.calls import EagerCall, Window, map_windows
+from firesteel.ir.graph import (
+    Call,
+    Graph,
+    GraphNode,
+    Input,
+    Precomputed,
+    Value,
+    Write,
+    copy_of,
+    operands_of,
+    overwritten_by,
+    results_of,
+)
+from firesteel.ir.index import axes_of
+from firesteel.ops import draft
+from firesteel.ops.array import Array
+
+
+class Lowering:
+    """All that is needed to build the graph. It holds no tensor."""
+
+    def __init__(
+        self,
+        sketch: draft.Draft,
+        makers: Mapping[Value, Application],
+        inputs: Sequence[Input],
+        written: Mapping[Value, Value],
+        calls: Sequence[Application],
+        precomputed: Sequence[Application],
+        last_guard: int,
+        outputs: Sequence[Window],
+    ) -> None:
+        self.draft, self.makers, self.inputs, self.calls, self.outputs = sketch, makers, inputs, calls, outputs
+        self.written = written  # what each written input holds in the end
+        self.precomputed, self.last_guard = precomputed, last_guard
+        self.graph: Graph | None = None
+
+    def __call__(self) -> Graph:
+        if self.graph is None:
+            token = draft.current.set(self.draft)
+            try:
+                self.graph = self._build()
+            finally:
+                draft.current.reset(token)
+        return self.graph
+
+    def _build(self) -> Graph:
+        nodes = self._live_nodes()
+        kept = [node.result for node in nodes if isinstance(node, Precomputed)]
+        needed = recipes_for(kept, self.makers, {node.result.number for node in self.inputs})
+        read = {x.value for application in needed for x in application.operands}
+        read.update(value for node in nodes for value in operands_of(node))
+        read.update(self.draft.values[window.source] for window in self.outputs)
+        inputs = [node for node in self.inputs if node.result in read]
+        nodes, outputs = self._protected(nodes, set(kept))
+        recipes = tuple(call for application in needed for call in application.recipes())
+        return Graph((*inputs, *nodes), outputs, recipes, dict(self.draft.hints))
+
+    def _live_nodes(self) -> list[GraphNode]:
+        values = self.draft.values
+        precomputed = {value for application in self.precomputed for value in application.made()}
+        calls = {application.first: application for application in self.calls}
+        live = set(self.draft.required)
+        for application in self.precomputed:  # eager makes their checks
+            live.difference_update(values[application.first : application.last])
+        live.update(self.written.values(), [values[window.source] for window in self.outputs])
+        nodes: list[GraphNode] = []
+        for value in reversed(values):
+            if value.number in calls:
+                nodes.append(_call_node(calls[value.number]))
+            elif value in live and value in precomputed:
+                nodes.append(Precomputed(value))
+            elif value in live and value in self.draft.definitions:
+                nodes.append(self.draft.definitions[value]())
+            else:
+                continue
+            live.update(operands_of(nodes[-1]))
+        return nodes[::-1]
+
+    def _protected(self, nodes: list[GraphNode], kept: set[Value]) -> tuple[list[GraphNode], tuple[Window, ...]]:
+        """Write to copies of precomputed values, and of inputs while a branch may still reject the call."""
+        result: list[GraphNode] = []
+        deferred: list[Value] = []
+        for node in nodes:
+            for old, new in overwritten_by(node):
+                early = old in self.written and new.number < self.last_guard
+                if old in kept or early:
+                    result.append(self._copy(old))
+                    node = _rebased(node, old, results_of(result[-1])[0])
+                    deferred += [old] * early
+            result.append(node)
+        moved: dict[int, int] = {}
+        for source in deferred:
+            result.append(self._write_back(source, self.written[source]))
+            moved[self.written[source].number] = results_of(result[-1])[0].number
+        for window in self.outputs:
+            if window.source not in moved and self.draft.values[window.source] in kept:
+                result.append(self._copy(self.draft.values[window.source]))
+                moved[window.source] = results_of(result[-1])[0].number
+        return result, tuple(replace(window, source=moved.get(window.source, window.source)) for window in self.outputs)
+
+    def _twin(self, value: Value) -> Value:
+        self.draft.origin = value.origin
+        return self.draft.new_value(value.dtype, value.shape, value.strides)
+
+    def _copy(self, value: Value) -> GraphNode:
+        twin = self._twin(value)
+        if value.dtype in dtypes.COMPUTABLE:
+            return copy_of(value, twin)
+        call = EagerCall("aten.clone.default", (Array.of(value).window,), (), (Array.of(twin).window,))
+        return Call(call, (value,), (twin,), ())
+
+    def _write_back(self, source: Value, contents: Value) -> GraphNode:
+        twin, axes = self._twin(source), axes_of(source.shape)
+        if source.dtype in dtypes.COMPUTABLE:
+            return Write(twin, source, source.shape, axes, contents.read(axes))
+        windows = (Array.of(source).window, Array.of(contents).window)
+        call = EagerCall("aten.copy_.default", windows, (), (None,), ((source.number, twin.number),))
+        return Call(call, (source, contents), (), ((source, twin),))
+
+
+def _call_node(application: Application) -> Call:
+    operands = tuple(dict.fromkeys(x.value for x in application.operands))
+    results = tuple(x.value for x in application.results if x is not None)
+    return Call(application.call(), operands, results, tuple(application.written))
+
+
+def _rebased(node: GraphNode, old: Value, copy: Value) -> GraphNode:
+    """`node`, writing to `copy` rather than to `old`."""
+    if isinstance(node, Write):
+        return replace(node, base=copy)
+    assert isinstance(node, Call)
+
+    def moved(window: Window) -> Window:
+        return replace(window, source=copy.number) if window.source == old.number else window
+
+    written = tuple((copy if before is old else before, after) for before, after in node.written)
+    call = replace(
+        node.call,
+        args=map_windows(node.call.args, moved),
+        kwargs=map_windows(node.call.kwargs, moved),
+        written=tuple((before.number, after.number) for before, after in written),
+    )
+    return Call(call, tuple(copy if value is old else value for value in node.operands), node.results, written)

@@ -1,0 +1,48 @@
+"""The ATen-level record of a program: plain data, from which its graph can be built again."""
+
+from typing import Any, NamedTuple
+
+from firesteel.ir.index import Formula
+from firesteel.ir.signature import InputSpec
+
+# The steps that are not operators.
+INPUT = "input"  # (position,) -> a tensor
+GUARD = "guard"  # (0-dim tensor, number): the call belongs to another variant unless they are equal
+ADOPT = "adopt"  # (tensor, source): an empty `out=` tensor becomes the source
+
+
+class Ref(NamedTuple):
+    """The tensor that some step numbered so, or with `item` the Python number that it holds."""
+
+    number: int
+    item: bool = False
+
+
+class Step(NamedTuple):
+    """`operator(*args, **kwargs)`. An argument is a `Ref`, a `Named`, a size, a plain value or a tuple of them.
+
+    `results` has the number of each tensor in the flattened result. For an operator that PyTorch
+    runs, `layouts` has the dtype, shape and strides of each new one.
+    """
+
+    operator: str
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...] = ()
+    results: tuple[int | None, ...] = ()
+    layouts: tuple[Any, ...] | None = None
+    origin: str = ""
+
+
+class Record(NamedTuple):
+    inputs: tuple[InputSpec, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]  # the numbers of the tensors
+    hints: tuple[tuple[Formula, int], ...]
+    default_dtype: str
+
+    def fingerprint(self) -> str:
+        """A hash of all that decides the graph."""
+        from hashlib import blake2b
+
+        text = repr(self._replace(steps=tuple([step[:-1] for step in self.steps])))  # type: ignore[misc]
+        return blake2b(text.encode(), digest_size=16).hexdigest()

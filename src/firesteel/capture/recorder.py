@@ -1,0 +1,427 @@
+"""Applying operators to symbolic tensors: rules add to the draft, and views and writes become pure values."""
+
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakSet
+
+import torch
+
+from firesteel.capture import fallback, writes
+from firesteel.capture.application import FILLS, NAMED_TYPES, Application
+from firesteel.capture.examples import Examples
+from firesteel.capture.operators import Operator, describe, leaves, map_leaves
+from firesteel.capture.record import ADOPT, GUARD, INPUT, Ref, Step
+from firesteel.capture.result import Untraceable
+from firesteel.eager import dtype_name, to_named
+from firesteel.ir import dtypes, scalar
+from firesteel.ir.calls import Failure
+from firesteel.ir.graph import Value
+from firesteel.ir.index import Formula
+from firesteel.ops import draft
+from firesteel.ops.array import Array, Number
+from firesteel.ops.registry import Rule
+
+# What a value depends on.
+HELD, ARGUMENT, SIZES, CHANCE = 1, 2, 4, 8
+
+
+class Cell:
+    """The memory that a tensor and its views share. `value` is what it holds now."""
+
+    __slots__ = ("__weakref__", "frozen", "owner", "source", "value")
+
+    def __init__(self, value: Value, owner: int, source: Value | None = None) -> None:
+        self.value = value
+        self.owner = owner  # the number of the tensor that the others are views of
+        self.source = source  # the value that it starts from, if it is the caller's memory
+        self.frozen = False  # whether PyTorch made a view of it, which a write would not reach
+
+
+class Handle:
+    """A tensor of the program."""
+
+    __slots__ = ("cell", "number", "view")
+
+    def __init__(self, number: int, cell: Cell, view: Array) -> None:
+        self.number, self.cell, self.view = number, cell, view
+
+    def array(self) -> Array:
+        view, value = self.view, self.cell.value
+        if view.value is not value:
+            view = self.view = Array(value, view.dtype, view.shape, view.strides, view.offset, view.steps)
+        return view
+
+
+class Held:
+    """As an argument, the Python number that a 0-dim tensor holds."""
+
+    __slots__ = ("handle",)
+
+    def __init__(self, handle: Handle) -> None:
+        self.handle = handle
+
+
+class Recorder:
+    """Use it while `draft.current` is its `draft`. Arguments are as in a schema, with handles for tensors."""
+
+    def __init__(self) -> None:
+        self.draft = draft.Draft(self._apply_within_rule)
+        self.steps: list[Step] = []
+        self.applications: list[Application] = []
+        self.makers: dict[Value, Application] = {}
+        self.depends: dict[Value, int] = {}  # for each value that eager can compute
+        self.examples = Examples(self.makers, self.draft.hints)
+        self.cells: WeakSet[Cell] = WeakSet()  # other than those of unwritten inputs
+        self.guards: list[Value] = []
+        self.faults: dict[Application, Exception] = {}  # why a rule did not take a call
+        self.place = ""  # the user's line
+        self.count = 0  # of handles
+        self.changes: list[int] = []  # the owner of each cell that was written, and -1 for a draw or an effect
+
+    # Steps
+
+    def add_input(self, position: int, view: Array, cell: Cell | None, example: torch.Tensor, held: bool) -> Handle:
+        """The caller's tensor, as a view of `cell` if it overlaps another. `example` is that of the view's value."""
+        self.depends[view.value] = HELD if held else ARGUMENT
+        self.examples.give(view.value, example, lasting=True)
+        handle = self._handle(view, cell or Cell(view.value, self.count, view.value))
+        self.steps.append(Step(INPUT, (position,), (), (handle.number,)))
+        return handle
+
+    def apply(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], *, call: bool = True) -> Any:
+        """The operator's result. If no rule takes it and `call` is false, nothing is done: `NotImplemented`."""
+        handles: list[Handle] = []
+
+        def operand(x: Any) -> Any:
+            if type(x) is Handle:
+                handles.append(x)
+                return x.array()
+            if type(x) is Held:
+                return Number(x.handle.array())
+            return dtype_name(x) if type(x) is torch.dtype else x
+
+        arrays = map_leaves(operand, args)
+        named = {name: map_leaves(operand, x) for name, x in kwargs.items()}
+        written = operator.written(args, kwargs)
+        for handle in written:
+            if handle.cell.frozen:
+                raise Untraceable(f"{operator.family} writes to memory that is shared with a view that PyTorch makes")
+        self.draft.origin = f"{operator.family} ({self.place})"
+        layouts = None
+        result, fault = self._try_rule(operator, arrays, named, handles, written)
+        if result is NotImplemented:
+            if not call and (fault is None or isinstance(fault, draft.Decline)):
+                return NotImplemented
+            result, layouts = self._call(operator, arrays, named, handles, written, operator.bind(args, kwargs))
+            if fault is not None:
+                self.faults[self.applications[-1]] = fault
+        numbers = tuple([_number(x) for x in leaves(result)])
+        keywords = tuple([(name, map_leaves(_recorded, x)) for name, x in kwargs.items()])
+        self.steps.append(Step(operator.name, map_leaves(_recorded, args), keywords, numbers, layouts, self.place))
+        return result
+
+    def adopt(self, handle: Handle, source: Handle) -> None:
+        handle.cell, handle.view = source.cell, source.view
+        self.changes.append(handle.number)
+        self.steps.append(Step(ADOPT, (Ref(handle.number), Ref(source.number))))
+
+    def decide(self, handle: Handle) -> Any:
+        """The number that a 0-dim bool, int64 or float64 holds in the example. The variant is bound to it."""
+        number = self.example(handle).item()
+        self.guard(handle, number)
+        return number
+
+    def guard(self, handle: Handle, number: float) -> None:
+        x = handle.array()
+        if not self.depends[x.value]:
+            return
+        effects = (other for other in self.applications if other.is_call and other.operator.effect)
+        if -1 in self.changes and (effect := next(effects, None)):
+            raise Untraceable(f"the program branches on a tensor after {effect.operator.family}, which has an effect")
+
+        def equal() -> scalar.Scalar:
+            found, wanted = x.at(), scalar.const(number, x.dtype)
+            if x.dtype != dtypes.F64:
+                return found.eq(wanted)
+            if number != number:
+                return scalar.isnan(found)
+            return found.eq(wanted) & scalar.copysign(1, found).eq(scalar.copysign(1, wanted))
+
+        self.draft.origin = f"branch ({self.place})"
+        draft.check((), equal, Failure())
+        self.guards.append(self.draft.values[-1])
+        self.steps.append(Step(GUARD, (Ref(handle.number), number), origin=self.place))
+
+    def example(self, handle: Handle) -> torch.Tensor:
+        """The tensor's contents in the example. They must not be written."""
+        self._compute([handle.cell.value])
+        return self.examples.tensor(handle.array())
+
+    def mark(self) -> tuple[int, ...]:
+        return len(self.draft.values), len(self.applications), len(self.steps), len(self.changes), self.count
+
+    def undo(self, mark: tuple[int, ...]) -> bool:
+        """Forget what was done since `mark`, unless it reached a tensor from before."""
+        values, applications, steps, changes, count = mark
+        if any(owner < count for owner in self.changes[changes:]):
+            return False
+        self._forget(values, applications)
+        del self.steps[steps:]
+        return True
+
+    def _forget(self, values: int, applications: int) -> None:
+        self.draft.required.difference_update(self.draft.values[values:])
+        while self.guards and self.guards[-1].number >= values:
+            self.guards.pop()
+        del self.applications[applications:]
+
+    # Rules
+
+    def _try_rule(
+        self, operator: Operator, args: Any, kwargs: Any, handles: list[Handle], written: list[Handle]
+    ) -> tuple[Any, Exception | None]:
+        rule = operator.rule()
+        if rule is None:
+            return NotImplemented, None
+        application = self._begin(operator, args, kwargs)
+        count = len(self.applications)
+        try:
+            if written and operator.writes == operator.names[:1]:
+                return self._update(rule, application, written[0]), None
+            draft.require(len({handle.cell for handle in written}) == len(written), "the written operands overlap")
+            self.draft.assigned.clear()
+            result = self._run_rule(rule, application, written)
+        except (Untraceable, RecursionError):
+            raise
+        except Exception as fault:  # PyTorch gets the call, and raises if the arguments are to blame
+            self._forget(application.first, count)
+            return NotImplemented, fault
+        cells = {handle.cell.value: handle.cell for handle in handles}
+
+        def handle_for(x: Any) -> Any:
+            if type(x) is not Array:
+                return Held(self._handle(x.array)) if type(x) is Number else x
+            if operator.composite and handles and x is handles[0].view:
+                return handles[0]  # as `to`, `contiguous` and `dropout` return their argument
+            handle = self._handle(x, cells.get(x.value))
+            cells[x.value] = handle.cell
+            return handle
+
+        return map_leaves(handle_for, result), None
+
+    def _run_rule(self, rule: Rule, application: Application, written: Sequence[Handle] = ()) -> Any:
+        if not rule.is_view:
+            _require_computable(application)
+        result = rule.function(*application.args, **application.kwargs)
+        seen: set[Value] = set()
+
+        def own(x: Any) -> Any:
+            if type(x) is Number:
+                return Number(own(x.array))
+            if type(x) is not Array:
+                application.results.append(None)
+                return x
+            shared = x.value.number < application.first or x.value in seen
+            if shared and (rule.is_view or (application.operator.composite and x is application.args[0])):
+                application.results.append(None)
+                return x
+            if shared or (x.steps is not None and not writes.covers_value(x)):
+                x = draft.copy(x, strides=x.strides)
+            elif x.steps is not None:
+                application.whole[x.value] = self.draft.new_value(x.dtype, x.shape, x.strides)
+            seen.add(x.value)
+            application.results.append(x)
+            return x
+
+        result = map_leaves(own, result)
+        for old, new in self.draft.assigned if written else ():
+            cell = next(handle.cell for handle in written if handle.view is old)
+            self._change(cell, writes.store(old, new, cell.source is not None).value)
+            application.written.append((old.value, cell.value))
+        if seen or len(self.draft.values) > application.first:
+            if application.operator.family in FILLS:
+                application.operands = [x.array for x in application.args if type(x) is Number]
+            self._finish(application)
+        return result
+
+    def _update(self, rule: Rule, application: Application, target: Handle) -> Handle:
+        """The in-place form of a rule."""
+        old, cell = target.view, target.cell
+        if application.operator.changes_layout:
+            draft.require(rule.is_view)
+            target.view = rule.function(*application.args, **application.kwargs)
+            self.changes.append(target.number)
+            return target
+        _require_computable(application)
+        writes.require_writable(old, application.operands)
+        # An operand in the same memory must be read before the write, so then the rule works on a copy.
+        alone = sum(x.value is old.value for x in application.operands) == 1
+        self.draft.in_place = old if alone else None
+        try:
+            new = rule.function(*application.args, **application.kwargs)
+            updated = alone and self.draft.in_place is None
+        finally:
+            self.draft.in_place = None
+        if not updated and new is not old:
+            fresh = new.value.number >= application.first
+            new = writes.store(old, new if fresh else draft.copy(new), cell.source is not None)
+        if new.value is not old.value:
+            application.written.append((old.value, new.value))
+            self._change(cell, new.value)
+        self._finish(application)
+        return target
+
+    def _apply_within_rule(self, overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        operator = describe(overload)
+        draft.require(not operator.writes, "a rule may apply only functional operators")
+        args = map_leaves(_rule_form, args)
+        kwargs = {name: map_leaves(_rule_form, x) for name, x in kwargs.items()}
+        target, self.draft.in_place = self.draft.in_place, None
+        try:
+            if rule := operator.rule():
+                application, count = self._begin(operator, args, kwargs), len(self.applications)
+                try:
+                    return self._run_rule(rule, application)
+                except draft.Decline:
+                    self._forget(application.first, count)
+            application = self._begin(operator, args, kwargs)
+            known = all(x.value in self.depends for x in application.operands)
+            draft.require(known and not (operator.random or operator.is_view), f"{operator.family} has no rule")
+            return self._run_call(application)[0]
+        finally:
+            self.draft.in_place = target
+
+    # Calls to PyTorch
+
+    def _call(
+        self, operator: Operator, args: Any, kwargs: Any, handles: list[Handle], written: list[Handle], given: Any
+    ) -> tuple[Any, tuple[Any, ...]]:
+        if operator.changes_layout:
+            raise Untraceable(f"{operator.family} changes the size or the storage of a tensor")
+        application = self._begin(operator, args, kwargs)
+        cells = {handle.cell.value: handle.cell for handle in written}
+        application.written = [(old, self.draft.new_value(old.dtype, old.shape, old.strides)) for old in cells]
+        result, aliased = self._run_call(application)
+        for old, new in application.written:
+            self._change(cells[old], new)
+        if application.random or operator.effect:
+            self.changes.append(-1)
+
+        def handle_for(x: Any) -> Any:
+            if type(x) is not Array:
+                return Held(self._handle(x.array)) if type(x) is Number else x
+            handle = self._handle(x)
+            handle.cell.frozen = bool(aliased)
+            return handle
+
+        for handle in handles:
+            handle.cell.frozen |= handle.cell.value in aliased
+        parts = result if len(operator.returned) > 1 else (result,)
+        pairs = zip(operator.returned, parts, strict=False)
+        found = tuple(given[name] if name else map_leaves(handle_for, part) for name, part in pairs)
+        layouts = tuple(x and (x.dtype, x.shape, x.strides) for x in application.results)
+        return (found if len(found) > 1 else found[0] if found else None), layouts
+
+    def _run_call(self, application: Application) -> tuple[Any, set[Value]]:
+        """The result as arrays, and the operands that it shares memory with."""
+        operator = application.operator
+        application.is_call = True
+        if not operator.return_types and not application.written:
+            self.draft.new_value(dtypes.BOOL, ())  # gives the call its place among the values
+            self._finish(application)
+            return None, set()
+        if fallback.has_data_shaped_result(application) and self._dependence(application) & ~HELD:
+            raise Untraceable(f"the shape of the result of {operator.family} depends on the data")
+        self._compute([x.value for x in application.operands])
+        result, after = self.examples.run(application)
+        lasting = application.random or not operator.builtin
+        for _, new in application.written:
+            self.examples.give(new, after[new.number], lasting)
+        memory = {_address(after[x.value.number]): x.value for x in application.operands}
+        aliased: set[Value] = set()
+
+        def described(x: Any) -> Any:
+            if x is None:
+                application.results.append(None)
+                return None
+            array = Array.of(self.draft.new_value(*fallback.layout_of(application, x)))
+            application.results.append(array)
+            if isinstance(x, torch.Tensor) and x.numel() and _address(x) in memory:
+                aliased.add(memory[_address(x)])
+            self.examples.give(array.value, self.examples.stored(x, array.dtype), lasting)
+            return array if isinstance(x, torch.Tensor) else Number(array)
+
+        given = operator.bind(application.args, application.kwargs)
+        parts = []
+        for name, part in zip(operator.returned, result if len(operator.returned) > 1 else (result,), strict=False):
+            if name and tuple(part.shape) != tuple(map(draft.hint, given[name].shape)):
+                raise Untraceable(f"{operator.family} resizes its argument {name!r}")
+            parts.append(map_leaves(described, None if name else part))
+        if len(self.draft.values) == application.first:
+            self.draft.new_value(dtypes.BOOL, ())
+        self._finish(application)
+        return (tuple(parts) if len(parts) != 1 else parts[0]), aliased
+
+    # Bookkeeping
+
+    def _begin(self, operator: Operator, args: Any, kwargs: Any) -> Application:
+        return Application(operator, args, kwargs, self.place, len(self.draft.values))
+
+    def _finish(self, application: Application) -> None:
+        application.last = len(self.draft.values)
+        self.applications.append(application)
+        if self.draft.hints and not application.symbolic:
+            arrays = application.operands + [x for x in application.results if x is not None]
+            sizes = (size for x in arrays for size in (*x.shape, *x.strides, x.offset))
+            application.symbolic = any(type(size) is Formula for size in sizes)
+        if all(x.value in self.depends for x in application.operands):
+            depends = self._dependence(application)
+            for value in application.made():
+                self.makers[value], self.depends[value] = application, depends
+
+    def _dependence(self, application: Application) -> int:
+        depends = SIZES * application.symbolic | CHANCE * (application.random or not application.operator.builtin)
+        for x in application.operands:
+            depends |= self.depends[x.value]
+        return depends
+
+    def _handle(self, view: Array, cell: Cell | None = None) -> Handle:
+        if cell is None:
+            cell = Cell(view.value, self.count)
+            self.cells.add(cell)
+        self.count += 1
+        return Handle(self.count - 1, cell, view)
+
+    def _change(self, cell: Cell, value: Value) -> None:
+        cell.value = value
+        self.cells.add(cell)
+        self.changes.append(cell.owner)
+
+    def _compute(self, values: list[Value]) -> None:
+        self.examples.compute(values, {cell.value.number for cell in self.cells})
+
+
+def _require_computable(application: Application) -> None:
+    for x in application.operands:
+        if x.dtype not in dtypes.COMPUTABLE or x.value.dtype not in dtypes.COMPUTABLE:
+            raise draft.Decline(f"no kernel computes in {x.value.dtype}")
+
+
+def _address(x: torch.Tensor) -> int:
+    return x.untyped_storage().data_ptr()
+
+
+def _rule_form(x: Any) -> Any:
+    return dtype_name(x) if type(x) is torch.dtype else x
+
+
+def _number(x: Any) -> int | None:
+    return x.number if type(x) is Handle else x.handle.number if type(x) is Held else None
+
+
+def _recorded(x: Any) -> Any:
+    if type(x) is Handle:
+        return Ref(x.number)
+    if type(x) is Held:
+        return Ref(x.handle.number, item=True)
+    return to_named(x) if isinstance(x, NAMED_TYPES) else x

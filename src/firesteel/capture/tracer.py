@@ -1,0 +1,312 @@
+"""The dispatch mode that hands a program's operators to the recorder, over tensors that have no data."""
+
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from firesteel import torch_private
+from firesteel.capture.assembly import Assembly
+from firesteel.capture.inputs import Symbols
+from firesteel.capture.operators import Operator, describe, functional_form, leaves, map_leaves
+from firesteel.capture.origin import user_line
+from firesteel.capture.recorder import Handle, Held
+from firesteel.capture.result import Untraceable
+from firesteel.capture.symbols import DTYPES, SYMBOLIC_TYPES, Node
+from firesteel.ir import dtypes
+from firesteel.ir.index import Formula, Index
+from firesteel.ops import draft
+
+aten = torch.ops.aten
+NO_DATA = "the program reads the memory of a tensor that is being traced"
+_PLAIN = frozenset({int, float, bool, str, complex, type(None), torch.dtype, torch.memory_format, torch.layout})
+_PLACEMENT = ("device", "layout", "pin_memory")
+# Composite operators that autocast leaves alone, as it does all that they are made of.
+_UNCAST = frozenset(
+    f"aten.{name}"
+    for name in ["batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm", "dropout", "softmax", "log_softmax", "to", "type_as", "contiguous", "reshape", "flatten", "max_pool1d", "max_pool2d", "adaptive_avg_pool2d"]
+)
+
+
+class Traced(torch.Tensor):
+    """Stands for a tensor while a program is traced."""
+
+    handle: Handle
+    tracer: "Tracer"
+
+    __torch_function__ = torch_private.skip_torch_function  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise Untraceable(f"{func} is applied to a traced tensor in another thread, or with dispatch modes off")
+
+
+class Tracer(torch_private.DispatchMode):
+    def __init__(self, assembly: Assembly) -> None:
+        super().__init__()
+        self.assembly, self.recorder = assembly, assembly.recorder
+        self.symbols = Symbols(self.recorder.draft.hints)
+        self.held: dict[int, Handle] = {}  # by the id of each real tensor, which the assembly keeps alive
+        self.alive: WeakValueDictionary[int, Traced] = WeakValueDictionary()
+        self.refusal: Untraceable | None = None  # stands even if the program catches it
+        self.depth = 0  # of composite operators that are being opened
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.depth:
+            return self._dispatch(describe(func), args, kwargs or {})
+        self.recorder.place = place = user_line()
+        try:
+            with torch_private.no_torch_function():
+                return self._dispatch(describe(func), args, kwargs or {})
+        except Untraceable as refusal:
+            raise self.refuse(str(refusal)) from None
+        except Exception as error:
+            error.add_note(f"In {describe(func).family} ({place}).")
+            raise
+
+    def refuse(self, reason: str) -> Untraceable:
+        self.refusal = self.refusal or Untraceable(f"{reason} ({user_line()})")
+        return self.refusal
+
+    # Between the program's objects and the recorder's
+
+    def tensor(self, handle: Handle) -> Traced:
+        view = handle.view
+        shape, strides, offset = view.shape, view.strides, view.offset
+        if self.recorder.draft.hints:
+            shape, strides, offset = map_leaves(self.size, (shape, strides, offset))
+        tensor = torch_private.tensor_without_data(Traced, getattr(torch, view.dtype), shape, strides, offset, NO_DATA)
+        tensor.handle, tensor.tracer = handle, self
+        self.alive[id(tensor)] = tensor
+        return tensor
+
+    def size(self, size: Index) -> Any:
+        return Node(self.recorder, int, size).wrapped() if type(size) is Formula else size
+
+    def handle(self, tensor: torch.Tensor) -> Handle:
+        if type(tensor) is Traced:
+            if tensor.tracer is not self:
+                raise Untraceable("a tensor comes from another trace that is under way")
+            return tensor.handle
+        if id(tensor) not in self.held:
+            self.held[id(tensor)] = self.assembly.add_input(self.symbols.spec(tensor, (), weight=True), tensor)
+        return self.held[id(tensor)]
+
+    def number(self, tensor: torch.Tensor, kind: type | None = None) -> Node:
+        """What a tensor of one element holds, as a Python number of the type `kind`."""
+        handle = self.handle(tensor)
+        view = handle.view
+        if not draft.same(view.numel, 1):
+            count = draft.hint(view.numel)
+            raise RuntimeError(f"a Tensor with {count} elements cannot be converted to Scalar")
+        if view.dtype not in dtypes.COMPUTABLE:
+            raise Untraceable(f"the program takes a Python number from a {view.dtype} tensor")
+        kind = kind or (float if view.dtype in dtypes.FLOATS else bool if view.dtype == dtypes.BOOL else int)
+        if view.shape:
+            handle = self.recorder.apply(describe(aten.squeeze.default), (handle,), {})
+        handle = self.recorder.apply(describe(aten._to_copy.default), (handle,), {"dtype": DTYPES[kind]})
+        node = Node(self.recorder, kind, handle)
+        if not self.recorder.depends[handle.cell.value]:
+            node.decided()
+        return node
+
+    def _operand(self, x: Any, kind: str) -> Any:
+        if type(x) in _PLAIN:
+            return x
+        if isinstance(x, torch.Tensor):
+            return self.handle(x)
+        if isinstance(x, (list, tuple)):
+            return tuple([self._operand(part, kind) for part in x])
+        if isinstance(x, SYMBOLIC_TYPES) and isinstance(x.node, Node):
+            return x.node.argument(may_vary=kind in ("number", "Optional[number]", "Tensor"))
+        if isinstance(x, torch.device) and x.type == "cpu":
+            return x
+        raise Untraceable(f"the program uses {f'the device {x}' if isinstance(x, torch.device) else type(x)}")
+
+    def _operands(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        types = operator.types
+        positional = tuple([self._operand(x, kind) for x, kind in zip(args, types.values(), strict=False)])
+        named = {name: self._operand(x, types[name]) for name, x in kwargs.items()}
+        if named and operator.builtin:
+            if named.get("layout") not in (None, torch.strided) or named.get("pin_memory"):
+                raise Untraceable("the program makes a sparse or pinned tensor")
+            named = {name: x for name, x in named.items() if name not in _PLACEMENT}
+        return positional, named
+
+    def _result(self, operator: Operator, result: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if type(result) is Handle:
+            if operator.writes or operator.composite:
+                for x in (*args, *kwargs.values()):
+                    if isinstance(x, torch.Tensor) and self.handle(x) is result:
+                        return x
+            return self.tensor(result)
+        if type(result) is tuple:
+            parts = [self._result(operator, part, args, kwargs) for part in result]
+            return parts if len(operator.return_types) == 1 else tuple(parts)
+        if type(result) is Held:
+            return self.recorder.decide(result.handle)
+        return self.size(result)
+
+    # Operators
+
+    def _dispatch(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if operator.family in _SPECIAL:
+            return _SPECIAL[operator.family](self, *args)
+        positional, named = self._operands(operator, args, kwargs)
+        if operator.changes_layout:
+            return self._change_layout(operator, args[0], positional, named)
+        if operator.outs and (done := self._fill_outs(operator, args, kwargs)) is not None:
+            return done
+        if operator.family == "aten.as_strided" and not self.depth and len(args) > 3:
+            self._require_known_offset(positional[0])
+        result = NotImplemented
+        if not operator.composite or not _autocast_enters(operator):
+            result = self.recorder.apply(operator, positional, named, call=not operator.composite)
+        if result is NotImplemented:
+            opened = self._open(operator, args, kwargs)
+            if opened is not NotImplemented:
+                return opened
+            result = self.recorder.apply(operator, positional, named)
+        return self._result(operator, result, args, kwargs)
+
+    def _open(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Trace the parts of a composite operator. `NotImplemented` if it can only be called whole."""
+        real: dict[int, torch.Tensor] = {}
+
+        def traced(x: Any) -> Any:
+            if isinstance(x, list):
+                return [traced(part) for part in x]
+            if not isinstance(x, torch.Tensor) or type(x) is Traced:
+                return x
+            stand_in = self.tensor(self.handle(x))  # so that the kernel cannot read a weight unnoticed
+            real[id(stand_in)] = x
+            return stand_in
+
+        args, kwargs = traced(list(args)), {name: traced(x) for name, x in kwargs.items()}
+        mark = self.recorder.mark()
+        self.depth += 1
+        try:
+            with self:
+                if torch.is_autocast_enabled("cpu") and torch_private.has_kernel(operator.overload, "AutocastCPU"):
+                    with torch_private.no_autocast():
+                        result = torch_private.open_composite(operator.overload, args, kwargs)
+                else:
+                    result = torch_private.open_composite(operator.overload, args, kwargs)
+        except (Untraceable, RuntimeError) as error:
+            stuck = isinstance(error, Untraceable) or NO_DATA in str(error)
+            if not stuck or "depends on the data" in str(error) or not self.recorder.undo(mark):
+                raise
+            return NotImplemented
+        finally:
+            self.depth -= 1
+        return real.get(id(result), result)
+
+    def _change_layout(self, operator: Operator, tensor: torch.Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
+        handle = args[0]
+        if operator.family == "aten.detach_":
+            return tensor
+        if operator.family in ("aten.resize_", "aten.resize_as_"):
+            shape = args[1].view.shape if isinstance(args[1], Handle) else args[1]
+            if not kwargs and draft.same_shape(shape, handle.view.shape):
+                return tensor
+            if 0 in handle.view.shape:
+                made = self.recorder.apply(
+                    describe(aten.empty.memory_format), (shape,), kwargs | {"dtype": tensor.dtype}
+                )
+                self._adopt(tensor, made)
+                return tensor
+        self._require_own(tensor)
+        self.recorder.apply(operator, args, kwargs)
+        self._show_layout(tensor)
+        return tensor
+
+    def _fill_outs(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """An `out=` form as its functional form and copies. None if the two may differ."""
+        functional = functional_form(operator)
+        outs = [kwargs.get(name) for name in operator.outs]
+        if functional is None or functional.random or not all(isinstance(out, torch.Tensor) for out in outs):
+            return None
+        mark = self.recorder.mark()
+        rest = {name: x for name, x in kwargs.items() if name not in operator.outs}
+        pairs = list(zip(outs, leaves(self._dispatch(functional, args, rest)), strict=False))
+        for out, x in pairs:
+            if out.dtype != x.dtype and not (functional.pointwise and torch.can_cast(x.dtype, out.dtype)):
+                self.recorder.undo(mark)
+                return None
+        for out, x in pairs:
+            if draft.same_shape(self.handle(out).view.shape, self.handle(x).view.shape):
+                self._dispatch(describe(aten.copy_.default), (out, x), {})
+            elif 0 in self.handle(out).view.shape:
+                self._adopt(
+                    out, self.recorder.apply(describe(aten._to_copy.default), (x.handle,), {"dtype": out.dtype})
+                )
+            else:
+                raise Untraceable(f"{operator.family} resizes its `out` tensor")
+        return outs[0] if len(outs) == 1 else tuple(outs)
+
+    def _require_own(self, tensor: torch.Tensor) -> None:
+        handle = self.handle(tensor)
+        if handle.cell.source is not None and handle in self.assembly.handles:
+            raise Untraceable("the program changes the shape of an argument or a weight in place")
+
+    def _require_known_offset(self, handle: Handle) -> None:
+        source = handle.cell.source
+        if source is not None and self.recorder.examples.known[source.number].storage_offset():
+            raise Untraceable("as_strided counts from the start of a storage that an input does not begin at")
+
+    def _adopt(self, tensor: Any, source: Handle) -> None:
+        self._require_own(tensor)
+        self.recorder.adopt(tensor.handle, source)
+        self._show_layout(tensor)
+
+    def _show_layout(self, tensor: Any) -> None:
+        with torch_private.no_torch_dispatch():
+            tensor.data = self.tensor(tensor.handle)
+
+    def _constant(self, tensor: torch.Tensor) -> Any:
+        """What `torch.tensor` made from Python data."""
+        if type(tensor) is Traced or not tensor.untyped_storage().resizable():  # NumPy's memory may change
+            return tensor
+        if tensor.numel() == 1 and tensor.is_cpu:
+            with torch_private.plain_eager():
+                args = (tuple(tensor.shape), tensor.item())
+            return self._dispatch(describe(aten.full.default), args, {"dtype": tensor.dtype})
+        return self._dispatch(describe(aten.clone.default), (tensor,), {})
+
+    def _truth(self, tensor: torch.Tensor) -> bool:
+        count = draft.hint(self.handle(tensor).view.numel)
+        if count != 1:
+            amount = "more than one value" if count else "no values"
+            raise RuntimeError(f"Boolean value of Tensor with {amount} is ambiguous")
+        return self.number(tensor, bool).decided()
+
+    def _same_size(self, a: torch.Tensor, b: torch.Tensor) -> bool:
+        return draft.same_shape(self.handle(a).view.shape, self.handle(b).view.shape)
+
+    def _equal(self, a: torch.Tensor, b: torch.Tensor) -> bool:
+        if not self._same_size(a, b):
+            return False
+        each = self._dispatch(describe(aten.eq.Tensor), (a, b), {})
+        return self._truth(self._dispatch(describe(aten.all.default), (each,), {}))
+
+
+def _autocast_enters(operator: Operator) -> bool:
+    """Whether autocast may act on the parts of a composite operator rather than on the whole."""
+    if not torch.is_autocast_enabled("cpu") or operator.is_view or operator.family in _UNCAST:
+        return False
+    return not torch_private.has_kernel(operator.overload, "AutocastCPU")
+
+
+_SPECIAL: dict[str, Any] = {
+    "aten.lift_fresh": Tracer._constant,
+    "aten.lift_fresh_copy": Tracer._constant,
+    "aten._local_scalar_dense": lambda tracer, x: tracer.number(x).wrapped(),
+    "aten.item": lambda tracer, x: tracer.number(x).wrapped(),
+    "aten.is_nonzero": Tracer._truth,
+    "aten.is_same_size": Tracer._same_size,
+    "aten.equal": Tracer._equal,
+    "aten.is_pinned": lambda *_: False,
+    "aten._has_compatible_shallow_copy_type": lambda *_: True,
+    "aten._assert_tensor_metadata": lambda *_: None,
+}
