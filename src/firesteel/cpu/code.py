@@ -149,9 +149,9 @@ class Code:
 
     @contextmanager
     def loop(
-        self, start: Reg | int, stop: Reg | int, carrying: Sequence[Reg] = (), maybe_empty: bool = True
+        self, start: Reg | int, stop: Reg | int, carrying: Sequence[Reg] = (), maybe_empty: bool = True, turns: int = 16
     ) -> Iterator[Loop]:
-        """Count from `start` up to `stop`."""
+        """Count from `start` up to `stop`. About how many `turns` that takes tells LLVM what to keep in registers."""
         first, last = (constant(end) if isinstance(end, int) else end for end in (start, stop))
         carrying = tuple(carrying)
         head, after = self._fresh("loop"), self._fresh("after")
@@ -171,7 +171,8 @@ class Code:
             for old, new in zip((first, *carrying), (following, *loop.carried), strict=True)
         ]
         outer.lines += [f"{phi.text} = {join}" for phi, join in zip(phis, joins, strict=True)]
-        outer.lines += [*body.lines, f"br {again}, label %{head}, label %{after}", f"{after}:"]
+        odds = f'!{{!"branch_weights", i32 {max(1, turns - 1)}, i32 1}}'
+        outer.lines += [*body.lines, f"br {again}, label %{head}, label %{after}, !prof {odds}", f"{after}:"]
         outer.label = after
         loop.carried = [
             self.here(x.element, x.lanes, join) if entered else Reg(x.text, x.element, x.lanes, self.depth)

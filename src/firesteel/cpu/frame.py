@@ -10,11 +10,12 @@ from functools import reduce
 from firesteel.cpu.arithmetic import IN_MEMORY
 from firesteel.cpu.code import Code, Reg, constant
 from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Formula, Index, least, most, never_negative, product, var
+from firesteel.ir.index import Formula, Index, high, least, most, never_negative, product, var
 from firesteel.ir.kernel import Kernel
 from firesteel.ir.target import Target
 
 UNBOUNDED = 1 << 48
+MOST_TURNS = 64  # that a loop is expected to take; deep nests would overflow LLVM's frequencies
 
 
 class Frame:
@@ -71,9 +72,9 @@ class Frame:
             yield from [start] * (stop - start)  # type: ignore[operator]
             return
         state = [] if carried is None else carried
-        with self.code.loop(
-            self.integer(start), self.integer(stop), state, not never_negative(stop - start - 1)
-        ) as loop:
+        turns = int(min(high(stop - start), high(extent), MOST_TURNS))
+        maybe_empty = not never_negative(stop - start - 1)
+        with self.code.loop(self.integer(start), self.integer(stop), state, maybe_empty, turns) as loop:
             state[:] = loop.carried
             yield self.variable(loop.counter, extent)
             loop.carried = list(state)

@@ -1,11 +1,12 @@
 """A kernel says what to compute, on numbered buffers; a schedule says how."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Formula, Index, stride_along
-from firesteel.ir.node import walk
+from firesteel.ir.node import Node, walk
 from firesteel.ir.scalar import ANCHORS, BINDERS, TRUE, Scalar
 
 
@@ -104,3 +105,18 @@ def walk_as_one(outer: Formula, inner: Formula, indices: Sequence[Formula]) -> b
         if step is None or stride_along(index, outer) != step * inner.extent:
             return False
     return True
+
+
+def transformed(kernel: Kernel, change: Callable[[Any, list[Any]], Any], done: dict[Any, Any]) -> tuple[Store, ...]:
+    """The stores, with `change(node, its changed operands)` in the place of each node that is not in `done`."""
+    for node in walk(kernel.expressions):
+        if node not in done:
+            done[node] = change(node, [done[arg] if isinstance(arg, Node) else arg for arg in node.args])
+    return tuple(
+        replace(store, address=done.get(store.address, store.address), value=done[store.value], when=done[store.when])
+        for store in kernel.stores
+    )
+
+
+def rebuilt(node: Node, args: list[Any]) -> Any:
+    return node if tuple(args) == node.args else node.rebuilt(args)

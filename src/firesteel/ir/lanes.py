@@ -30,7 +30,7 @@ def access_cost(address: Index, variable: Formula | None, lanes: int) -> float:
         return 1
     if isinstance(stride, int) and -1 <= stride <= LONGEST_SHUFFLED_STRIDE:
         return 2 * abs(stride)
-    return 2 * lanes + 4
+    return 5 * lanes + 4
 
 
 def step_cost(nodes: Sequence[Any], variable: Formula | None, lanes: int) -> float:

@@ -3,16 +3,17 @@
 Kernels that differ only in where their data lies then come out equal, and are built once.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 from firesteel.ir import scalar
 from firesteel.ir.index import Formula, Index, exact_quotient, low, rejoin, symbols_in, terms, var
-from firesteel.ir.kernel import Kernel, Store, indices_in, walk_as_one
-from firesteel.ir.node import Node, free_in, walk
+from firesteel.ir.kernel import Kernel, indices_in, rebuilt, transformed, walk_as_one
+from firesteel.ir.node import free_in, walk
 from firesteel.ir.scalar import BINDERS
+from firesteel.passes.polynomials import contract_polynomials
 
 Loops = dict[Formula, tuple[Index, ...]]  # the loops that take the place of each
 
@@ -23,23 +24,9 @@ def canonical(kernel: Kernel) -> tuple[Kernel, list[int]]:
         while split := _find_split(kernel):
             kernel = _with_loops(kernel, *split)
         kernel = _merged(kernel)
-    kernel, shifts = _without_offsets(kernel)
+    kernel, shifts = _without_offsets(contract_polynomials(kernel))
     symbols = sorted(symbols_in([*kernel.axes, *kernel.expressions]), key=str)
     return replace(kernel, symbols=tuple(symbols)), shifts
-
-
-def _transformed(kernel: Kernel, change: Callable[[Any, list[Any]], Any], done: dict[Any, Any]) -> tuple[Store, ...]:
-    for node in walk(kernel.expressions):
-        if node not in done:
-            done[node] = change(node, [done[arg] if isinstance(arg, Node) else arg for arg in node.args])
-    return tuple(
-        replace(store, address=done.get(store.address, store.address), value=done[store.value], when=done[store.when])
-        for store in kernel.stores
-    )
-
-
-def _rebuilt(node: Node, args: list[Any]) -> Any:
-    return node if tuple(args) == node.args else node.rebuilt(args)
 
 
 def _with_loops(kernel: Kernel, values: dict[Formula, Index], loops: Loops) -> Kernel:
@@ -49,10 +36,10 @@ def _with_loops(kernel: Kernel, values: dict[Formula, Index], loops: Loops) -> K
     def change(node: Any, args: list[Any]) -> Any:
         if node.op in BINDERS:
             args = [*args[: BINDERS[node.op]], *relisted(node.bound)]
-        result = _rebuilt(node, args)
+        result = rebuilt(node, args)
         return rejoin(result) if node.op == "sum" and result is not node else result
 
-    return replace(kernel, axes=relisted(kernel.axes), stores=_transformed(kernel, change, dict(values)))
+    return replace(kernel, axes=relisted(kernel.axes), stores=transformed(kernel, change, dict(values)))
 
 
 def _nests(kernel: Kernel, nodes: Sequence[Any]) -> list[tuple[Formula, ...]]:
@@ -115,9 +102,7 @@ def _without_offsets(kernel: Kernel) -> tuple[Kernel, list[int]]:
         return kernel, shifts
 
     def change(node: Any, args: list[Any]) -> Any:
-        return (
-            scalar.load(args[0], node.dtype, args[1] - shifts[args[0]]) if node.op == "load" else _rebuilt(node, args)
-        )
+        return scalar.load(args[0], node.dtype, args[1] - shifts[args[0]]) if node.op == "load" else rebuilt(node, args)
 
-    stores = _transformed(kernel, change, {})
+    stores = transformed(kernel, change, {})
     return replace(kernel, stores=tuple(replace(s, address=s.address - shifts[s.buffer]) for s in stores)), shifts
