@@ -51,9 +51,8 @@ def _long_reduction(node: Map, target: Target, hints: Hints) -> Scalar | None:
 def _part(node: Scalar, axis: int, hints: Hints) -> tuple[Index, Scalar]:
     """How many parts there are, and the result of the one that the new last `axis` picks."""
     combiner, body = node.args[:2]
-    cut: Formula = next((v for v in node.bound if guess(v.extent, hints) >= PARTS), None) or max(
-        node.bound, key=lambda v: guess(v.extent, hints)
-    )
+    longest = max(node.bound, key=lambda v: guess(v.extent, hints))
+    cut: Formula = next((v for v in node.bound if guess(v.extent, hints) >= PARTS), longest)
     others = [variable for variable in node.bound if variable is not cut]
     if cut is not node.bound[-1] or guess(cut.extent, hints) < PARTS * PARTS:
         return cut.extent, scalar.reduce(combiner, substitute(body, {cut: var(f"i{axis}", cut.extent)}), *others)
