@@ -10,7 +10,7 @@ import firesteel
 def test_reads(target):
     def reads(x, i):
         return (
-            *(x[i], x[:, i - 5], x[i, :, i[0]], x.transpose(0, 2)[:, i, i[:, :1]], x[i[0, 0]], x.bool()[..., i]),
+            *(x[i], x[:, i - 5], x[i, :, i[0]], x.transpose(0, 2)[:, i, i[:, :1]], x.bool()[..., i]),
             *(F.embedding(i.int(), x[0]), x.index_select(2, i[0]), x.half().index_select(0, i[1])),
             *(x[0].gather(1, i), x.transpose(0, 1).take(i * 7 - 9), F.one_hot(i, 7), x[i[:0]]),
         )

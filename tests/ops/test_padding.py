@@ -10,7 +10,7 @@ aten = torch.ops.aten
 def test_modes(mode):
     def pads(x):
         last = x.to(memory_format=torch.channels_last)
-        return F.pad(x, (3, 2, 0, 1), mode), F.pad(last, (1, 1, 2, 2), mode), F.pad(x[0], (4, 0), mode)
+        return F.pad(x, (3, 2, 0, 1), mode), F.pad(last, (1, 1, 2, 2), mode), F.pad(x[0], (4, -2), mode)
 
     assert_matches_eager(pads, torch.randn(2, 3, 4, 19))
 

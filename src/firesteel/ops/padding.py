@@ -103,7 +103,9 @@ for _rank in (1, 2, 3):
 
 @rule("_pad_circular")
 def circular_pad(x: Array, pads: Shape) -> Array:
-    require(all(holds(pad >= 0) for pad in pads), "eager cuts before it wraps")
+    if not all(holds(pad >= 0) for pad in pads):
+        x = constant_pad(x, tuple(pad if holds(pad < 0) else 0 for pad in pads))
+        pads = tuple(pad if holds(pad >= 0) else 0 for pad in pads)
     _require_reach(x, pads, spare=0)
     shape, place = _folding(x, pads, len(pads) // 2, lambda at, size: at % size)
     return compute(shape, x.dtype, lambda *at: x.at(*place(*at)))
