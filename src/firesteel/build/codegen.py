@@ -11,6 +11,9 @@ from firesteel.errors import BuildError
 from firesteel.ir.image import Image, Job
 from firesteel.ir.target import Target
 
+# The emitters order instructions and form addresses themselves. These passes took a quarter of the time, for no gain.
+_OPTIONS = ("-enable-misched=0", "-disable-post-ra", "-disable-lsr")
+
 
 def build_image(job: Job) -> Image:
     return image_from_text(*module_text(job), job.target)
@@ -70,5 +73,7 @@ def _machine(triple: str, cpu: str, features: str) -> tuple[llvm.TargetMachine, 
     else:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
+    for option in _OPTIONS:
+        llvm.set_option("firesteel", option)
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features, 1, "pic", "small")
     return machine, f'target triple = "{triple}" target datalayout = "{machine.target_data}" '

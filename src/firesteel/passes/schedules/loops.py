@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from firesteel.ir.cost import Hints, guess, points, volume
+from firesteel.ir.cost import Hints, ceil, guess, operations, points, volume
 from firesteel.ir.index import Formula
 from firesteel.ir.kernel import Kernel, Schedule
 from firesteel.ir.lanes import TYPICAL_SIZE, access_cost, across_lanes, fitted, lanes_for, step_cost
@@ -13,6 +13,7 @@ from firesteel.ir.tiling import loop_order, running_axis, task_grid
 from firesteel.passes.groups import enclosing
 
 WORTH_THREADS = 16_000  # instructions
+WORTH_INTERLEAVING = 50_000
 TASKS_A_THREAD = 16  # so that shares differ by little
 
 
@@ -25,6 +26,8 @@ def loop_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedule:
     if algorithm != "sort":
         options += [(at, fitted(widest, axis.extent)) for at, axis in enumerate(kernel.axes) if axis not in sequential]
     work, vector_axis, lanes = min((_instructions(kernel, target, hints, *option), *option) for option in options)
+    if algorithm == "loops" and lanes == widest and work > WORTH_INTERLEAVING:
+        lanes *= _interleaving(kernel, target, _size(kernel.axes[vector_axis], hints), lanes)
     schedule = Schedule(algorithm, vector_axis, lanes)
     if target.threads == 1 or work < WORTH_THREADS * (1 if not kernel.symbols else 0.25):
         return schedule
@@ -38,13 +41,25 @@ def loop_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedule:
     return schedule
 
 
+def _interleaving(kernel: Kernel, target: Target, size: int, lanes: int) -> int:
+    """How many vectors to take at once. One long chain of operations leaves most of the processor idle."""
+    nodes = walk(kernel.expressions)
+    if (
+        any(node.op in BINDERS for node in nodes)
+        or sum(map(operations, nodes)) < 12 * sum(n.op == "load" for n in nodes) + 12
+    ):
+        return 1
+    factors = (4, 2, 1) if target.registers >= 32 else (2, 1)
+    return next(factor for factor in factors if ceil(size, lanes * factor) * factor <= 1.1 * ceil(size, lanes))
+
+
 def _instructions(kernel: Kernel, target: Target, hints: Hints, vector_axis: int, lanes: int) -> float:
     vector = kernel.axes[vector_axis] if vector_axis >= 0 else None
 
     def turns(loops: tuple[Formula, ...]) -> int:
         sizes = [_size(axis, hints) for axis in loops]
         return volume(
-            (-(-size // lanes) if axis is vector else size for axis, size in zip(loops, sizes, strict=True)), hints
+            (ceil(size, lanes) if axis is vector else size for axis, size in zip(loops, sizes, strict=True)), hints
         )
 
     outside = walk(kernel.expressions, lambda node: node.op not in BINDERS)

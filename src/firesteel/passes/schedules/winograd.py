@@ -8,7 +8,7 @@ from firesteel.ir.kernel import Schedule
 from firesteel.ir.target import Target
 from firesteel.ir.tiling import Contraction, is_3x3, tile_rows
 
-MEMORY_BYTES_A_CYCLE = 5  # that reach one core
+MEMORY_BYTES_A_CYCLE = 7  # that reach one core
 CACHE_BYTES_A_CYCLE = 16  # from the cache that the cores share
 LARGEST_BLOCK_BYTES = 768 << 10  # of transformed inputs and outputs, on the stack
 FEWEST_CHANNELS = 16
