@@ -16,6 +16,8 @@ from contextlib import suppress
 from typing import Any
 
 _CHANNEL = 0
+_SPARE_BYTES = 8 << 20
+_PAUSE_SECONDS = 0.02
 _WARM_UP = "define void @f(ptr %p) nounwind {\nstore <4 x float> splat (float 1.0), ptr %p, align 4\nret void\n}"
 
 
@@ -32,10 +34,16 @@ def main(parent: int) -> None:
         for line in jobs:
             answers.write(json.dumps(_answer(line) | {"resident": resident}).encode() + b"\n")
             answers.flush()
-            gc.collect()
-            if trim:
-                trim(0)
-            resident = _resident_bytes()
+            # A job that follows at once would only fault the same pages back in, so it may inherit a few.
+            if _resident_bytes() > resident + _SPARE_BYTES or not _job_arrives(_PAUSE_SECONDS):
+                gc.collect()
+                if trim:
+                    trim(0)
+                resident = _resident_bytes()
+
+
+def _job_arrives(seconds: float) -> bool:
+    return bool(select.select([_CHANNEL], [], [], seconds)[0])
 
 
 def _exit_with(parent: int) -> None:
@@ -56,7 +64,7 @@ def _prepare() -> None:
     with suppress(Exception):  # the job that needs it will report the error
         import firesteel.cpu.emit  # noqa: F401
     native = [target for target in TARGETS.values() if target.triple.startswith(os.uname().machine)]
-    if native and not select.select([_CHANNEL], [], [], 0)[0]:
+    if native and not _job_arrives(0):
         image_from_text(_WARM_UP, "f", native[0])
 
 
