@@ -52,7 +52,7 @@ def compile_variant(
     with _room_to_compile():
         with ledger.stage("capture"):
             target = resolve_target(options.target, torch.get_num_threads())
-            _start_workers_if_new(program, target)
+            early_entry = _start_workers_if_new(program, target)
             from firesteel.capture.trace import capture
 
             traced = capture(program, args, kwargs, symbolic=symbolic, weights=weights, strict=options.strict)
@@ -70,7 +70,9 @@ def compile_variant(
 
                 plan = optimize(graph, target)
             with ledger.stage("build"):
-                images = _submit(plan, target).result()
+                entry_batch = early_entry or _submit_entry()
+                built = _submit(plan, target).result()
+                images = [*entry_batch.result(), *built]
                 _store(key, plan, images)
         with ledger.stage("load"):
             from firesteel.runtime.variant import Variant
@@ -98,12 +100,14 @@ def _room_to_compile() -> Iterator[None]:
             gc.enable()
 
 
-def _start_workers_if_new(program: Any, target: Target) -> None:
-    """Let workers load LLVM during tracing, unless the cache has met this program and so may hold its code."""
+def _start_workers_if_new(program: Any, target: Target) -> "build.Batch | None":
+    """Load LLVM and build the entry point during tracing, unless the cache has met this program before."""
     key = cache.key_of("seen", _identity(program), repr(target))
-    if cache.fetch(key) is None:
-        build.start_workers()
-        cache.store(key, b"")
+    if cache.fetch(key) is not None:
+        return None
+    build.start_workers()
+    cache.store(key, b"")
+    return _submit_entry()
 
 
 def _identity(program: Any) -> str:
@@ -119,12 +123,16 @@ def _identity(program: Any) -> str:
     return repr((classes, code and (code.co_name, code.co_names, code.co_code)))
 
 
+def _submit_entry() -> "build.Batch":
+    return build.submit([Job(resolve_target(None, 1))], ["the entry point"])
+
+
 def _submit(plan: Plan, target: Target) -> "build.Batch":
-    """Start to build the entry point and the kernels."""
+    """Start to build the kernels."""
     origins = {step.kernel: step.origin for step in plan.steps if isinstance(step, Launch) and step.origin}
     names = [f"kernel {at} ({origins[at]})" if at in origins else f"kernel {at}" for at in range(len(plan.kernels))]
     jobs = [Job(target, kernel, schedule) for kernel, schedule in plan.kernels]
-    return build.submit([Job(resolve_target(None, 1)), *jobs], ["the entry point", *names])
+    return build.submit(jobs, names)
 
 
 def _store(key: str, plan: Plan, images: list[Image]) -> None:
