@@ -20,6 +20,13 @@ below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 skip_torch_function = torch._C._disabled_torch_function_impl
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+encoder_layer = torch._transformer_encoder_layer_fwd
+NESTED_ENCODER_OPERATORS = (
+    "aten._nested_tensor_from_mask_left_aligned",
+    "aten._nested_tensor_from_mask",
+    "aten._transformer_encoder_layer_fwd",
+    "aten.to_padded_tensor",
+)
 CONTROL_OPERATORS = ("aten._assert_async", "aten._assert_scalar", "aten._linalg_check_errors")
 
 
@@ -132,3 +139,42 @@ def through_aot_autograd(module: Any, example_inputs: Any, compile_graph: Any) -
 
     compiler = aot_autograd(fw_compiler=training, inference_compiler=inference, keep_inference_input_mutations=True)
     return compiler(module, example_inputs)
+
+
+# Runtime
+
+# C++ functions that take nothing, or the CPU's device type (0), and return one byte.
+GRAD_MODE_SYMBOL = "_ZN3c108GradMode10is_enabledEv"
+INFERENCE_MODE_SYMBOL = "_ZN3c1013InferenceMode10is_enabledEv"
+DEFAULT_DTYPE_SYMBOL = "_ZN3c1031get_default_dtype_as_scalartypeEv"
+AUTOCAST_SYMBOL = "_ZN2at8autocast19is_autocast_enabledEN3c1010DeviceTypeE"
+AUTOCAST_DTYPE_SYMBOL = "_ZN2at8autocast18get_autocast_dtypeEN3c1010DeviceTypeE"
+
+empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+
+
+def extension_path() -> str:
+    """A shared library that links to all of PyTorch's."""
+    return torch._C.__file__
+
+
+def impl_address(x: torch.Tensor | torch.UntypedStorage) -> int:
+    return x._cdata
+
+
+def dispatch_keys(x: torch.Tensor) -> int:
+    return torch._C._dispatch_keys(x).raw_repr()
+
+
+def version_of(x: torch.Tensor) -> int:
+    return x._version
+
+
+def copy_on_write(x: torch.Tensor) -> torch.Tensor:
+    return torch._lazy_clone(x)
+
+
+def forward_grad_state() -> tuple[dict[str, Any], str, Any]:
+    """A state triple that holds until a level of forward-mode differentiation is entered or left."""
+    table = vars(torch.autograd.forward_ad)
+    return table, "_current_level", table["_current_level"]

@@ -28,7 +28,7 @@ def module_text(job: Job) -> tuple[str, str]:
     if job.kernel is None:
         from firesteel.cpu.entry import emit_entry
 
-        return emit_entry(), "entry"
+        return emit_entry(job.target.triple), "entry"
     from firesteel.cpu.emit import emit_kernel
 
     assert job.schedule is not None

@@ -1,0 +1,167 @@
+"""The entry point itself: take a frame, run the program, give the frame back."""
+
+from collections.abc import Callable
+from functools import partial
+
+from firesteel.cpu.code import Reg, constant
+from firesteel.cpu.entry import guards
+from firesteel.cpu.entry.flow import Flow, Word
+from firesteel.cpu.entry.instruction import Instruction
+from firesteel.cpu.entry.launches import run
+from firesteel.ir import machine
+from firesteel.ir.machine import ITEMS_WORD, Op
+
+
+def emit_interpreter() -> Flow:
+    code = Flow("entry", ["ptr", "ptr", "i64", "ptr"], "i64")
+    owner, *call = code.parameters
+    result, finished = code.allocate("i64", 1), code.new_label()
+    program = code.address(code.word(_member(code, owner, machine.PROGRAM), ITEMS_WORD))
+    slots = _take_frame(code, owner, program)
+    for slot, value in zip((machine.ARGS, machine.ARG_COUNT, machine.KEYWORDS), call, strict=True):
+        code.set_word(slots, slot, value)
+    code.set_word(result, 0, 0)
+
+    def leave(x: Instruction) -> Word:
+        code.set_word(result, 0, code.c_call("Py_NewRef", x.get(1)))
+        code.jump(finished)
+        return 0
+
+    def start(case: Callable[[Instruction], Word], address: Reg) -> Word:
+        return case(Instruction(code, address, slots, finished))
+
+    cases = {**_CASES, Op.RETURN: leave, Op.RUN: partial(run, program)}
+    code.interpret(code.at(program, machine.FIRST_INSTRUCTION), {op: partial(start, f) for op, f in cases.items()})
+    code.place(finished)
+    _return_frame(code, program, slots)
+
+    answer = code.word(result)
+    with code.when(code.compare("ne", answer, 0)):
+        code.leave(answer)
+    with code.when(code.compare("ne", code.c_call("PyErr_Occurred"), 0)):
+        code.leave(constant(0))
+    on_miss = code.c_call("Py_NewRef", _member(code, owner, machine.ON_MISS))  # it may replace itself
+    answer = code.c_call("PyObject_Vectorcall", on_miss, *call)
+    code.c_call("Py_DecRef", on_miss)
+    code.leave(answer)
+    return code
+
+
+def _member(code: Flow, owner: Reg, position: int) -> Reg:
+    return code.word(code.word(owner, ITEMS_WORD), position)
+
+
+def _take_frame(code: Flow, owner: Reg, program: Reg) -> Reg:
+    """The GIL guards the list of idle frames. Python makes a new one, as an array that it keeps."""
+    with code.when(code.compare("eq", code.word(program, machine.IDLE_FRAME), 0)):
+        made = code.c_call("PyObject_Vectorcall", _member(code, owner, machine.NEW_FRAME), 0, 0, 0)
+        with code.when(code.compare("eq", made, 0)):
+            code.leave(constant(0))
+        fresh = code.word(made, ITEMS_WORD)
+        code.c_call("Py_DecRef", made)
+        _make_idle(code, program, fresh)
+    slots = code.address(code.word(program, machine.IDLE_FRAME))
+    code.set_word(program, machine.IDLE_FRAME, code.word(slots, machine.NEXT_FRAME))
+    return slots
+
+
+def _make_idle(code: Flow, program: Reg, slots: Reg) -> None:
+    code.set_word(slots, machine.NEXT_FRAME, code.word(program, machine.IDLE_FRAME))
+    code.set_word(program, machine.IDLE_FRAME, slots)
+
+
+def _return_frame(code: Flow, program: Reg, slots: Reg) -> None:
+    listed = Instruction(code, code.at(program, code.word(program, machine.OWNED)), slots, "")
+    with listed.each(0) as (_, owned):
+        _drop(owned, 0)
+    _make_idle(code, program, slots)
+
+
+def _drop(x: Instruction, operand: int = 1) -> Word:
+    slot = x.slot(operand)
+    held = x.code.word(slot)
+    x.code.set_word(slot, 0, 0)
+    x.code.c_call("Py_DecRef", held)  # which accepts null
+    return 2
+
+
+def _arithmetic(operation: Callable[[Flow, Reg, Reg], Reg], x: Instruction) -> Word:
+    x.put(1, operation(x.code, x.get(2), x.get(3)))
+    return 4
+
+
+def _floor_divide(code: Flow, a: Reg, b: Reg) -> Reg:
+    b = code.intrinsic("smax", b, 1)
+    return code.add(code.binary("sdiv", a, b), code.binary("ashr", code.binary("srem", a, b), 63))
+
+
+def _load(x: Instruction) -> Word:
+    x.put(1, x.code.word(x.code.add(x.get(2), x.literal(3))))
+    return 4
+
+
+def _require(x: Instruction) -> Word:
+    x.fail_if("ne", x.get(1), x.get(2))
+    return 3
+
+
+def _jump(x: Instruction) -> Word:
+    return x.code.select(x.code.compare("eq", x.get(1), x.get(2)), x.literal(3), x.literal(4))
+
+
+def _native(x: Instruction) -> Word:
+    returned = x.code.call(x.code.address(x.literal(2)), "i64", x.get(3), x.get(4), x.get(5))
+    x.put(1, x.code.binary("and", returned, x.literal(6)))
+    return 7
+
+
+def _keep(x: Instruction, made: Reg) -> None:
+    x.put(1, made)
+    x.fail_if("eq", made, 0)
+
+
+def _apply(x: Instruction) -> Word:
+    code = x.code
+    with code.scratch(x.literal(5)) as arguments:
+        with x.each(5) as (at, argument):
+            code.set_word(arguments, at, argument.get(0))
+        made = code.c_call("PyObject_Vectorcall", x.get(2), arguments, x.literal(4), x.get(3))
+    _keep(x, made)
+    return x.end_of(5)
+
+
+def _tuple(x: Instruction) -> Word:
+    code = x.code
+    made = code.c_call("PyTuple_New", x.literal(2))
+    _keep(x, made)
+    with x.each(2) as (at, item):
+        code.set_word(code.field(made, "tuple_items"), at, code.c_call("Py_NewRef", item.get(0)))
+    return x.end_of(2)
+
+
+def _make_with(function: str, x: Instruction) -> Word:
+    _keep(x, x.code.c_call(function, x.get(2)))
+    return 3
+
+
+_CASES: dict[int, Callable[[Instruction], Word]] = {
+    Op.ADD: partial(_arithmetic, lambda code, a, b: code.intrinsic("sadd.sat", a, b)),
+    Op.MULTIPLY: partial(_arithmetic, Flow.saturating_product),
+    Op.DIVIDE: partial(_arithmetic, _floor_divide),
+    Op.LEAST: partial(_arithmetic, lambda code, a, b: code.intrinsic("smin", a, b)),
+    Op.MOST: partial(_arithmetic, lambda code, a, b: code.intrinsic("smax", a, b)),
+    Op.LOAD: _load,
+    Op.REQUIRE: _require,
+    Op.JUMP: _jump,
+    Op.NATIVE: _native,
+    Op.APPLY: _apply,
+    Op.TUPLE: _tuple,
+    Op.BOX: partial(_make_with, "PyLong_FromLongLong"),
+    Op.HOLD: partial(_make_with, "Py_NewRef"),
+    Op.DROP: _drop,
+    Op.TENSOR: guards.tensor,
+    Op.STATE: guards.state,
+    Op.APART: guards.apart,
+    Op.FIND: guards.find,
+    Op.BUMP: guards.bump,
+}

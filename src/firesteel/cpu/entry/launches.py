@@ -1,0 +1,106 @@
+"""Running kernels. A run of launches is one parallel region, with a spinning barrier between launches.
+
+The tasks of each launch are cut into as many shares as PyTorch has threads. The barrier counts shares,
+not threads, so a region that gets fewer threads than it asked for still finishes.
+"""
+
+from firesteel.cpu.code import Reg, constant
+from firesteel.cpu.entry.flow import Flow, Word
+from firesteel.cpu.entry.instruction import Instruction
+from firesteel.ir import machine
+
+# What the threads of a region share. The count of arrivals has its cache lines to itself.
+_INSTRUCTION, _SLOTS, _SHARES, _CLOCK = range(4)
+_ARRIVALS, _REGION_WORDS = 16, 32
+
+_SPINS_BEFORE_YIELDING = 1000
+_MONOTONIC_CLOCK = 1
+_WORKER = Reg("@worker", "ptr")
+
+
+def run(program: Reg, x: Instruction) -> Word:
+    code = x.code
+    region, thread = code.allocate("i64", _REGION_WORDS), code.allocate("i64", 1)
+    code.set_word(region, _INSTRUCTION, x.address)
+    code.set_word(region, _SLOTS, x.slots)
+    code.set_word(region, _SHARES, 1)
+    code.set_word(region, _CLOCK, code.word(program, machine.CLOCK))
+    code.set_word(region, _ARRIVALS, 0)
+    releases = code.compare("ne", x.literal(2), 0)
+    with code.when(releases):
+        code.set_word(thread, 0, code.c_call("PyEval_SaveThread"))
+    with code.when(code.compare("ne", code.binary("and", x.literal(3), code.word(code.imported("threads_usable"))), 0)):
+        code.c_call("torch_get_num_threads", code.at(region, _SHARES))  # which writes the low half
+    shares = code.word(region, _SHARES)
+    with code.when(code.compare("eq", shares, 1)):
+        code.call(_WORKER, "void", constant(0), constant(1), region)
+    with code.when(code.compare("ne", shares, 1)):
+        code.c_call("torch_parallel_for", 0, shares, 1, _WORKER, region)
+    with code.when(releases):
+        code.c_call("PyEval_RestoreThread", code.word(thread))
+    return x.literal(1)
+
+
+def emit_worker(x86: bool) -> Flow:
+    """`worker(first, last, region)` does those shares of each launch. The first share has the serial ones."""
+    code = Flow("worker", ["i64", "i64", "ptr"])
+    first, last, region = code.parameters
+    x = Instruction(code, code.address(code.word(region, _INSTRUCTION)), code.address(code.word(region, _SLOTS)), "")
+    shares, clock = code.word(region, _SHARES), code.word(region, _CLOCK)
+    arguments = code.allocate("i64", x.literal(4))
+    timed = code.compare("ne", code.select(code.compare("eq", first, 0), clock, 0), 0)
+    alone = code.compare("eq", code.binary("sub", last, first), shares)
+    barriers = code.allocate("i64", 1)
+    code.set_word(barriers, 0, 0)
+
+    with code.loop(0, x.literal(5), [x.moved(6).address], maybe_empty=False) as loop:
+        launch = x._replace(address=loop.carried[0])
+        _stamp(launch, timed, clock, 0)
+        begin, end = _own_tasks(launch, first, last, shares)
+        with code.when(code.compare("slt", begin, end)):
+            with launch.each(machine.ARGUMENT_COUNT, 2) as (at, pair):
+                code.set_word(arguments, at, code.add(pair.get(0), pair.get(1)))
+            code.call(code.address(launch.literal(machine.KERNEL)), "void", begin, end, arguments)
+        waits = code.select(alone, 0, code.binary("or", launch.literal(machine.BARRIER), clock))
+        with code.when(code.compare("ne", waits, 0)):
+            code.set_word(barriers, 0, goal := code.add(code.word(barriers), shares))
+            _meet(code, code.at(region, _ARRIVALS), code.binary("sub", last, first), goal, x86)
+        _stamp(launch, timed, clock, 1)
+        # Each check has a status of its own, so all the threads stop after the same launch.
+        with code.when(code.compare("ne", launch.get(machine.STATUS), 0)):
+            code.leave()
+        loop.carried = [launch.moved(launch.end_of(machine.ARGUMENT_COUNT, 2)).address]
+    return code
+
+
+def _own_tasks(launch: Instruction, first: Reg, last: Reg, shares: Reg) -> tuple[Reg, Reg]:
+    """Rounding up gives the first share the most, so a lone task stays with the serial launches' data."""
+    code, tasks = launch.code, launch.get(machine.TASKS)
+    parts = code.select(code.compare("ne", launch.literal(machine.PARALLEL), 0), shares, 1)
+
+    def boundary(share: Reg) -> Reg:
+        done = code.times(tasks, code.intrinsic("smin", share, parts))
+        return code.binary("sdiv", code.add(done, code.add(parts, -1)), parts)
+
+    return boundary(first), boundary(last)
+
+
+def _meet(code: Flow, arrivals: Reg, amount: Reg, goal: Reg, x86: bool) -> None:
+    again, met = code.new_label(), code.new_label()
+    code.atomic_add(arrivals, amount)
+    with code.region():
+        code.place(again)
+        with code.loop(0, _SPINS_BEFORE_YIELDING, maybe_empty=False):
+            code.jump_if(code.compare("sge", code.atomic_load(arrivals), goal), met)
+            code.pause(x86)
+        code.c_call("sched_yield")
+        code.jump(again)
+    code.place(met)
+
+
+def _stamp(launch: Instruction, timed: Reg, clock: Reg, which: int) -> None:
+    """Each step has two timespecs: when it began, and when it ended."""
+    code = launch.code
+    with code.when(timed):
+        place = code.add(code.times(launch.literal(machine.STEP), 4), 2 * which)
+        code.c_call("clock_gettime", _MONOTONIC_CLOCK, code.at(clock, place))

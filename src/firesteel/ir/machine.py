@@ -1,0 +1,63 @@
+"""The small machine behind every call: `cpu.entry` implements it, and `runtime` writes its programs.
+
+A program is an array of 64-bit words: a header, then instructions, each an `Op` and its operands.
+A call works in a frame of 64-bit slots, which no other call uses at that time. Slots hold numbers,
+addresses and Python objects. An owned slot holds a reference, which is dropped when the call ends.
+
+When an instruction fails, the call raises the Python exception that is set; if none is, it is a miss.
+"""
+
+from enum import IntEnum
+
+# The function's `self` is a list that starts with these.
+PROGRAM, ON_MISS, NEW_FRAME = range(3)
+
+# The header of a program: the first idle frame, where timestamps go (or 0), and where the owned
+# slots are listed (their count, then each).
+IDLE_FRAME, CLOCK, OWNED, FIRST_INSTRUCTION = range(4)
+
+# The first slots of a frame. The last three are those of CPython's fast call.
+NEXT_FRAME, FRAME, ARENA, ARENA_BYTES, ARGS, ARG_COUNT, KEYWORDS, FIRST_FREE_SLOT = range(8)
+
+# What `Op.TENSOR` learns, in consecutive slots. An empty tensor's last byte is at -1.
+IMPL, DATA, LAST_BYTE, TENSOR_SLOTS = range(4)
+
+# Words in a CPython object: its type, its length, and the items of a list or an array.
+TYPE_WORD, LENGTH_WORD, ITEMS_WORD = 1, 2, 3
+DICT_TAG_WORD = 3
+
+# A launch under `Op.RUN`. For each argument two slots follow, whose sum it is.
+KERNEL, TASKS, PARALLEL, BARRIER, STATUS, STEP, ARGUMENT_COUNT, LAUNCH_WORDS = range(8)
+
+
+class Op(IntEnum):
+    """An operand is a slot's number, unless it is marked with `#`. `*` is a count, then that many."""
+
+    ADD = 0  # result, a, b; saturating
+    MULTIPLY = 1  # result, a, b; saturating
+    DIVIDE = 2  # result, a, b; rounding down, by at least 1
+    LEAST = 3  # result, a, b
+    MOST = 4  # result, a, b
+    LOAD = 5  # result, address, #bytes beyond it
+    REQUIRE = 6  # a, b: fail unless they are equal
+    JUMP = 7  # a, b, #words to move on by if they are equal, #words if they are not
+    NATIVE = 8  # result, #C function, a, b, c, #mask of the result's bits
+    APPLY = 9  # owned result, callable, keyword names or 0, #positional count, *arguments
+    TUPLE = 10  # owned result, *items
+    BOX = 11  # owned result, number
+    HOLD = 12  # owned result, object
+    DROP = 13  # owned slot
+    RETURN = 14  # object
+    # Check an object and fill the result's slots. Each size and then each stride is stored in one slot
+    # and compared with another; naming one slot twice binds it.
+    TENSOR = 15  # result, object, #accepted subclass, #dtype, #item size, #rank, (store, compare)...
+    # Fail unless each dict holds its values. A dict whose version tag is the known one is passed over.
+    # The entries, each (#key, #value), lie the given number of words after the instruction's start.
+    STATE = 16  # #words in all, #-1 if tags are useless else 0, *(#dict, #tag, #start, #entry count)
+    # Fail if one of the leading ranges meets a later one of another group. Both ends are inside.
+    APART = 17  # #leading count, *(first, last, #group)
+    # Find the first array in a list that names these tensors and whose watched words are unchanged.
+    # An array holds a count of watches, each tensor's impl, then each watch as (address, value).
+    FIND = 18  # owned result or 0, #list, *impls
+    BUMP = 19  # *impls: count a write in their version counters
+    RUN = 20  # #words in all, #whether to release the GIL, #whether to use threads, #most arguments, *launches

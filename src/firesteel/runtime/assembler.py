@@ -1,0 +1,177 @@
+"""Writes a program for `ir.machine`. A method that gives a value returns the number of its slot."""
+
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any
+
+from firesteel.errors import FiresteelError
+from firesteel.ir import machine
+from firesteel.ir.index import Formula, Index, terms
+from firesteel.ir.machine import Op
+from firesteel.ir.scalar import Scalar
+from firesteel.runtime.native import function_address
+
+BYTE, C_INT, WHOLE = 0xFF, 0xFFFFFFFF, -1
+_JUMP_WORDS = 5
+
+
+class Assembler:
+    def __init__(self) -> None:
+        self.words = array("q", [0] * machine.FIRST_INSTRUCTION)
+        self.frame = array("q", [0] * machine.FIRST_FREE_SLOT)  # what each frame starts as
+        self.kept: list[Any] = []  # the objects whose addresses the program holds
+        self.symbols: dict[Formula, int] = {}
+        self._owned: list[int] = []
+        self._numbers: dict[int, int] = {}
+        self._computed: dict[Formula, int] = {}
+        self.zero = self.number(0)
+        self.ignored = self.slot()
+
+    def emit(self, *words: int) -> None:
+        self.words.extend(words)
+
+    def finish(self) -> "array[int]":
+        self.words[machine.OWNED] = len(self.words)
+        self.emit(len(self._owned), *self._owned)
+        return self.words
+
+    # Slots
+
+    def slot(self, count: int = 1) -> int:
+        self.frame.extend([0] * count)
+        return len(self.frame) - count
+
+    def owned(self) -> int:
+        self._owned.append(self.slot())
+        return self._owned[-1]
+
+    def number(self, value: int) -> int:
+        if value not in self._numbers:
+            self._numbers[value] = len(self.frame)
+            self.frame.append(value)
+        return self._numbers[value]
+
+    def address_of(self, value: Any) -> int:
+        self.kept.append(value)
+        return id(value)
+
+    def constant(self, value: Any) -> int:
+        return self.number(self.address_of(value))
+
+    # Numbers
+
+    def compute(self, op: Op, a: int, b: int) -> int:
+        self.emit(op, result := self.slot(), a, b)
+        return result
+
+    def load(self, address: int, offset: int, into: int | None = None) -> int:
+        self.emit(Op.LOAD, result := self.slot() if into is None else into, address, offset)
+        return result
+
+    def native(self, function: str, *operands: int, mask: int = WHOLE) -> int:
+        padding = [self.zero] * (3 - len(operands))
+        self.emit(Op.NATIVE, result := self.slot(), function_address(function), *operands, *padding, mask)
+        return result
+
+    def size(self, x: Index) -> int:
+        if isinstance(x, int):
+            return self.number(x)
+        if x.op == "symbol":
+            if x not in self.symbols:
+                raise FiresteelError(f"No argument gives the size {x}.")
+            return self.symbols[x]
+        if x not in self._computed:
+            self._computed[x] = self._evaluate(x)
+        return self._computed[x]
+
+    def _evaluate(self, x: Formula) -> int:
+        if x.op == "sum":
+            found, constant = terms(x)
+            parts = [self._scaled(self.size(term), scale) for term, scale in found.items()]
+            return self._fold(Op.ADD, parts + [self.number(constant)] * bool(constant))
+        if x.op == "mod":
+            a, b = map(self.size, x.args)
+            whole = self.compute(Op.MULTIPLY, self.compute(Op.DIVIDE, a, b), b)
+            return self.compute(Op.ADD, a, self._scaled(whole, -1))
+        op = {"product": Op.MULTIPLY, "floordiv": Op.DIVIDE, "least": Op.LEAST, "most": Op.MOST}[x.op]
+        return self._fold(op, [self.size(arg) for arg in x.args])
+
+    def _scaled(self, slot: int, scale: int) -> int:
+        return slot if scale == 1 else self.compute(Op.MULTIPLY, slot, self.number(scale))
+
+    def _fold(self, op: Op, slots: Sequence[int]) -> int:
+        return reduce(lambda a, b: self.compute(op, a, b), slots)
+
+    def margin(self, condition: Scalar) -> int:
+        """A number that is negative exactly when `condition` is false."""
+        if condition.op == "nonnegative":
+            return self.size(condition.args[0])
+        if condition.op == "const":
+            return self.number(0 if condition.value else -1)
+        parts = [self.margin(part) for part in condition.args]
+        if condition.op == "not":
+            return self.compute(Op.ADD, self._scaled(parts[0], -1), self.number(-1))
+        return self._fold({"and": Op.LEAST, "or": Op.MOST}[condition.op], parts)
+
+    # Control
+
+    def require(self, a: int, b: int) -> None:
+        self.emit(Op.REQUIRE, a, b)
+
+    def require_at_least(self, a: int, b: int) -> None:
+        self.require(self.compute(Op.LEAST, a, b), b)
+
+    def miss(self) -> None:
+        self.require(self.zero, self.number(1))
+
+    def jump_back(self, position: int) -> None:
+        distance = position - len(self.words)
+        self.emit(Op.JUMP, self.zero, self.zero, distance, distance)
+
+    @contextmanager
+    def when(self, a: int, b: int, equal: bool = True) -> Iterator[None]:
+        """The block runs if the slots are equal or, with `equal=False`, if they differ."""
+        start, known = len(self.words), len(self._computed)
+        self.emit(Op.JUMP, a, b, _JUMP_WORDS, _JUMP_WORDS)
+        yield
+        self.words[start + (4 if equal else 3)] = len(self.words) - start
+        while len(self._computed) > known:
+            self._computed.popitem()
+
+    # Objects
+
+    def apply(self, function: Callable[..., Any], *arguments: int, keywords: tuple[str, ...] = ()) -> int:
+        """Call `function`. The last arguments are passed as `keywords`."""
+        names = self.constant(keywords) if keywords else self.zero
+        self.emit(Op.APPLY, result := self.owned(), self.constant(function), names, len(arguments) - len(keywords))
+        self.emit(len(arguments), *arguments)
+        return result
+
+    def hold(self, borrowed: int) -> int:
+        self.emit(Op.HOLD, result := self.owned(), borrowed)
+        return result
+
+    def drop(self, owned: int) -> None:
+        self.emit(Op.DROP, owned)
+
+    def box(self, slot: int) -> int:
+        self.emit(Op.BOX, result := self.owned(), slot)
+        return result
+
+    def boxed_size(self, x: Index) -> int:
+        return self.constant(x) if isinstance(x, int) else self.box(self.size(x))
+
+    def boxed_shape(self, shape: Sequence[Index]) -> int:
+        if all(isinstance(size, int) for size in shape):
+            return self.constant(tuple(shape))
+        return self.tuple_of([self.boxed_size(size) for size in shape])
+
+    def tuple_of(self, items: Sequence[int]) -> int:
+        self.emit(Op.TUPLE, result := self.owned(), len(items), *items)
+        return result
+
+    def tuple_item(self, items: int, position: int) -> int:
+        """A borrowed item of a tuple."""
+        return self.load(items, tuple.__basicsize__ + 8 * position)

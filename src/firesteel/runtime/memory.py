@@ -1,0 +1,56 @@
+"""Memory straight from the system, which goes back to it at once: arenas, frames and prepared weights."""
+
+import contextlib
+import ctypes
+import mmap
+from array import array
+
+from firesteel.ir import machine
+
+_HUGE_PAGE = 2 << 20
+_SLACK = 4096  # kernels may read a little beyond a buffer's end
+
+
+class Block:
+    """`size` bytes of zeros at `address`, which is `start` bytes into `pages`."""
+
+    __slots__ = ("address", "pages", "start")
+
+    def __init__(self, size: int) -> None:
+        size += _SLACK
+        huge = size >= _HUGE_PAGE // 2
+        if huge:
+            size += -size % _HUGE_PAGE + _HUGE_PAGE
+        try:
+            self.pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        except (OSError, OverflowError):
+            raise MemoryError(f"firesteel could not allocate {size} bytes") from None
+        first = ctypes.addressof(ctypes.c_char.from_buffer(self.pages))
+        self.start = -first % _HUGE_PAGE if huge else 0
+        self.address = first + self.start
+        if huge:
+            with contextlib.suppress(OSError):  # a kernel without huge pages
+                self.pages.madvise(mmap.MADV_HUGEPAGE)
+
+
+class Frames:
+    """The frames of one program, with an arena for each: as many as there have been calls at one time."""
+
+    __slots__ = ("_arenas", "_frames", "_template")
+
+    def __init__(self, template: "array[int]") -> None:
+        self._template = template
+        self._frames: dict[int, array[int]] = {}
+        self._arenas: dict[int, Block] = {}
+
+    def new(self) -> "array[int]":
+        frame = self._template[:]
+        frame[machine.FRAME] = address = frame.buffer_info()[0]
+        self._frames[address] = frame
+        return frame
+
+    def grow_arena(self, address: int, size: int) -> None:
+        frame = self._frames[address]
+        size = max(size, frame[machine.ARENA_BYTES] * 3 // 2)
+        self._arenas[address] = arena = Block(size)
+        frame[machine.ARENA], frame[machine.ARENA_BYTES] = arena.address, size

@@ -1,0 +1,75 @@
+"""The entry point in this process, and the C functions that programs call."""
+
+import ctypes
+import os
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+from firesteel import torch_private
+from firesteel.errors import UnsupportedError
+from firesteel.ir.image import Image
+from firesteel.runtime.layout import layout
+from firesteel.runtime.loader import Loaded, load
+
+_FAST_CALL_WITH_KEYWORDS = 0x80 | 0x02
+
+# The barrier between launches needs shares to run at the same time, which only OpenMP promises.
+# Its threads do not survive a fork.
+_threads_usable = ctypes.c_int64(torch.backends.openmp.is_available())
+os.register_at_fork(after_in_child=lambda: setattr(_threads_usable, "value", 0))
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
+
+
+@cache
+def _torch_library() -> ctypes.CDLL:
+    return ctypes.CDLL(torch_private.extension_path())
+
+
+@cache
+def function_address(name: str) -> int:
+    """A C function of CPython or of PyTorch."""
+    try:
+        function = (ctypes.pythonapi if name.startswith("Py") else _torch_library())[name]
+    except AttributeError:
+        raise UnsupportedError(f"firesteel needs the function {name}, which torch {torch.__version__} lacks.") from None
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+@cache
+def mode_reader(symbol: str) -> Callable[[int], int]:
+    return ctypes.PYFUNCTYPE(ctypes.c_uint8, ctypes.c_int)(function_address(symbol))
+
+
+@cache
+def _definition(entry: Image) -> tuple[_MethodDef, Loaded]:
+    symbols = {name: function_address(name) for _, name in entry.imports if name.startswith(("Py", "torch_"))}
+    symbols |= layout()._asdict()
+    symbols |= {
+        "tensor_type": id(torch.Tensor),
+        "parameter_type": id(torch.nn.Parameter),
+        "none": id(None),
+        "tuple_items": tuple.__basicsize__,
+        "threads_usable": ctypes.addressof(_threads_usable),
+    }
+    loaded = load([entry], symbols)
+    definition = _MethodDef(b"compiled", loaded.addresses[0], _FAST_CALL_WITH_KEYWORDS, None), loaded
+    # A function may be called, or freed, after this module's globals have been cleared at exit.
+    ctypes.pythonapi["Py_IncRef"](ctypes.py_object((definition, _threads_usable)))
+    return definition
+
+
+@cache
+def _constructor() -> Any:
+    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    return prototype(function_address("PyCFunction_NewEx"))
+
+
+def new_function(entry: Image, owner: list[Any]) -> Callable[..., Any]:
+    """A builtin function that runs `entry` with `owner` as its `self`."""
+    return _constructor()(ctypes.addressof(_definition(entry)[0]), owner, None)

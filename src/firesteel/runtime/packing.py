@@ -1,0 +1,59 @@
+"""Copying a value into the memory that kernels read it from. That memory starts as zeros."""
+
+from functools import cache
+from math import prod
+
+import torch
+
+from firesteel.ir.kernel import Packing
+from firesteel.ir.winograd import FILTER
+
+
+def span_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """How many elements lie from the first to the last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if all(shape) else 0
+
+
+def packed_shape(packing: Packing, side: int | None = None) -> tuple[int, ...]:
+    """`side` is that of a Winograd filter: the transformed one's by default."""
+    batch, depth = packing.shape[: packing.batch_axes], packing.shape[packing.batch_axes : -1]
+    if packing.winograd:
+        side = side or packing.winograd + 2
+        depth = (side, side, *depth[2:])
+    return (*batch, -(-packing.shape[-1] // packing.panel), *depth, packing.panel)
+
+
+def pack(value: torch.Tensor, packing: Packing, flat: torch.Tensor) -> None:
+    source = value.as_strided(packing.shape, packing.strides, int(value.storage_offset()) + packing.offset)
+    if not packing.winograd:
+        _cut_into_panels(source, packing, flat.view(packed_shape(packing)))
+        return
+    dtype = torch.promote_types(flat.dtype, torch.float32)
+    filters = torch.empty(packed_shape(packing, 3), dtype=dtype, device="cpu")
+    if packing.shape[-1] % packing.panel:
+        filters.select(packing.batch_axes, -1).zero_()
+    _cut_into_panels(source, packing, filters)
+    panels, transform = prod(filters.shape[: packing.batch_axes + 1]), _filter_transform(packing.winograd, dtype)
+    filters, target = filters.view(panels, 9, -1), flat.view(panels, len(transform), -1)
+    if dtype == flat.dtype:
+        torch.bmm(transform.expand(panels, -1, -1), filters, out=target)
+    else:
+        target.copy_(transform @ filters)
+
+
+def _cut_into_panels(source: torch.Tensor, packing: Packing, target: torch.Tensor) -> None:
+    axis, panel = packing.batch_axes, packing.panel
+    whole, rest = divmod(source.shape[-1], panel)
+    if whole:
+        target.narrow(axis, 0, whole).copy_(
+            source[..., : whole * panel].unflatten(-1, (whole, panel)).movedim(-2, axis)
+        )
+    if rest:
+        target.select(axis, whole)[..., :rest].copy_(source[..., whole * panel :])
+
+
+@cache
+def _filter_transform(tile: int, dtype: torch.dtype) -> torch.Tensor:
+    """`G g G'` as one matrix that acts on the flattened filter."""
+    rows = [[a * b for a in upper for b in lower] for upper in FILTER[tile] for lower in FILTER[tile]]
+    return torch.tensor(rows, dtype=dtype, device="cpu")

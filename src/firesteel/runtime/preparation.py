@@ -1,0 +1,138 @@
+"""Computing a plan's prepared buffers. Equal ones, from the same unchanged weights, are made once."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from math import prod
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+
+from firesteel import eager
+from firesteel.ir.calls import EagerCall, Item, Window
+from firesteel.ir.plan import Prepared
+from firesteel.runtime.memory import Block
+from firesteel.runtime.packing import pack, packed_shape, span_of
+
+_ALIGNMENT = 64
+_shared: WeakValueDictionary[Any, "Piece"] = WeakValueDictionary()
+
+
+class Piece:
+    """One prepared buffer."""
+
+    __slots__ = ("__weakref__", "address", "key", "tensor")
+
+    def __init__(self, key: Any, tensor: torch.Tensor, address: int) -> None:
+        self.key, self.tensor, self.address = key, tensor, address
+
+    def withdraw(self) -> None:
+        """Let no later preparation reuse it."""
+        if _shared.get(self.key) is self:
+            _shared.pop(self.key, None)
+
+
+class _Form(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def prepare(
+    buffers: Sequence[Prepared],
+    recipes: Sequence[EagerCall],
+    weights: Mapping[int, torch.Tensor],
+    stamps: Mapping[int, Any],
+) -> list[Piece]:
+    """`weights` and `stamps` are by value number. A stamp is plain data that tells a weight's contents apart."""
+    names = _names(recipes, stamps)
+    keys = [(names[buffer.value], buffer.packing) for buffer in buffers]
+    pieces = {key: piece for key in keys if (piece := _shared.get(key)) is not None}
+    missing = {key: buffer for key, buffer in zip(keys, buffers, strict=True) if key not in pieces}
+    if missing:
+        for piece in _compute(missing, recipes, weights):
+            pieces[piece.key] = _shared[piece.key] = piece
+    return [pieces[key] for key in keys]
+
+
+def _made_by(call: EagerCall) -> list[int]:
+    return [window.source for window in call.results if window is not None] + [new for _, new in call.written]
+
+
+def _names(recipes: Sequence[EagerCall], stamps: Mapping[int, Any]) -> dict[int, Any]:
+    """For each value, a name that says how it is computed and not how this plan numbers it."""
+    names = dict(stamps)
+
+    def plain(x: Any) -> Any:
+        if type(x) is Window:
+            return [names[x.source], x.dtype, x.shape, x.strides, x.offset]
+        if type(x) is tuple:
+            return tuple(map(plain, x))
+        return {"item": plain(x.window)} if type(x) is Item else x
+
+    for call in recipes:
+        forms = [window and (window.dtype, window.strides) for window in call.results]
+        digest = hashlib.blake2b(repr((call.operator, plain(call.args), plain(call.kwargs), forms)).encode()).digest()
+        names.update((value, f"{digest[:16].hex()}.{at}") for at, value in enumerate(_made_by(call)))
+    return names
+
+
+def _forms(recipes: Sequence[EagerCall], weights: Mapping[int, torch.Tensor]) -> dict[int, _Form]:
+    forms = {value: _Form(x.dtype, tuple(x.shape), x.stride()) for value, x in weights.items()}
+    for call in recipes:
+        for window in filter(None, call.results):
+            shape, strides = eager.shape_of(window.shape, {}), eager.shape_of(window.strides, {})
+            forms[window.source] = _Form(getattr(torch, window.dtype), shape, strides)
+        forms.update((new, forms[old]) for old, new in call.written)
+    return forms
+
+
+def _compute(
+    wanted: Mapping[Any, Prepared], recipes: Sequence[EagerCall], weights: Mapping[int, torch.Tensor]
+) -> list[Piece]:
+    forms, places, size = _forms(recipes, weights), [], 0
+    for buffer in wanted.values():
+        form, packing = forms[buffer.value], buffer.packing
+        dtype = form.dtype if packing is None else getattr(torch, packing.dtype)
+        count = span_of(form.shape, form.strides) if packing is None else prod(packed_shape(packing))
+        places.append((size, dtype, count))
+        size += count * dtype.itemsize + -count * dtype.itemsize % _ALIGNMENT
+    block, pieces = Block(size), []
+    values = _values([buffer.value for buffer in wanted.values()], recipes, weights)
+    for (key, buffer), (offset, dtype, count), value in zip(wanted.items(), places, values, strict=True):
+        flat = torch.frombuffer(block.pages, dtype=dtype, count=count or 1, offset=block.start + offset)
+        if buffer.packing is None:
+            flat[:count].copy_(value.as_strided((count,), (1,)))
+            flat = flat.as_strided(*forms[buffer.value][1:])
+        elif count:
+            pack(value, buffer.packing, flat)
+        pieces.append(Piece(key, flat, block.address + offset))
+    return pieces
+
+
+def _values(
+    wanted: Sequence[int], recipes: Sequence[EagerCall], weights: Mapping[int, torch.Tensor]
+) -> Iterator[torch.Tensor]:
+    """Each wanted value in turn. A recipe runs only when it is needed, and its results go after their last use."""
+    makers = {value: at for at, call in enumerate(recipes) for value in _made_by(call)}
+    sources = [eager.sources_of(call) for call in recipes]
+    batches, planned, last_use = [], set(), {}
+    for turn, value in enumerate(wanted):
+        batch, waiting = [], [value]
+        while waiting:
+            last_use[needed := waiting.pop()] = turn
+            if (at := makers.get(needed)) is not None and at not in planned:
+                planned.add(at)
+                batch.append(at)
+                waiting += sources[at]
+        batches.append(sorted(batch))
+    known = dict(weights)
+    for turn, (value, batch) in enumerate(zip(wanted, batches, strict=True)):
+        operands = {source: known[source] for at in batch for source in sources[at] if source in known}
+        kept = {value} | {made for at in batch for made in _made_by(recipes[at]) if last_use.get(made, -1) > turn}
+        eager.run_recipes([recipes[at] for at in batch], operands, {}, kept)
+        known.update(operands)
+        yield known[value]
+        for used in {value, *operands}:
+            if last_use[used] == turn:
+                del known[used]

@@ -1,0 +1,69 @@
+"""The end of a program: build the result from the plan's outputs."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from firesteel import eager
+from firesteel.ir.calls import Window
+from firesteel.ir.index import Formula
+from firesteel.ir.machine import Op
+from firesteel.ir.plan import Owned, Plan
+from firesteel.ir.signature import Container, Number, Pattern, Plain, Size, Tensor
+from firesteel.runtime.arguments import registered
+from firesteel.runtime.assembler import Assembler
+from firesteel.runtime.steps import Steps, symbols_of
+
+
+def return_result(code: Assembler, plan: Plan, steps: Steps, result: Pattern) -> None:
+    outputs = [_output(code, plan, steps, window) for window in plan.outputs]
+    code.emit(Op.RETURN, _build(code, outputs, result))
+
+
+def _output(code: Assembler, plan: Plan, steps: Steps, window: Window) -> int:
+    source, buffer = steps.tensors[window.source], plan.buffers[window.source]
+    if window.whole:
+        return source
+    if window.source in steps.allocated and isinstance(buffer, Owned) and buffer.dtype == window.dtype:
+        shape, strides = code.boxed_shape(window.shape), code.boxed_shape(window.strides)
+        return code.apply(torch.Tensor.as_strided, source, shape, strides, code.boxed_size(window.offset))
+    symbols = symbols_of(window)
+    return code.apply(partial(_view, window, symbols), source, *map(code.boxed_size, symbols))
+
+
+def _view(window: Window, symbols: Sequence[Formula], source: torch.Tensor, *sizes: int) -> torch.Tensor:
+    return eager.view_of(source, window, dict(zip(symbols, sizes, strict=True)))
+
+
+def _build(code: Assembler, outputs: Sequence[int], pattern: Pattern) -> int:
+    if isinstance(pattern, Tensor):
+        return outputs[pattern.position]
+    if isinstance(pattern, Number):
+        return code.apply(torch.Tensor.item, outputs[pattern.position])
+    if isinstance(pattern, Size):
+        return code.boxed_size(pattern.value)
+    if isinstance(pattern, Plain):
+        return code.constant(pattern.value)
+    return _contain(code, pattern, [_build(code, outputs, child) for child in pattern.children])
+
+
+def _contain(code: Assembler, pattern: Container, children: Sequence[int]) -> int:
+    kind = pattern.kind
+    if kind is dict and all(type(key) is str for key in pattern.keys):
+        return code.apply(dict, *children, keywords=tuple(pattern.keys))
+    items = code.tuple_of(children)
+    if kind is tuple:
+        return items
+    if kind is dict:
+        return code.apply(dict, code.apply(zip, code.constant(tuple(pattern.keys)), items))
+    if issubclass(kind, tuple) and hasattr(kind, "_make"):  # a named tuple
+        return code.apply(tuple.__new__, code.constant(kind), items)
+    if kind is list or issubclass(kind, tuple):
+        return code.apply(kind, items)
+    return code.apply(partial(_unflatten, registered(kind).unflatten_fn, pattern.keys), items)
+
+
+def _unflatten(unflatten: Any, context: Any, items: tuple[Any, ...]) -> Any:
+    return unflatten(list(items), context)
