@@ -8,10 +8,11 @@ import torch
 
 from firesteel.capture.application import Application
 from firesteel.capture.constants import find_precomputed
+from firesteel.capture.handles import Handle
 from firesteel.capture.inputs import span_of
 from firesteel.capture.lowering import Lowering
 from firesteel.capture.record import Record
-from firesteel.capture.recorder import Handle, Recorder
+from firesteel.capture.recorder import Recorder
 from firesteel.capture.result import Capture, Fallback
 from firesteel.eager import dtype_name
 from firesteel.errors import UnsupportedError
@@ -25,11 +26,22 @@ from firesteel.torch_private import plain_eager
 
 
 class Assembly:
+    """A context, within which the recorder's draft is the current one."""
+
     def __init__(self) -> None:
         self.recorder = Recorder()
         self.specs: list[InputSpec] = []
         self.tensors: list[torch.Tensor] = []
         self.handles: list[Handle] = []
+
+    def __enter__(self) -> "Assembly":
+        self._token = draft.current.set(self.recorder.draft)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        draft.current.reset(self._token)
+        self.recorder.close()
+        self.tensors = []
 
     def add_input(self, spec: InputSpec, tensor: torch.Tensor, span: torch.Tensor | None = None) -> Handle:
         """The next input. The first of those that overlap comes with the `span` of them all."""
@@ -92,8 +104,7 @@ class Assembly:
             x.cell.source: x.cell.value for at in written if (x := self.handles[at]).cell.source
         }
         last_guard = recorder.guards[-1].number if recorder.guards else -1
-        # Lowering outlives the recorder, and must not keep the example's tensors alive through it.
-        sketch = replace(recorder.draft, dispatch=_no_dispatch)
+        sketch = recorder.draft
         lower = Lowering(sketch, recorder.makers, nodes, ends, calls, precomputed, last_guard, windows)
         numbers = tuple(handle.number for handle in outputs)
         default_dtype = dtype_name(torch.get_default_dtype())
@@ -118,7 +129,3 @@ class Assembly:
         return UnsupportedError(
             f"{call.operator.family} ({call.place}) has no kernel{reason}.\nLeave strict=False to run it in PyTorch."
         )
-
-
-def _no_dispatch(*_: object) -> None:
-    raise RuntimeError("the body of a rule may not apply an operator")

@@ -8,14 +8,16 @@ from firesteel.ir.graph import Value
 
 _PURE, _WEIGHTS, _VARYING = range(3)  # what a value depends on
 _BLOAT, _SMALL = 4, 4096  # a result is too large to keep beyond this many times its operands, and elements
-_COPIES = frozenset(
-    f"aten.{name}" for name in ["to", "_to_copy", "type_as", "clone", "contiguous", "reshape", "flatten", "copy_", "fill_", "zero_", "repeat"]
-)
-_CHEAP = _COPIES | {
+_CHEAP = frozenset(
     f"aten.{name}{ending}"
-    for name in ["add", "sub", "rsub", "mul", "div", "neg", "abs", "eq", "ne", "lt", "le", "gt", "ge", "where", "masked_fill", "clamp", "minimum", "maximum", "tril", "triu", "logical_and", "logical_or", "logical_not", "bitwise_and", "bitwise_or", "bitwise_not", "__and__", "__or__"]
+    for names in (
+        "to _to_copy type_as clone contiguous reshape flatten copy fill zero repeat tril triu",
+        "add sub rsub mul div neg abs eq ne lt le gt ge where masked_fill clamp minimum maximum",
+        "logical_and logical_or logical_not bitwise_and bitwise_or bitwise_not __and__ __or__",
+    )
+    for name in names.split()
     for ending in ("", "_")
-}
+)
 
 
 def find_precomputed(applications: Sequence[Application], weights: Iterable[Value]) -> list[Application]:

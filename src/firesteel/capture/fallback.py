@@ -1,16 +1,19 @@
-"""The shapes of what an operator returns when PyTorch runs it."""
+"""What an operator returns when PyTorch runs it, as learnt from the example."""
 
 from typing import Any
 
 import torch
 
 from firesteel.capture.application import Application
-from firesteel.capture.operators import leaves
+from firesteel.capture.examples import Examples
+from firesteel.capture.operators import leaves, map_leaves
 from firesteel.capture.result import Untraceable
 from firesteel.eager import dtype_name
 from firesteel.ir import dtypes
+from firesteel.ir.graph import Value
 from firesteel.ir.index import Formula, Shape, dense_strides, symbols_in
 from firesteel.ops import draft
+from firesteel.ops.array import Array, Number
 
 Layout = tuple[str, Shape, Shape]  # dtype, shape and strides
 NUMBER_DTYPES = {bool: dtypes.BOOL, int: dtypes.I64, float: dtypes.F64}
@@ -20,10 +23,41 @@ _SHAPE_KEEPERS = frozenset(
 _FACTORIES = frozenset({"aten.rand", "aten.randn", "aten.randint"})
 
 
-def layout_of(application: Application, result: Any) -> Layout:
+def run_on_example(application: Application, examples: Examples) -> tuple[Any, set[Value]]:
+    """The result as new arrays, with None for an argument that is returned, and the operands that it aliases."""
+    operator = application.operator
+    result, after = examples.run(application)
+    lasting = application.random or not operator.builtin
+    for _, new in application.written:
+        examples.give(new, after[new.number], lasting)
+    memory = {after[x.value.number].untyped_storage().data_ptr(): x.value for x in application.operands}
+    aliased: set[Value] = set()
+
+    def described(x: Any) -> Any:
+        array = None if x is None else Array.of(draft.current.get().new_value(*_layout_of(application, x)))
+        application.results.append(array)
+        if array is None:
+            return None
+        examples.give(array.value, examples.stored(x, array.dtype), lasting)
+        if not isinstance(x, torch.Tensor):
+            return Number(array)
+        if x.numel() and (address := x.untyped_storage().data_ptr()) in memory:
+            aliased.add(memory[address])
+        return array
+
+    given = operator.bind(application.args, application.kwargs)
+    parts = []
+    for name, part in zip(operator.returned, result if len(operator.returned) > 1 else (result,), strict=False):
+        if name and tuple(part.shape) != tuple(map(draft.hint, given[name].shape)):
+            raise Untraceable(f"{operator.family} resizes its argument {name!r}")
+        parts.append(map_leaves(described, None if name else part))
+    return (tuple(parts) if len(parts) > 1 else parts[0] if parts else None), aliased
+
+
+def _layout_of(application: Application, result: Any) -> Layout:
     """How to describe `result`, which eager returned for the example."""
     if type(result) in NUMBER_DTYPES:
-        pin_sizes(application)
+        _pin_sizes(application)
         return NUMBER_DTYPES[type(result)], (), ()
     if not is_dense_cpu(result):
         raise Untraceable(f"{application.operator.family} returns something other than a dense tensor on the CPU")
@@ -33,7 +67,7 @@ def layout_of(application: Application, result: Any) -> Layout:
         order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
         if all(size == 1 or a == b for size, a, b in zip(shape, strides, dense_strides(shape, order), strict=True)):
             return dtype, sizes, dense_strides(sizes, order)
-    pin_sizes(application)
+    _pin_sizes(application)
     return dtype, shape, strides
 
 
@@ -54,7 +88,7 @@ def _symbolic_shape(application: Application) -> Shape | None:
     return None
 
 
-def pin_sizes(application: Application) -> None:
+def _pin_sizes(application: Application) -> None:
     given = [x for x in leaves((application.args, *application.kwargs.values())) if isinstance(x, Formula)]
     for symbol in symbols_in(given + [size for x in application.operands for size in x.shape]):
         draft.fixed(symbol)

@@ -4,6 +4,7 @@ import functools
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -16,9 +17,10 @@ Entry = tuple[dict[Any, Any], Any, Any]
 _ABSENT = object()
 # PyTorch's own layers in these files behave alike in training, unless their `forward` names the flag.
 _MODELESS = frozenset(
-    f"torch.nn.modules.{name}"
-    for name in ["activation", "container", "conv", "flatten", "linear", "normalization", "padding", "pooling", "sparse", "upsampling"]
+    kind.__module__
+    for kind in (nn.ReLU, nn.Sequential, nn.Conv2d, nn.Flatten, nn.Linear, nn.LayerNorm, nn.MaxPool2d, nn.Embedding)
 )
+_SEARCHED = 256  # a longer dict or list is taken for data, and not searched for modules or tensors
 
 
 @functools.cache
@@ -29,36 +31,33 @@ def _bookkeeping() -> frozenset[str]:
 class Modules:
     """Watches the modules that a program reaches."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, programs: list[Any]) -> None:
         self.seen: dict[int, nn.Module] = {}
         self.ran: dict[int, nn.Module] = {}
         self.roots: set[int] = set()
         self.saved: dict[int, tuple[Any, Any]] = {}  # each dict or list, with a copy from before the trace
-        self.globals: list[Entry] = []
-        self._reach(function)
+        self.bindings: list[tuple[Any, Any, Any]] = []  # tensors and modules outside modules: holder, key, object
+        self._reach(programs)
 
-    def _reach(self, function: Any) -> None:
-        """Find the modules that `function` names, since it may use them without calling them."""
-        pending, visited = [function], set()
+    def _reach(self, programs: list[Any]) -> None:
+        """Find the modules and tensors that the programs name, since they may use modules without calling them."""
+        pending, visited = [(x, True) for x in programs], set()
         while pending:
-            x = pending.pop()
+            x, named = pending.pop()
             if id(x) in visited:
                 continue
             visited.add(id(x))
             if isinstance(x, nn.Module):
                 self.add_root(x)
             elif isinstance(x, functools.partial):
-                pending += [x.func, *x.args, *x.keywords.values()]
-            elif hasattr(x, "__func__"):
-                pending += [x.__self__, x.__func__]
-            elif hasattr(x, "__code__") and hasattr(x, "__globals__"):
-                for name in x.__code__.co_names:
-                    if isinstance(found := x.__globals__.get(name), (nn.Module, torch.Tensor)):
-                        self.globals.append((x.__globals__, name, found))
-                        pending.append(found)
-                for cell in x.__closure__ or ():
-                    with suppress(ValueError):
-                        pending.append(cell.cell_contents)
+                pending += [(part, True) for part in (x.func, *x.args, *x.keywords.values())]
+            elif isinstance(x, MethodType):
+                pending += [(x.__self__, True), (x.__func__, True)]
+            elif named:
+                for holder, key, found in _bindings_in(x):
+                    if isinstance(found, (nn.Module, torch.Tensor)):
+                        self.bindings.append((holder, key, found))
+                    pending.append((found, isinstance(x, FunctionType) or isinstance(found, FunctionType)))
 
     def add_root(self, root: nn.Module) -> None:
         self.roots.add(id(root))
@@ -100,16 +99,19 @@ class Modules:
                 continue
             for key in {*now, *then}:
                 old, new = then.get(key), now.get(key)
-                if new is not old and (any(map(was_read, _contents(old))) or any(map(varies, _contents(new)))):
-                    if [*map(id, _contents(old))] != [*map(id, _contents(new))]:
-                        carried = carried or str(key)
+                changed = [*map(id, _contents(old))] != [*map(id, _contents(new))]
+                if changed and (any(map(was_read, _contents(old))) or any(map(varies, _contents(new)))):
+                    carried = carried or str(key)
             table.clear()
             table.extend(before) if is_list else table.update(before)
+        for holder, key, old in self.bindings:
+            if was_read(old) and _rebind(holder, key, old):
+                carried = carried or str(key)
         return carried
 
     def state(self, used: Collection[int]) -> tuple[Entry, ...]:
         """What must stay as it is. `used` has the id of each tensor that the program read from outside."""
-        entries = [entry for entry in self.globals if id(entry[2]) in used or id(entry[2]) in self.seen]
+        entries = [x for x in self.bindings if type(x[0]) is dict and (id(x[2]) in used or id(x[2]) in self.ran)]
         needed = set(self.ran)
         for module in self._children_first():
             attributes, ran = vars(module), id(module) in self.ran
@@ -146,6 +148,35 @@ class Modules:
                 visited.add(id(module))
                 pending += [(module, True), *[(child, False) for child in module.children()]]
         return order
+
+
+def _bindings_in(x: Any) -> list[tuple[Any, Any, Any]]:
+    """What a function names, or a container or a plain object holds."""
+    if isinstance(x, FunctionType):
+        if (x.__module__ or "").partition(".")[0] in ("torch", "firesteel") and not hasattr(x, "__wrapped__"):
+            return []
+        found = [(x.__globals__, name, x.__globals__[name]) for name in x.__code__.co_names if name in x.__globals__]
+        found = [entry for entry in found if not isinstance(entry[2], FunctionType) or entry[2].__globals__ is entry[0]]
+        cells = []
+        for name, cell in zip(x.__code__.co_freevars, x.__closure__ or (), strict=True):
+            with suppress(ValueError):  # it is empty
+                cells.append((cell, name, cell.cell_contents))
+        return [*found, *cells]
+    if type(x) not in (dict, list, tuple):
+        x = {} if isinstance(x, (type, ModuleType, torch.Tensor)) else getattr(x, "__dict__", {})
+    pairs = x.items() if type(x) is dict else enumerate(x) if type(x) in (list, tuple) else ()
+    return [(x, key, value) for key, value in pairs] if len(x) <= _SEARCHED else []
+
+
+def _rebind(holder: Any, key: Any, old: Any) -> bool:
+    """Put `old` back, and say whether something else had taken its place."""
+    if isinstance(holder, CellType):
+        now, holder.cell_contents = holder.cell_contents, old
+        return now is not old
+    now = holder.get(key) if type(holder) is dict else holder[key] if key < len(holder) else None
+    if now is not old and (type(holder) is dict or key < len(holder)):
+        holder[key] = old
+    return now is not old
 
 
 def _contents(x: Any) -> list[Any]:

@@ -7,12 +7,13 @@ from weakref import WeakSet
 import torch
 
 from firesteel.capture import fallback, writes
-from firesteel.capture.application import FILLS, NAMED_TYPES, Application
+from firesteel.capture.application import FILLS, Application
 from firesteel.capture.examples import Examples
+from firesteel.capture.handles import Cell, Handle, Held, number_of, recorded
 from firesteel.capture.operators import Operator, describe, leaves, map_leaves
 from firesteel.capture.record import ADOPT, GUARD, INPUT, Ref, Step
 from firesteel.capture.result import Untraceable
-from firesteel.eager import dtype_name, to_named
+from firesteel.eager import dtype_name
 from firesteel.ir import dtypes, scalar
 from firesteel.ir.calls import Failure
 from firesteel.ir.graph import Value
@@ -20,45 +21,10 @@ from firesteel.ir.index import Formula
 from firesteel.ops import draft
 from firesteel.ops.array import Array, Number
 from firesteel.ops.registry import Rule
+from firesteel.torch_private import plain_eager
 
 # What a value depends on.
 HELD, ARGUMENT, SIZES, CHANCE = 1, 2, 4, 8
-
-
-class Cell:
-    """The memory that a tensor and its views share. `value` is what it holds now."""
-
-    __slots__ = ("__weakref__", "frozen", "owner", "source", "value")
-
-    def __init__(self, value: Value, owner: int, source: Value | None = None) -> None:
-        self.value = value
-        self.owner = owner  # the number of the tensor that the others are views of
-        self.source = source  # the value that it starts from, if it is the caller's memory
-        self.frozen = False  # whether PyTorch made a view of it, which a write would not reach
-
-
-class Handle:
-    """A tensor of the program."""
-
-    __slots__ = ("cell", "number", "view")
-
-    def __init__(self, number: int, cell: Cell, view: Array) -> None:
-        self.number, self.cell, self.view = number, cell, view
-
-    def array(self) -> Array:
-        view, value = self.view, self.cell.value
-        if view.value is not value:
-            view = self.view = Array(value, view.dtype, view.shape, view.strides, view.offset, view.steps)
-        return view
-
-
-class Held:
-    """As an argument, the Python number that a 0-dim tensor holds."""
-
-    __slots__ = ("handle",)
-
-    def __init__(self, handle: Handle) -> None:
-        self.handle = handle
 
 
 class Recorder:
@@ -75,6 +41,7 @@ class Recorder:
         self.guards: list[Value] = []
         self.faults: dict[Application, Exception] = {}  # why a rule did not take a call
         self.place = ""  # the user's line
+        self.effect = ""  # an operator so far whose effect must not be repeated
         self.count = 0  # of handles
         self.changes: list[int] = []  # the owner of each cell that was written, and -1 for a draw or an effect
 
@@ -88,8 +55,19 @@ class Recorder:
         self.steps.append(Step(INPUT, (position,), (), (handle.number,)))
         return handle
 
-    def apply(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], *, call: bool = True) -> Any:
-        """The operator's result. If no rule takes it and `call` is false, nothing is done: `NotImplemented`."""
+    def apply(
+        self,
+        operator: Operator,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *,
+        call: bool = True,
+        layouts: Any = None,
+    ) -> Any:
+        """The operator's result. If no rule takes it and `call` is false, nothing is done: `NotImplemented`.
+
+        With the `layouts` of an earlier `Step`, PyTorch gets the call and the example is not consulted.
+        """
         handles: list[Handle] = []
 
         def operand(x: Any) -> Any:
@@ -107,17 +85,20 @@ class Recorder:
             if handle.cell.frozen:
                 raise Untraceable(f"{operator.family} writes to memory that is shared with a view that PyTorch makes")
         self.draft.origin = f"{operator.family} ({self.place})"
-        layouts = None
-        result, fault = self._try_rule(operator, arrays, named, handles, written)
+        result, fault = NotImplemented, None
+        if layouts is None:
+            result, fault = self._try_rule(operator, arrays, named, handles, written)
         if result is NotImplemented:
             if not call and (fault is None or isinstance(fault, draft.Decline)):
                 return NotImplemented
-            result, layouts = self._call(operator, arrays, named, handles, written, operator.bind(args, kwargs))
+            application = self._begin(operator, arrays, named)
+            result = self._call(application, handles, written, operator.bind(args, kwargs), layouts)
+            layouts = tuple(x and (x.dtype, x.shape, x.strides) for x in application.results)
             if fault is not None:
-                self.faults[self.applications[-1]] = fault
-        numbers = tuple([_number(x) for x in leaves(result)])
-        keywords = tuple([(name, map_leaves(_recorded, x)) for name, x in kwargs.items()])
-        self.steps.append(Step(operator.name, map_leaves(_recorded, args), keywords, numbers, layouts, self.place))
+                self.faults[application] = fault
+        numbers = tuple([number_of(x) for x in leaves(result)])
+        keywords = tuple([(name, map_leaves(recorded, x)) for name, x in kwargs.items()])
+        self.steps.append(Step(operator.name, map_leaves(recorded, args), keywords, numbers, layouts, self.place))
         return result
 
     def adopt(self, handle: Handle, source: Handle) -> None:
@@ -127,7 +108,8 @@ class Recorder:
 
     def decide(self, handle: Handle) -> Any:
         """The number that a 0-dim bool, int64 or float64 holds in the example. The variant is bound to it."""
-        number = self.example(handle).item()
+        with plain_eager():
+            number = self.example(handle).item()
         self.guard(handle, number)
         return number
 
@@ -135,9 +117,8 @@ class Recorder:
         x = handle.array()
         if not self.depends[x.value]:
             return
-        effects = (other for other in self.applications if other.is_call and other.operator.effect)
-        if -1 in self.changes and (effect := next(effects, None)):
-            raise Untraceable(f"the program branches on a tensor after {effect.operator.family}, which has an effect")
+        if self.effect:
+            raise Untraceable(f"the program branches on a tensor after {self.effect}, which has an effect")
 
         def equal() -> scalar.Scalar:
             found, wanted = x.at(), scalar.const(number, x.dtype)
@@ -156,6 +137,12 @@ class Recorder:
         """The tensor's contents in the example. They must not be written."""
         self._compute([handle.cell.value])
         return self.examples.tensor(handle.array())
+
+    def close(self) -> None:
+        """Let go of the example's tensors. The draft lives on, for lowering."""
+        self.draft.dispatch = _no_dispatch
+        self.examples.known.clear()
+        self.faults.clear()
 
     def mark(self) -> tuple[int, ...]:
         return len(self.draft.values), len(self.applications), len(self.steps), len(self.changes), self.count
@@ -195,12 +182,13 @@ class Recorder:
             raise
         except Exception as fault:  # PyTorch gets the call, and raises if the arguments are to blame
             self._forget(application.first, count)
-            return NotImplemented, fault
+            # A traceback would keep the program's frames, and so its tensors, alive.
+            return NotImplemented, fault.with_traceback(None) if isinstance(fault, draft.Decline) else fault
         cells = {handle.cell.value: handle.cell for handle in handles}
 
         def handle_for(x: Any) -> Any:
             if type(x) is not Array:
-                return Held(self._handle(x.array)) if type(x) is Number else x
+                return x
             if operator.composite and handles and x is handles[0].view:
                 return handles[0]  # as `to`, `contiguous` and `dropout` return their argument
             handle = self._handle(x, cells.get(x.value))
@@ -216,8 +204,6 @@ class Recorder:
         seen: set[Value] = set()
 
         def own(x: Any) -> Any:
-            if type(x) is Number:
-                return Number(own(x.array))
             if type(x) is not Array:
                 application.results.append(None)
                 return x
@@ -294,18 +280,20 @@ class Recorder:
     # Calls to PyTorch
 
     def _call(
-        self, operator: Operator, args: Any, kwargs: Any, handles: list[Handle], written: list[Handle], given: Any
-    ) -> tuple[Any, tuple[Any, ...]]:
+        self, application: Application, handles: list[Handle], written: list[Handle], given: Any, layouts: Any
+    ) -> Any:
+        operator = application.operator
         if operator.changes_layout:
             raise Untraceable(f"{operator.family} changes the size or the storage of a tensor")
-        application = self._begin(operator, args, kwargs)
         cells = {handle.cell.value: handle.cell for handle in written}
         application.written = [(old, self.draft.new_value(old.dtype, old.shape, old.strides)) for old in cells]
-        result, aliased = self._run_call(application)
+        result, aliased = self._run_call(application, layouts)
         for old, new in application.written:
             self._change(cells[old], new)
         if application.random or operator.effect:
             self.changes.append(-1)
+        if operator.effect:
+            self.effect = operator.family
 
         def handle_for(x: Any) -> Any:
             if type(x) is not Array:
@@ -316,51 +304,30 @@ class Recorder:
 
         for handle in handles:
             handle.cell.frozen |= handle.cell.value in aliased
-        parts = result if len(operator.returned) > 1 else (result,)
-        pairs = zip(operator.returned, parts, strict=False)
-        found = tuple(given[name] if name else map_leaves(handle_for, part) for name, part in pairs)
-        layouts = tuple(x and (x.dtype, x.shape, x.strides) for x in application.results)
-        return (found if len(found) > 1 else found[0] if found else None), layouts
+        if not any(operator.returned):
+            return map_leaves(handle_for, result)
+        parts = zip(operator.returned, leaves(result), strict=True)
+        found = tuple(given[name] if name else handle_for(part) for name, part in parts)
+        return found if len(found) > 1 else found[0]
 
-    def _run_call(self, application: Application) -> tuple[Any, set[Value]]:
+    def _run_call(self, application: Application, layouts: Any = None) -> tuple[Any, set[Value]]:
         """The result as arrays, and the operands that it shares memory with."""
         operator = application.operator
         application.is_call = True
-        if not operator.return_types and not application.written:
-            self.draft.new_value(dtypes.BOOL, ())  # gives the call its place among the values
-            self._finish(application)
-            return None, set()
-        if fallback.has_data_shaped_result(application) and self._dependence(application) & ~HELD:
-            raise Untraceable(f"the shape of the result of {operator.family} depends on the data")
-        self._compute([x.value for x in application.operands])
-        result, after = self.examples.run(application)
-        lasting = application.random or not operator.builtin
-        for _, new in application.written:
-            self.examples.give(new, after[new.number], lasting)
-        memory = {_address(after[x.value.number]): x.value for x in application.operands}
-        aliased: set[Value] = set()
-
-        def described(x: Any) -> Any:
-            if x is None:
-                application.results.append(None)
-                return None
-            array = Array.of(self.draft.new_value(*fallback.layout_of(application, x)))
-            application.results.append(array)
-            if isinstance(x, torch.Tensor) and x.numel() and _address(x) in memory:
-                aliased.add(memory[_address(x)])
-            self.examples.give(array.value, self.examples.stored(x, array.dtype), lasting)
-            return array if isinstance(x, torch.Tensor) else Number(array)
-
-        given = operator.bind(application.args, application.kwargs)
-        parts = []
-        for name, part in zip(operator.returned, result if len(operator.returned) > 1 else (result,), strict=False):
-            if name and tuple(part.shape) != tuple(map(draft.hint, given[name].shape)):
-                raise Untraceable(f"{operator.family} resizes its argument {name!r}")
-            parts.append(map_leaves(described, None if name else part))
+        result, aliased = None, set[Value]()
+        if layouts is not None:
+            application.results = [layout and Array.of(self.draft.new_value(*layout)) for layout in layouts]
+            application.random = operator.random or not operator.builtin
+            result = tuple(application.results)
+        elif operator.return_types or application.written:
+            if fallback.has_data_shaped_result(application) and self._dependence(application) & ~HELD:
+                raise Untraceable(f"the shape of the result of {operator.family} depends on the data")
+            self._compute([x.value for x in application.operands])
+            result, aliased = fallback.run_on_example(application, self.examples)
         if len(self.draft.values) == application.first:
-            self.draft.new_value(dtypes.BOOL, ())
+            self.draft.new_value(dtypes.BOOL, ())  # gives the call its place among the values
         self._finish(application)
-        return (tuple(parts) if len(parts) != 1 else parts[0]), aliased
+        return result, aliased
 
     # Bookkeeping
 
@@ -377,7 +344,8 @@ class Recorder:
         if all(x.value in self.depends for x in application.operands):
             depends = self._dependence(application)
             for value in application.made():
-                self.makers[value], self.depends[value] = application, depends
+                if value not in self.makers:  # otherwise the rule got it from another operator
+                    self.makers[value], self.depends[value] = application, depends
 
     def _dependence(self, application: Application) -> int:
         depends = SIZES * application.symbolic | CHANCE * (application.random or not application.operator.builtin)
@@ -407,21 +375,9 @@ def _require_computable(application: Application) -> None:
             raise draft.Decline(f"no kernel computes in {x.value.dtype}")
 
 
-def _address(x: torch.Tensor) -> int:
-    return x.untyped_storage().data_ptr()
+def _no_dispatch(*_: object) -> None:
+    raise RuntimeError("the body of a rule may not apply an operator")
 
 
 def _rule_form(x: Any) -> Any:
     return dtype_name(x) if type(x) is torch.dtype else x
-
-
-def _number(x: Any) -> int | None:
-    return x.number if type(x) is Handle else x.handle.number if type(x) is Held else None
-
-
-def _recorded(x: Any) -> Any:
-    if type(x) is Handle:
-        return Ref(x.number)
-    if type(x) is Held:
-        return Ref(x.handle.number, item=True)
-    return to_named(x) if isinstance(x, NAMED_TYPES) else x

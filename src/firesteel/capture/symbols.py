@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 
+from firesteel.capture.handles import Handle, Held
 from firesteel.capture.operators import describe
-from firesteel.capture.recorder import Handle, Held, Recorder
+from firesteel.capture.recorder import Recorder
 from firesteel.capture.result import Untraceable
 from firesteel.ir import index, scalar
 from firesteel.ir.index import Formula
 from firesteel.ir.scalar import Scalar
 from firesteel.ops import draft
-from firesteel.torch_private import SymbolNode
+from firesteel.torch_private import SymbolNode, no_torch_dispatch, no_torch_function
 
 aten = torch.ops.aten
 DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
@@ -46,8 +47,7 @@ class Node(SymbolNode):
         value = self.value
         if type(value) in _NUMBERS:
             return value
-        if draft.current.get(None) is not self.recorder.draft:
-            raise Untraceable("a size or an item() was kept from an earlier trace of the program")
+        self._require_current()
         if isinstance(value, Handle):
             self.value = self.recorder.decide(value)
             return self.value
@@ -72,7 +72,13 @@ class Node(SymbolNode):
         return self.value if isinstance(self.value, Formula) else self.decided()
 
     def _apply(self, overload: Any, *args: Any, **kwargs: Any) -> Handle:
-        return self.recorder.apply(describe(overload), args, kwargs)
+        self._require_current()
+        with no_torch_function(), no_torch_dispatch():
+            return self.recorder.apply(describe(overload), args, kwargs)
+
+    def _require_current(self) -> None:
+        if draft.current.get(None) is not self.recorder.draft:
+            raise Untraceable("a size or an item() was kept from an earlier trace of the program")
 
     def _new(self, value: Any, kind: type | None = None) -> "Node":
         return Node(self.recorder, kind or type(value), value)
@@ -256,7 +262,10 @@ _RARE: dict[str, Any] = {
     "bitwise_or": operator.or_,
     "bitwise_xor": operator.xor,
     "is_integer": float.is_integer,
-} | {f"sym_{name}": getattr(math, name) for name in ["sqrt", "cos", "cosh", "sin", "sinh", "tan", "tanh", "asin", "acos", "atan", "log2"]}
+} | {
+    f"sym_{function.__name__}": function
+    for function in (math.sqrt, math.log2, math.sin, math.cos, math.tan, math.sinh, math.cosh, math.tanh)
+}
 
 
 class Float(torch.SymFloat):

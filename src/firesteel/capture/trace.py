@@ -12,9 +12,12 @@ from firesteel import torch_private
 from firesteel.capture import patterns
 from firesteel.capture.assembly import Assembly
 from firesteel.capture.escapes import Escapes
+from firesteel.capture.fast_paths import fused_layers
+from firesteel.capture.handles import Handle
 from firesteel.capture.inputs import overlapping
 from firesteel.capture.modules import Modules
-from firesteel.capture.recorder import ARGUMENT, CHANCE, Handle
+from firesteel.capture.recorder import ARGUMENT, CHANCE
+from firesteel.capture.replay import narrowed
 from firesteel.capture.result import Capture, Untraceable
 from firesteel.capture.symbols import SYMBOLIC_TYPES, Node
 from firesteel.capture.tracer import NO_DATA, Traced, Tracer
@@ -59,7 +62,7 @@ def capture(
             symbolic = _never  # some code takes only plain ints; any other error comes again
             continue
         if isinstance(found, Capture):
-            return found
+            return narrowed(found, strict)
         groups = found
 
 
@@ -81,31 +84,28 @@ class _Trace:
 
     def run(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], strict: bool) -> Any:
         """The capture, or the groups with which to trace again."""
-        token = draft.current.set(self.recorder.draft)
-        try:
-            self._add_groups((tuple(args), dict(kwargs)))
-            given = tuple(patterns.pattern_of(x, self._argument) for x in args)
-            named = tuple((name, patterns.pattern_of(x, self._argument)) for name, x in kwargs.items())
-            modules = Modules(function)
-            for leaf in self.leaves:
-                if isinstance(leaf, torch.nn.Module):
-                    modules.add_root(leaf)
-            result = self._call(function, given, named, modules)
-            specs, tensors = self.assembly.specs, self.assembly.tensors
-            groups = overlapping(tensors, self.assembly.written())
-            if any(specs[at].anchor is None for group in groups for at in group):
-                if self.groups:
-                    raise Untraceable("the program writes to tensors that overlap differently each time it runs")
-                return [[self.sources.get(at, tensors[at]) for at in group] for group in groups]
-            return self.assembly.finish(
-                given, named, result, list(self.outputs), modules.state(self.tracer.held), strict
-            )
-        except BaseException as error:
-            traceback.clear_frames(error.__traceback__)
-            raise
-        finally:
-            self._release_leaks()
-            draft.current.reset(token)
+        with self.assembly:
+            try:
+                return self._run(function, args, kwargs, strict)
+            except BaseException as error:
+                traceback.clear_frames(error.__traceback__)  # or their tensors would count as kept
+                raise
+            finally:
+                self._release_leaks()
+
+    def _run(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], strict: bool) -> Any:
+        self._add_groups(patterns.leaves_of((tuple(args), dict(kwargs))) if self.groups else [])
+        given = tuple(patterns.pattern_of(x, self._argument) for x in args)
+        named = tuple((name, patterns.pattern_of(x, self._argument)) for name, x in kwargs.items())
+        modules = Modules([function, *[x for x in self.leaves if callable(x)]])
+        result = self._call(function, given, named, modules)
+        specs, tensors = self.assembly.specs, self.assembly.tensors
+        groups = overlapping(tensors, self.assembly.written())
+        if any(specs[at].anchor is None for group in groups for at in group):
+            if self.groups:
+                raise Untraceable("the program writes to tensors that overlap differently each time it runs")
+            return [[self.sources.get(at, tensors[at]) for at in group] for group in groups]
+        return self.assembly.finish(given, named, result, list(self.outputs), modules.state(self.tracer.held), strict)
 
     def _call(self, function: Any, given: Any, named: Any, modules: Modules) -> Pattern:
         stand_ins = {at: self.tracer.tensor(self.assembly.handles[at]) for at in self.sources}
@@ -143,11 +143,7 @@ class _Trace:
     def _varies(self, x: Any) -> bool:
         return type(x) is Traced and bool(self.recorder.depends.get(x.handle.cell.value, 0) & (ARGUMENT | CHANCE))
 
-    def _add_groups(self, arguments: Any) -> None:
-        if not self.groups:
-            return
-        leaves: list[Any] = []
-        patterns.pattern_of(arguments, lambda x: leaves.append(x) or Plain(None))  # type: ignore[func-returns-value]
+    def _add_groups(self, leaves: list[Any]) -> None:
         for group in self.groups:
             tensors = [leaves[x] if isinstance(x, int) else x for x in group]
             specs = [self.tracer.symbols.spec(x, (), weight=False) for x in tensors]
@@ -210,7 +206,7 @@ def _tracing(tracer: Tracer) -> Iterator[None]:
     cached = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)  # it would keep traced casts, and hand out real ones
     try:
-        with torch.no_grad(), torch_private.below_autograd(), tracer, Escapes(tracer):
+        with torch.no_grad(), torch_private.below_autograd(), tracer, Escapes(tracer), fused_layers():
             yield
     finally:
         torch.set_autocast_cache_enabled(cached)

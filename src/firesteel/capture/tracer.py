@@ -8,10 +8,11 @@ import torch
 
 from firesteel import torch_private
 from firesteel.capture.assembly import Assembly
+from firesteel.capture.fast_paths import PaddedBatches
+from firesteel.capture.handles import Handle, Held
 from firesteel.capture.inputs import Symbols
 from firesteel.capture.operators import Operator, describe, functional_form, leaves, map_leaves
 from firesteel.capture.origin import user_line
-from firesteel.capture.recorder import Handle, Held
 from firesteel.capture.result import Untraceable
 from firesteel.capture.symbols import DTYPES, SYMBOLIC_TYPES, Node
 from firesteel.ir import dtypes
@@ -24,8 +25,8 @@ _PLAIN = frozenset({int, float, bool, str, complex, type(None), torch.dtype, tor
 _PLACEMENT = ("device", "layout", "pin_memory")
 # Composite operators that autocast leaves alone, as it does all that they are made of.
 _UNCAST = frozenset(
-    f"aten.{name}"
-    for name in ["batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm", "dropout", "softmax", "log_softmax", "to", "type_as", "contiguous", "reshape", "flatten", "max_pool1d", "max_pool2d", "adaptive_avg_pool2d"]
+    {"aten.batch_norm", "aten.layer_norm", "aten.group_norm", "aten.instance_norm", "aten.rms_norm", "aten.dropout"}
+    | {"aten.softmax", "aten.log_softmax", "aten.type_as", "aten.max_pool2d", "aten.adaptive_avg_pool2d"}
 )
 
 
@@ -50,6 +51,7 @@ class Tracer(torch_private.DispatchMode):
         self.held: dict[int, Handle] = {}  # by the id of each real tensor, which the assembly keeps alive
         self.alive: WeakValueDictionary[int, Traced] = WeakValueDictionary()
         self.refusal: Untraceable | None = None  # stands even if the program catches it
+        self.padded = PaddedBatches()
         self.depth = 0  # of composite operators that are being opened
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -153,6 +155,13 @@ class Tracer(torch_private.DispatchMode):
     def _dispatch(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if operator.family in _SPECIAL:
             return _SPECIAL[operator.family](self, *args)
+        if operator.family.startswith("profiler."):
+            return operator.overload(*args, **kwargs)
+        if (
+            operator.family in torch_private.NESTED_ENCODER_OPERATORS
+            and (done := self._apply_padded(operator, args)) is not None
+        ):
+            return done
         positional, named = self._operands(operator, args, kwargs)
         if operator.changes_layout:
             return self._change_layout(operator, args[0], positional, named)
@@ -175,15 +184,13 @@ class Tracer(torch_private.DispatchMode):
         real: dict[int, torch.Tensor] = {}
 
         def traced(x: Any) -> Any:
-            if isinstance(x, list):
-                return [traced(part) for part in x]
             if not isinstance(x, torch.Tensor) or type(x) is Traced:
                 return x
             stand_in = self.tensor(self.handle(x))  # so that the kernel cannot read a weight unnoticed
             real[id(stand_in)] = x
             return stand_in
 
-        args, kwargs = traced(list(args)), {name: traced(x) for name, x in kwargs.items()}
+        args, kwargs = map_leaves(traced, args), {name: map_leaves(traced, x) for name, x in kwargs.items()}
         mark = self.recorder.mark()
         self.depth += 1
         try:
@@ -201,6 +208,10 @@ class Tracer(torch_private.DispatchMode):
         finally:
             self.depth -= 1
         return real.get(id(result), result)
+
+    def _apply_padded(self, operator: Operator, args: Sequence[Any]) -> Any:
+        with self:
+            return self.padded.apply(operator.family, args)
 
     def _change_layout(self, operator: Operator, tensor: torch.Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
         handle = args[0]

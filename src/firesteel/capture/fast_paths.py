@@ -1,0 +1,67 @@
+"""Following PyTorch's transformer layers down the fused paths that eager takes, whose results differ a little."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from firesteel import torch_private
+from firesteel.capture.result import Untraceable
+
+_FORWARDS = (nn.MultiheadAttention.forward, nn.TransformerEncoderLayer.forward, nn.TransformerEncoder.forward)
+_KEY_PADDING = 1  # the type of a mask over (batch, key)
+
+
+@contextmanager
+def fused_layers() -> Iterator[None]:
+    """Hide the function mode from these layers, which would take the slow path if they saw it."""
+    thread = threading.get_ident()
+    hidden = ExitStack()
+    outermost: list[nn.Module] = []
+
+    def leave(module: nn.Module, args: Any, result: Any) -> None:
+        if threading.get_ident() == thread and module is outermost[0]:
+            outermost.clear()
+            hidden.close()
+
+    def enter(module: nn.Module, args: Any) -> None:
+        if type(module).forward in _FORWARDS and threading.get_ident() == thread and not outermost:
+            outermost.append(module)
+            hidden.enter_context(torch_private.no_torch_function())
+            hidden.enter_context(nn.modules.module.register_module_forward_hook(leave, always_call=True))
+
+    with nn.modules.module.register_module_forward_pre_hook(enter), hidden:
+        yield
+
+
+class PaddedBatches:
+    """`nn.TransformerEncoder` makes a nested tensor of a padded batch. Here the batch keeps its mask instead."""
+
+    def __init__(self) -> None:
+        self.batch: torch.Tensor | None = None
+        self.padding: Any = None
+
+    def apply(self, family: str, args: Sequence[Any]) -> Any:
+        """The result of one of the encoder's operators, or None if it needs no special care."""
+        is_aligned, nest, layer, pad = torch_private.NESTED_ENCODER_OPERATORS
+        x = args[0]
+        if family == is_aligned:
+            return bool((args[1][:, 1:] <= args[1][:, :-1]).all())
+        if family == nest:
+            present = torch.arange(x.shape[1]) < args[1].sum(1, keepdim=True)
+            self.padding = ~present
+            self.batch = x.masked_fill(self.padding.unsqueeze(-1), 0)
+            return self.batch
+        if x is not self.batch:
+            if family == pad:
+                raise Untraceable("the program uses a nested tensor")
+            return None
+        self.batch = None
+        if family == layer:
+            self.batch = torch_private.encoder_layer(*args[:18], self.padding, _KEY_PADDING)
+            return self.batch
+        padding, self.padding = self.padding, None
+        return x.masked_fill(padding.unsqueeze(-1), args[1])

@@ -1,0 +1,58 @@
+"""The tensors of a program as the recorder knows them: views of shared, changing memory."""
+
+from typing import Any
+
+from firesteel.capture.application import NAMED_TYPES
+from firesteel.capture.record import Ref
+from firesteel.eager import to_named
+from firesteel.ir.graph import Value
+from firesteel.ops.array import Array
+
+
+class Cell:
+    """The memory that a tensor and its views share. `value` is what it holds now."""
+
+    __slots__ = ("__weakref__", "frozen", "owner", "source", "value")
+
+    def __init__(self, value: Value, owner: int, source: Value | None = None) -> None:
+        self.value = value
+        self.owner = owner  # the number of the tensor that the others are views of
+        self.source = source  # the value that it starts from, if it is the caller's memory
+        self.frozen = False  # whether PyTorch made a view of it, which a write would not reach
+
+
+class Handle:
+    """A tensor of the program."""
+
+    __slots__ = ("cell", "number", "view")
+
+    def __init__(self, number: int, cell: Cell, view: Array) -> None:
+        self.number, self.cell, self.view = number, cell, view
+
+    def array(self) -> Array:
+        view, value = self.view, self.cell.value
+        if view.value is not value:
+            view = self.view = Array(value, view.dtype, view.shape, view.strides, view.offset, view.steps)
+        return view
+
+
+class Held:
+    """As an argument, the Python number that a 0-dim tensor holds."""
+
+    __slots__ = ("handle",)
+
+    def __init__(self, handle: Handle) -> None:
+        self.handle = handle
+
+
+def number_of(x: Any) -> int | None:
+    return x.number if type(x) is Handle else x.handle.number if type(x) is Held else None
+
+
+def recorded(x: Any) -> Any:
+    """An argument as a `Step` holds it."""
+    if type(x) is Handle:
+        return Ref(x.number)
+    if type(x) is Held:
+        return Ref(x.handle.number, item=True)
+    return to_named(x) if isinstance(x, NAMED_TYPES) else x
