@@ -3,7 +3,7 @@
 import functools
 import gc
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -22,6 +22,7 @@ from firesteel.report import Ledger
 
 if TYPE_CHECKING:
     from firesteel.runtime.variant import Variant
+    from firesteel.runtime.weights import Weights
 
 _RECURSION_LIMIT = 20_000  # expressions are rewritten recursively
 
@@ -61,6 +62,7 @@ def compile_variant(
             found = _fetch(key)
         if found:
             plan, images = found
+            prepared = _prepare(plan, traced.inputs, ledger)
         else:
             with ledger.stage("lower"):
                 build.start_workers()
@@ -70,17 +72,21 @@ def compile_variant(
 
                 plan = optimize(graph, target)
             with ledger.stage("build"):
-                entry_batch = early_entry or _submit_entry()
-                built = _submit(plan, target).result()
-                images = [*entry_batch.result(), *built]
-                _store(key, plan, images)
+                batch = _submit(plan, target)
+            try:
+                prepared = _prepare(plan, traced.inputs, ledger)  # while the workers build
+                with ledger.stage("build"):
+                    images = batch.result()
+                    _store(key, plan, images)
+            finally:
+                batch.cancel()
         with ledger.stage("load"):
             from firesteel.runtime.variant import Variant
 
             entry, *kernels = images
             variant = Variant(
                 plan, traced.signature, kernels, entry, traced.inputs, traced.state,
-                trusted=trusted, freeze=options.freeze,
+                trusted=trusted, freeze=options.freeze, weights=prepared,
             )  # fmt: skip
     ledger.add_variant(len(kernels), traced.fallbacks, cached=bool(found))
     return Compilation(variant, traced.state)
@@ -133,6 +139,15 @@ def _submit(plan: Plan, target: Target) -> "build.Batch":
     names = [f"kernel {at} ({origins[at]})" if at in origins else f"kernel {at}" for at in range(len(plan.kernels))]
     jobs = [Job(target, kernel, schedule) for kernel, schedule in plan.kernels]
     return build.submit(jobs, names)
+
+
+def _prepare(plan: Plan, inputs: Sequence[torch.Tensor], ledger: Ledger) -> "Weights":
+    with ledger.stage("prepare"):
+        from firesteel.runtime.weights import Weights
+
+        weights = Weights(plan)
+        weights.prepare(inputs)
+        return weights
 
 
 def _store(key: str, plan: Plan, images: list[Image]) -> None:
