@@ -72,11 +72,11 @@ def compile_variant(
 
                 plan = optimize(graph, target)
             with ledger.stage("build"):
-                batch = _submit(plan, target)
+                entry_batch, batch = early_entry or _submit_entry(), _submit(plan, target)
             try:
                 prepared = _prepare(plan, traced.inputs, ledger)  # while the workers build
                 with ledger.stage("build"):
-                    images = batch.result()
+                    images = [*entry_batch.result(), *batch.result()]
                     _store(key, plan, images)
             finally:
                 batch.cancel()
