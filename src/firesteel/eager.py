@@ -69,19 +69,21 @@ def view_of(source: torch.Tensor, window: Window, sizes: Sizes) -> torch.Tensor:
     return source.as_strided(shape, strides, start)
 
 
-def call_operator(call: EagerCall, known: Mapping[int, torch.Tensor], sizes: Sizes) -> Any:
-    def realise(argument: Any) -> Any:
-        if isinstance(argument, Window):
-            return view_of(known[argument.source], argument, sizes)
-        if isinstance(argument, tuple):
-            return [realise(part) for part in argument]
-        if isinstance(argument, Item):
-            return realise(argument.window).item()
-        if isinstance(argument, Formula):
-            return size_of(argument, sizes)
-        return to_torch(argument) if isinstance(argument, Named) else argument
+def _realised(argument: Any, known: Mapping[int, torch.Tensor], sizes: Sizes) -> Any:
+    if isinstance(argument, Window):
+        return view_of(known[argument.source], argument, sizes)
+    if isinstance(argument, tuple):
+        return [_realised(part, known, sizes) for part in argument]
+    if isinstance(argument, Item):
+        return view_of(known[argument.window.source], argument.window, sizes).item()
+    if isinstance(argument, Formula):
+        return size_of(argument, sizes)
+    return to_torch(argument) if isinstance(argument, Named) else argument
 
-    return operator_named(call.operator)(*realise(call.args), **{name: realise(x) for name, x in call.kwargs})
+
+def call_operator(call: EagerCall, known: Mapping[int, torch.Tensor], sizes: Sizes) -> Any:
+    kwargs = {name: _realised(x, known, sizes) for name, x in call.kwargs}
+    return operator_named(call.operator)(*_realised(call.args, known, sizes), **kwargs)
 
 
 def sources_of(call: EagerCall) -> list[int]:
