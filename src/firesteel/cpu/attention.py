@@ -130,9 +130,10 @@ class _Attention:
             fade = column.vector(exp_of_nonpositive(scalar.load(self.fades, dtype, place) - shift))
             put(task, self.fades, at, fade)
             total = [code.binary("fmul", get(task, self.totals, at, self.zero), fade)]
+            shifted = column.value(shift)  # read from the stack, so it would not leave the loop by itself
             for key in frame.steps(keys.most, 0, keys.count, total):
                 stored = scalar.load(self.scores, dtype, key * self.width + place)
-                weight = column.at({}).sharing(column, shift).vector(exp_of_nonpositive(stored - shift))
+                weight = column.at({}).knowing(shift, shifted).vector(exp_of_nonpositive(stored - shift))
                 put(task, self.scores, key * self.width + at, weight)
                 total[0] = code.binary("fadd", total[0], weight)
             put(task, self.totals, at, total[0])
@@ -166,9 +167,9 @@ class _Attention:
             row, share = task.at({parts.query: queries.start + at}), 1 / total
             mean = scalar.load(self.results, dtype, at * self.features + parts.feature) * share
             stores = stores_reading(self.kernel, scalar.where(total.eq(0), parts.node.args[3], mean))
-            row.value(share)
+            once = row.value(share)
             for point in row.sweep(parts.feature, self.schedule.lanes):
-                emit_stores(point.sharing(row, share), stores)
+                emit_stores(point.knowing(share, once), stores)
 
 
 def _whole(variable: Formula, pitch: int) -> Span:

@@ -82,14 +82,15 @@ class Code:
         self._scopes = [_Scope("entry")]
         self._allocations: list[str] = []
         self._globals: dict[str, None] = {}
-        self._count = 0
+        self._count = self._zeros = 0
 
     def module(self) -> str:
         """The text of a module that holds this function."""
         ending = "ret void" if self._returns == "void" else "unreachable"
         body = ["entry:", *self._allocations, *self._scopes[0].lines, ending, "}"]
         attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
-        return "\n".join([*self._globals, self._head, *body, attributes])
+        zeros = [f"@zeros = private constant [{self._zeros} x i8] zeroinitializer, align 64"] * bool(self._zeros)
+        return "\n".join([*zeros, *self._globals, self._head, *body, attributes])
 
     # Placing instructions
 
@@ -279,8 +280,8 @@ class Code:
 
     def zeros(self, size: int) -> Reg:
         """The address of `size` bytes that are zero."""
-        self._globals[f"@zeros{size} = private constant [{size} x i8] zeroinitializer, align 64"] = None
-        return Reg(f"@zeros{size}", "ptr")
+        self._zeros = max(self._zeros, size)
+        return Reg("@zeros", "ptr")
 
     def offset(self, pointer: Reg, element: str, count: Reg | int) -> Reg:
         if count == 0:

@@ -4,7 +4,7 @@ import sys
 
 from firesteel.cpu.attention import emit_attention
 from firesteel.cpu.frame import Frame
-from firesteel.cpu.loops import emit_loops, emit_scan
+from firesteel.cpu.loops import emit_loops, emit_scan, emit_window
 from firesteel.cpu.matmul import emit_matmul
 from firesteel.cpu.point import Point
 from firesteel.cpu.sorting import emit_sort
@@ -14,6 +14,7 @@ from firesteel.ir.target import Target
 
 _ALGORITHMS = {
     "loops": emit_loops,
+    "window": emit_window,
     "scan": emit_scan,
     "sort": emit_sort,
     "matmul": emit_matmul,

@@ -80,6 +80,14 @@ class Frame:
             loop.carried = list(state)
         state[:] = loop.carried
 
+    def nest(self, extents: Sequence[Index], carried: list[Reg] | None = None) -> Iterator[tuple[Index, ...]]:
+        if not extents:
+            yield ()
+            return
+        for at in self.steps(extents[0], carried=carried):
+            for inner in self.nest(extents[1:], carried):
+                yield at, *inner
+
     def share(self, grid: Sequence[Index], outer: Sequence[Index]) -> tuple[Index, Index]:
         """The range of the next loop of `grid` that this call's tasks cover, inside the loops at `outer`."""
         level = len(outer)

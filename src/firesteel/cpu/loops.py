@@ -4,17 +4,30 @@ from collections.abc import Iterator, Sequence
 
 from firesteel.cpu.arithmetic import combine
 from firesteel.cpu.point import Point
+from firesteel.cpu.reductions import side_by_side
 from firesteel.ir import scalar
-from firesteel.ir.index import Formula, Index
+from firesteel.ir.index import Formula, Index, ceildiv, least
 from firesteel.ir.kernel import Kernel, Schedule, Store
 from firesteel.ir.node import rewrite
 from firesteel.ir.scalar import TRUE, Scalar
-from firesteel.ir.tiling import loop_order, task_grid
+from firesteel.ir.tiling import loop_order, reductions_in, step_along, task_grid
 
 
 def emit_loops(point: Point, kernel: Kernel, schedule: Schedule) -> None:
     for inner in points_of(point, kernel, schedule, kernel.axes):
         emit_stores(inner, kernel.stores)
+
+
+def emit_window(point: Point, kernel: Kernel, schedule: Schedule) -> None:
+    """A sliding window, such as a depthwise convolution: neighbours along one axis are summed together.
+
+    They share the weights and most of their inputs. A last, short run is moved back to overlap the one before it.
+    """
+    axis, (node,) = kernel.axes[schedule.vector_axis - 1], reductions_in(kernel)
+    for first in points_of(point, kernel, schedule, kernel.axes):
+        points = [first.at({axis: first.bindings[axis] + at}) for at in range(schedule.rows)]
+        for inner, total in zip(points, side_by_side(points, node, schedule.lanes), strict=True):
+            emit_stores(inner.knowing(node, total), kernel.stores)
 
 
 def emit_scan(point: Point, kernel: Kernel, schedule: Schedule) -> None:
@@ -44,10 +57,15 @@ def points_of(point: Point, kernel: Kernel, schedule: Schedule, axes: Sequence[F
             yield outer
             return
         axis = axes[len(counters)]
-        lanes = schedule.lanes if axis is vector else 1
+        step = step_along(kernel, schedule, axis)
         span = frame.share(grid, counters) if len(counters) < len(grid) else ()
-        for inner in outer.sweep(axis, lanes, *span):
-            yield from nest(inner, (*counters, inner.bindings[axis] // lanes))
+        if axis is vector:
+            for inner in outer.sweep(axis, step, *span):
+                yield from nest(inner, (*counters, inner.bindings[axis] // step))
+            return
+        for at in frame.steps(ceildiv(axis.extent, step), *span):
+            start = at * step if axis.extent % step == 0 else least(at * step, axis.extent - step)
+            yield from nest(outer.at({axis: start}), (*counters, at))
 
     return nest(point, ())
 

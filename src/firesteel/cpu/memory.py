@@ -1,17 +1,18 @@
 """Loads and stores, by how the address moves from lane to lane."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from firesteel.cpu.arithmetic import IN_MEMORY, any_lane, from_memory, to_memory
 from firesteel.cpu.code import Code, Reg, bytes_of, constant
 from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Index, high, linear, low, stride_along, terms
-from firesteel.ir.lanes import LONGEST_SHUFFLED_STRIDE
+from firesteel.ir.index import Index, high, linear, low, terms
+from firesteel.ir.lanes import lane_offsets, split_by_lane
 
 if TYPE_CHECKING:
     from firesteel.cpu.point import Point
 
 MOST_ZERO_BYTES = 32 << 10
+NEAR = 4096  # elements; loads this near to each other share one choice between memory and zeros
 
 
 def conjoin(code: Code, *conditions: Reg | None) -> Reg | None:
@@ -38,8 +39,9 @@ def pointer_to(
             inner, reach = [], 0
         for step, _ in steps[: len(steps) - len(inner)]:
             pointer = code.offset(pointer, element, step)
-        zeros = code.zeros(1 << (int(high(reach) + span) * bytes_of(element) - 1).bit_length())
-        pointer, steps, start = code.select(valid, code.offset(pointer, element, start), zeros), inner, 0
+        near = start % NEAR if inner or span > 1 else 0
+        zeros = code.zeros(int(near + high(reach) + span) * bytes_of(element))
+        pointer, steps, start = code.select(valid, code.offset(pointer, element, start - near), zeros), inner, near
     for step, _ in steps:
         pointer = code.offset(pointer, element, step)
     return code.offset(pointer, element, start)
@@ -49,48 +51,51 @@ def _depth(step: tuple[Reg, Index]) -> int:
     return step[0].depth
 
 
-def _split(point: "Point", address: Index) -> tuple[Index, Index, Index | None]:
-    """The part of `address` that all lanes share, the rest, and the stride between lanes."""
-    if point.lane is None:
-        return address, 0, 0
-    varying = linear((term, scale) for term, scale in terms(address)[0].items() if point.lane in term.free)
-    return address - varying, varying, stride_along(varying, point.lane)
+class _Run(NamedTuple):
+    """Lanes that lie within a short run of memory."""
+
+    start: int
+    picks: list[int]  # where in the run each lane lies
+    sources: list[int]  # the first lane at each place of the run; one past the last lane where there is none
+
+    def spread(self, code: Code, x: Reg, filler: Reg) -> Reg:
+        return code.shuffle(x, filler, self.sources)
+
+    def mask(self, code: Code, mask: Reg | None) -> Reg | None:
+        lanes = len(self.picks)
+        if mask is None and lanes not in self.sources:
+            return None
+        return self.spread(code, mask or constant(1, "i1", lanes), constant(0, "i1", lanes))
+
+    @property
+    def repeats(self) -> bool:
+        return len(set(self.picks)) < len(self.picks)
 
 
-def _spread(code: Code, x: Reg, stride: int, filler: Reg) -> Reg:
-    """`x` at every `stride`th place of a longer vector."""
-    length = x.lanes << (stride - 1).bit_length()
-    picks = [at // stride if at % stride == 0 and at < stride * x.lanes else x.lanes for at in range(length)]
-    return code.shuffle(x, filler, picks)
-
-
-def _spread_mask(code: Code, mask: Reg | None, lanes: int, stride: int) -> Reg:
-    return _spread(code, mask or constant(1, "i1", lanes), stride, constant(0, "i1", lanes))
-
-
-def _reversed(code: Code, x: Reg) -> Reg:
-    return code.shuffle(x, x, range(x.lanes)[::-1])
+def _run_of(point: "Point", varying: Index) -> _Run | None:
+    if point.lane is None or (offsets := lane_offsets(varying, point.lane)) is None:
+        return None
+    picks = [offset - min(offsets) for offset in offsets]
+    length = max(2, 1 << max(picks).bit_length())
+    return _Run(min(offsets), picks, [picks.index(at) if at in picks else len(picks) for at in range(length)])
 
 
 def load(point: "Point", buffer: int, dtype: DType, address: Index) -> Reg:
-    """Zero in the lanes, and at the points, where a guard does not hold."""
+    """Zero at the points, and in the lanes, where a guard does not hold."""
     code, element, lanes = point.code, IN_MEMORY[dtype], point.lanes
     fixed = buffer not in point.frame.mutable
-    shared, varying, stride = _split(point, address)
+    shared, varying = (address, 0) if point.lane is None else split_by_lane(address, point.lane)
     mask = conjoin(code, point.tail, point.lane_guard)
-    if stride == 0:
+    if varying == 0:
         valid = conjoin(code, point.guard, point.lane_guard and any_lane(code, mask))  # type: ignore[arg-type]
         x = code.load(pointer_to(point, buffer, element, shared, valid), element, fixed=fixed)
-    elif stride == 1:
+    elif varying is point.lane:
         x = code.load(pointer_to(point, buffer, element, shared, point.guard, lanes), element, lanes, mask, fixed)
-    elif stride == -1:
-        pointer = pointer_to(point, buffer, element, shared - lanes + 1, point.guard, lanes)
-        x = _reversed(code, code.load(pointer, element, lanes, mask and _reversed(code, mask), fixed))
-    elif isinstance(stride, int) and 1 < stride <= LONGEST_SHUFFLED_STRIDE:
-        wanted = _spread_mask(code, mask, lanes, stride)
-        pointer = pointer_to(point, buffer, element, shared, point.guard, wanted.lanes)
-        run = code.load(pointer, element, wanted.lanes, wanted, fixed)
-        x = code.shuffle(run, run, range(0, stride * lanes, stride))
+    # A tail that keeps a lane keeps the earlier ones too, which a guard need not.
+    elif (run := _run_of(point, varying)) and not (run.repeats and point.lane_guard):
+        pointer = pointer_to(point, buffer, element, shared + run.start, point.guard, len(run.sources))
+        x = code.load(pointer, element, len(run.sources), run.mask(code, mask), fixed)
+        x = code.shuffle(x, x, run.picks)
     else:
         pointers = code.offset(pointer_to(point, buffer, element, shared), element, point.lane_integer(varying))
         mask = conjoin(code, mask, point.guard and code.splat(point.guard, lanes))
@@ -99,17 +104,16 @@ def load(point: "Point", buffer: int, dtype: DType, address: Index) -> Reg:
 
 
 def store(point: "Point", buffer: int, address: Index, value: Reg) -> None:
-    code, lanes = point.code, point.lanes
-    shared, varying, stride = _split(point, address)
-    value = to_memory(code, value)
-    if stride == 0:
-        code.store(pointer_to(point, buffer, value.element, shared), value)
-        return
-    value, mask = code.splat(value, lanes), conjoin(code, point.tail, point.lane_guard)
+    code, value = point.code, to_memory(point.code, value)
+    shared, varying = (address, 0) if point.lane is None else split_by_lane(address, point.lane)
     pointer = pointer_to(point, buffer, value.element, shared)
-    if stride == 1:
+    if varying == 0:
+        code.store(pointer, value)
+        return
+    value, mask = code.splat(value, point.lanes), conjoin(code, point.tail, point.lane_guard)
+    if varying is point.lane:
         code.store(pointer, value, mask)
-    elif point.frame.has_masks and isinstance(stride, int) and 1 < stride <= LONGEST_SHUFFLED_STRIDE:
-        code.store(pointer, _spread(code, value, stride, value), _spread_mask(code, mask, lanes, stride))
+    elif point.frame.has_masks and (run := _run_of(point, varying)) and not run.repeats:
+        code.store(code.offset(pointer, value.element, run.start), run.spread(code, value, value), run.mask(code, mask))
     else:
         code.store(code.offset(pointer, value.element, point.lane_integer(varying)), value, mask)

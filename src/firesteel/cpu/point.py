@@ -66,9 +66,9 @@ class Point:
             child._parent = None
         return child
 
-    def sharing(self, other: "Point", node: Scalar) -> "Point":
-        """Take `node` as `other` has it. Values read from a scratch buffer do not leave a loop by themselves."""
-        self._values[node] = other.value(node)
+    def knowing(self, node: Scalar, value: Reg) -> "Point":
+        """Take `value` for `node`, which was computed elsewhere."""
+        self._values[node] = value
         return self
 
     # Loops

@@ -1,5 +1,6 @@
 """Reductions inside an expression. An anchor that no algorithm has tiled is also computed here, plainly."""
 
+from collections.abc import Sequence
 from itertools import product
 from math import inf, prod
 from typing import TYPE_CHECKING
@@ -30,9 +31,9 @@ def emit_reduction(point: "Point", node: Scalar) -> Reg:
     if node.dtype in HALVES:
         return point.value(scalar.reduce(combiner, body.to(F32), *node.bound).to(node.dtype))
     if point.varies(node):
-        return _sequential(point, node, point.lanes)
+        return side_by_side([point], node, point.lanes)[0]
     variable, lanes, _ = across_lanes(node, point.frame.target.vector_bytes)
-    return _sequential(point, node, 1) if variable is None else _across(point, node, variable, lanes)
+    return side_by_side([point], node, 1)[0] if variable is None else _across(point, node, variable, lanes)
 
 
 def _sum_type(node: Scalar, spread: int) -> DType:
@@ -51,19 +52,27 @@ def _accumulate(point: "Point", node: Scalar, dtype: DType, total: Reg) -> Reg:
     return combine(code, combiner, dtype, total, cast(code, point.value(body), body.dtype, dtype))
 
 
-def _sequential(point: "Point", node: Scalar, lanes: int) -> Reg:
-    """Each lane has a result of its own. Short inner loops, such as a filter's taps, are unrolled."""
-    dtype, looped = _sum_type(node, 1), list(node.bound)
-    copies = sum(isinstance(part, Scalar) and part.op != "const" for part in walk([node.args[1]]))
+def side_by_side(points: Sequence["Point"], node: Scalar, lanes: int) -> list[Reg]:
+    """The reduction at each point, in one set of loops, so that they share loads. Each lane has a result of its own.
+
+    Short inner loops, such as a filter's taps, are unrolled.
+    """
+    dtype, looped, frame = _sum_type(node, 1), list(node.bound), points[0].frame
+    copies = len(points) * sum(isinstance(part, Scalar) and part.op != "const" for part in walk([node.args[1]]))
     unrolled: list[Formula] = []
-    while looped and copies * (looped[-1].high + 1) <= MOST_UNROLLED:
+    while looped and copies * (looped[-1].high + 1) <= (
+        MOST_UNROLLED if unrolled or len(points) == 1 else 4 * MOST_UNROLLED
+    ):
         copies *= int(looped[-1].high) + 1
         unrolled.insert(0, looped.pop())
-    total = [_start(node, dtype, lanes)]
-    for outer in point.nest(looped, total):
-        for values in product(*(range(int(variable.high) + 1) for variable in unrolled)):
-            total[0] = _accumulate(outer.at(dict(zip(unrolled, values, strict=True))), node, dtype, total[0])
-    return cast(point.code, total[0], dtype, node.dtype)
+    totals = [_start(node, dtype, lanes)] * len(points)
+    for outer in frame.nest([variable.extent for variable in looped], totals):
+        for inner in product(*(range(int(variable.high) + 1) for variable in unrolled)):
+            step = dict(zip([*looped, *unrolled], [*outer, *inner], strict=True))
+            totals[:] = [
+                _accumulate(point.at(step), node, dtype, total) for point, total in zip(points, totals, strict=True)
+            ]
+    return [cast(frame.code, total, dtype, node.dtype) for total in totals]
 
 
 def _across(point: "Point", node: Scalar, variable: Formula, lanes: int) -> Reg:

@@ -1,6 +1,7 @@
 """What the tiled algorithms share: the product of a register tile, and copying an operand into a dense block."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from math import gcd
 from typing import NamedTuple
 
 from firesteel.cpu.arithmetic import IN_MEMORY, to_memory
@@ -77,10 +78,14 @@ def tile_heights(point: Point, total: Index, height: int, tile: Index) -> Iterat
 
 def panel_vectors(point: Point, column: Formula, tile: Index, schedule: Schedule) -> Iterator[Point]:
     """A loop over the vectors of one tile of columns."""
-    lanes, vectors, width = schedule.lanes, schedule.vectors, column.extent
-    count = vectors if width % (lanes * vectors) == 0 else least(vectors, ceildiv(width, lanes) - tile * vectors)
-    for at in point.frame.steps(vectors, 0, count):
-        yield point.across(column, (tile * vectors + at) * lanes, lanes, width % lanes == 0)
+    width, panel = column.extent, schedule.lanes * schedule.vectors
+    # Several vectors at once, where none is wasted, overlap the latencies of a long epilogue.
+    lanes = schedule.lanes * (gcd(schedule.vectors, point.frame.target.registers // 8) if width % panel == 0 else 1)
+    steps = panel // lanes
+    for at in point.frame.steps(
+        steps, 0, steps if width % panel == 0 else least(steps, ceildiv(width, lanes) - tile * steps)
+    ):
+        yield point.across(column, tile * panel + at * lanes, lanes, width % lanes == 0)
 
 
 def add_products(code: Code, sums: list[Reg], rows: Iterable[Reg], columns: Sequence[Reg]) -> None:

@@ -1,15 +1,16 @@
 """What it costs to lay a loop across the lanes of a vector."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from firesteel.ir import dtypes
 from firesteel.ir.cost import operations
-from firesteel.ir.index import Formula, Index, stride_along
-from firesteel.ir.node import walk
+from firesteel.ir.index import Formula, Index, linear, stride_along, terms, var
+from firesteel.ir.node import substitute, walk
 from firesteel.ir.scalar import Scalar
 
-LONGEST_SHUFFLED_STRIDE = 4  # beyond it, lanes are gathered one by one
+WIDEST_SHUFFLE = 4  # vectors; lanes that lie further apart are gathered one by one
 TYPICAL_SIZE = 256  # of a symbolic extent
 
 
@@ -24,13 +25,32 @@ def fitted(lanes: int, extent: Index) -> int:
     return min(lanes, 1 << (extent - 1).bit_length()) if isinstance(extent, int) else lanes
 
 
+def split_by_lane(address: Index, lane: Formula) -> tuple[Index, Index]:
+    """The part of `address` that all lanes share, and the rest."""
+    varying = linear((term, scale) for term, scale in terms(address)[0].items() if lane in term.free)
+    return address - varying, varying
+
+
+@lru_cache(maxsize=256)
+def lane_offsets(varying: Index, lane: Formula) -> tuple[int, ...] | None:
+    """Each lane's offset, if those are known and near enough for a few loads and a shuffle."""
+    if isinstance(varying, int) or varying.free != {lane} or varying.symbolic or varying.loads:
+        return None
+    if varying.high - varying.low >= WIDEST_SHUFFLE * lane.extent:
+        return None
+    return tuple(substitute(varying, {lane: at}) for at in range(int(lane.high) + 1))
+
+
 def access_cost(address: Index, variable: Formula | None, lanes: int) -> float:
-    stride = 0 if variable is None else stride_along(address, variable)
-    if stride in (0, 1):
+    if variable is None or lanes == 1 or stride_along(address, variable) in (0, 1):
         return 1
-    if isinstance(stride, int) and -1 <= stride <= LONGEST_SHUFFLED_STRIDE:
-        return 2 * abs(stride)
-    return 5 * lanes + 4
+    lane = var("lane", lanes)
+    assert isinstance(lane, Formula)
+    _, varying = split_by_lane(substitute(address, {variable: var("vector", 1 << 20) * lanes + lane}), lane)
+    if varying in (0, lane):
+        return 1
+    offsets = lane_offsets(varying, lane)
+    return 5 * lanes + 4 if offsets is None else 2 * ((max(offsets) - min(offsets)) // lanes + 1)
 
 
 def step_cost(nodes: Sequence[Any], variable: Formula | None, lanes: int) -> float:

@@ -18,8 +18,32 @@ from firesteel.ir.node import Node, intern, substitute
 
 # Functions of float32 and float64 that each back end supplies, with their operand counts.
 FUNCTIONS = dict.fromkeys(
-    "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh "
-    "erf erfc lgamma sigmoid gelu".split(),
+    [
+        "exp",
+        "exp2",
+        "expm1",
+        "log",
+        "log2",
+        "log10",
+        "log1p",
+        "sin",
+        "cos",
+        "tan",
+        "asin",
+        "acos",
+        "atan",
+        "sinh",
+        "cosh",
+        "tanh",
+        "asinh",
+        "acosh",
+        "atanh",
+        "erf",
+        "erfc",
+        "lgamma",
+        "sigmoid",
+        "gelu",
+    ],
     1,
 ) | dict.fromkeys(("pow", "atan2", "hypot", "fmod", "nextafter"), 2)
 ROUNDINGS = ("floor", "ceil", "trunc", "round")  # `round` takes ties to even

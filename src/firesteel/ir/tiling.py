@@ -116,6 +116,10 @@ def tile_counts(found: Contraction, schedule: Schedule) -> tuple[Index, Index]:
     return ceildiv(rows, schedule.rows), ceildiv(found.column.extent, schedule.lanes * schedule.vectors)
 
 
+def reductions_in(kernel: Kernel) -> list[Scalar]:
+    return [node for node in walk(kernel.expressions) if node.op == "reduce"]
+
+
 def loop_order(kernel: Kernel) -> tuple[Formula, ...]:
     """The axes, with the one that a scan or a sort runs along moved innermost."""
     along = running_axis(kernel)
@@ -139,9 +143,16 @@ def task_grid(kernel: Kernel, schedule: Schedule) -> tuple[Index, ...]:
         parts = attention_of(kernel)
         assert parts is not None
         return (*(axis.extent for axis in parts.batch), ceildiv(parts.query.extent, schedule.lanes * schedule.vectors))
-    vector = kernel.axes[schedule.vector_axis] if schedule.vector_axis >= 0 else None
     spread = loop_order(kernel)[: schedule.task_axes]
-    return tuple(ceildiv(axis.extent, schedule.lanes) if axis is vector else axis.extent for axis in spread)
+    return tuple(ceildiv(axis.extent, step_along(kernel, schedule, axis)) for axis in spread)
+
+
+def step_along(kernel: Kernel, schedule: Schedule, axis: Formula) -> int:
+    """How many points of `axis` one turn of its loop takes."""
+    at = kernel.axes.index(axis)
+    if schedule.algorithm == "window" and at == schedule.vector_axis - 1:
+        return schedule.rows
+    return schedule.lanes if at == schedule.vector_axis else 1
 
 
 def task_count(kernel: Kernel, schedule: Schedule) -> Index:

@@ -59,17 +59,22 @@ def _channel_sums(
     if groups == 1:
         shape = (batch, width, *positions)
         return contract(shape, x.dtype, (*taps, depth), lambda at, k: factors(at[0], 0, at[1], at[2:], k), 1).at
-    if depth != 1:
+    if not _is_narrow(depth, width):
         shape = (batch, groups, width, *positions)
         sums = contract(shape, x.dtype, (*taps, depth), lambda at, k: factors(at[0], at[1], at[2], at[3:], k), 2)
         return lambda n, o, *position: sums.at(n, o // width, o % width, *position)
 
     def depthwise(n: Index, o: Index, *position: Index) -> Scalar:
-        k = draft.loops(taps)
-        a, b = factors(n, o // width, o % width, position, (*k, 0))
-        return scalar.reduce("add", wide(a) * wide(b), *k)
+        c, *k = draft.loops((depth, *taps))
+        a, b = factors(n, o // width, o % width, position, (*k, c))
+        return scalar.reduce("add", wide(a) * wide(b), c, *k)
 
     return compute((batch, groups * width, *positions), dtypes.widened(x.dtype), depthwise, innermost=1).at
+
+
+def _is_narrow(depth: Index, width: Index) -> bool:
+    """Whether a group is too small for a tile, so that one vector takes the filters of several groups."""
+    return depth == 1 or (depth in (2, 4, 8) and width == depth)
 
 
 def _channels_innermost(w: Array) -> Array:
@@ -82,7 +87,7 @@ def _channels_innermost(w: Array) -> Array:
 def forward_sums(x: Array, w: Array, axes: Sequence[Sliding], groups: int, sizes: Shape) -> Reader:
     rank, width, taps = len(axes), w.shape[0] // groups, [axis.taps for axis in axes]
     source, guarded = x, rank
-    if groups > 1 and w.shape[1] == 1:
+    if groups > 1 and _is_narrow(w.shape[1], width):
         w = _channels_innermost(w)
     elif draft.hint(w.shape[1]) < FEW_CHANNELS and prod(taps) > 1:
         given = axes

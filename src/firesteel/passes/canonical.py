@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 from firesteel.ir import scalar
-from firesteel.ir.index import Formula, Index, exact_quotient, low, rejoin, symbols_in, terms, var
+from firesteel.ir.index import Formula, Index, exact_quotient, high, low, rejoin, symbols_in, terms, var
 from firesteel.ir.kernel import Kernel, indices_in, rebuilt, transformed, walk_as_one
 from firesteel.ir.node import free_in, walk
 from firesteel.ir.scalar import BINDERS
@@ -56,16 +56,21 @@ def _find_split(kernel: Kernel) -> tuple[dict[Formula, Index], Loops] | None:
     if not divisions:
         return None
     splittable = {variable for nest in _nests(kernel, nodes) for variable in nest}
+    wrapped = {variable for node in divisions if node.op == "mod" for variable in node.free}
     for node in divisions:
         dividend, divisor = node.args
         for variable, scale in terms(dividend)[0].items():
             if variable not in splittable or free_in(divisor) or scale < 1:
                 continue
             inner = exact_quotient(divisor, scale)
+            # Lanes that read one element are a shuffle, and cheaper than a loop too short to fill a vector.
+            if inner in (2, 4, 8) and kernel.axes[-1:] == (variable,) and variable not in wrapped:
+                continue
             outer = None if inner is None else exact_quotient(variable.extent, inner)
             if inner is not None and outer is not None and low(inner) > 1 and low(outer) > 1:
                 parts = var(f"{variable}a", outer), var(f"{variable}b", inner)
-                return {variable: parts[0] * inner + parts[1]}, {variable: parts}
+                short = variable not in kernel.axes and high(inner) < min(8, low(outer))  # a sum may run in any order
+                return {variable: parts[0] * inner + parts[1]}, {variable: parts[::-1] if short else parts}
     return None
 
 

@@ -36,7 +36,7 @@ def optimize(graph: Graph, target: Target, choose: Choose = default_schedule) ->
         if raw not in known:
             kernel, shifts = canonical(raw)
             schedule = choose(kernel, target, graph.hints)
-            facts = task_count(kernel, schedule), packings_for(kernel, schedule), _reusable(kernel)
+            facts = task_count(kernel, schedule), packings_for(kernel, schedule), _reusable(kernel, schedule)
             known[raw] = Scheduled(kernel, schedule, *facts), shifts
         found, shifts = known[raw]
         arguments = [(owner, offset + shift) for (owner, offset), shift in zip(arguments, shifts, strict=True)]
@@ -55,14 +55,14 @@ def _constant_values(graph: Graph) -> set[Value]:
     return constant - {old for node in graph.nodes for old, _ in overwritten_by(node)}
 
 
-def _reusable(kernel: Kernel) -> tuple[tuple[int, int], ...]:
+def _reusable(kernel: Kernel, schedule: Schedule) -> tuple[tuple[int, int], ...]:
     """Each stored buffer, with each buffer of its type that is loaded only at the element being stored."""
     nodes = walk(kernel.expressions)
     addresses = defaultdict(set)
     for node in nodes:
         if node.op == "load":
             addresses[node.args[0]].add(node.args[1])
-    if kernel.ordered:
+    if kernel.ordered or schedule.algorithm == "window":  # which may do a point twice
         return ()
     return tuple(
         (store.buffer, buffer)

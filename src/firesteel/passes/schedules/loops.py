@@ -3,13 +3,14 @@
 from dataclasses import replace
 
 from firesteel.ir.cost import Hints, ceil, guess, operations, points, volume
-from firesteel.ir.index import Formula
+from firesteel.ir.dtypes import HALVES
+from firesteel.ir.index import Formula, low
 from firesteel.ir.kernel import Kernel, Schedule
 from firesteel.ir.lanes import TYPICAL_SIZE, access_cost, across_lanes, fitted, lanes_for, step_cost
 from firesteel.ir.node import walk
 from firesteel.ir.scalar import BINDERS
 from firesteel.ir.target import Target
-from firesteel.ir.tiling import loop_order, running_axis, task_grid
+from firesteel.ir.tiling import loop_order, reductions_in, running_axis, task_grid
 from firesteel.passes.groups import enclosing
 
 WORTH_THREADS = 16_000  # instructions
@@ -29,6 +30,8 @@ def loop_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedule:
     if algorithm == "loops" and lanes == widest and work > WORTH_INTERLEAVING:
         lanes *= _interleaving(kernel, target, _size(kernel.axes[vector_axis], hints), lanes)
     schedule = Schedule(algorithm, vector_axis, lanes)
+    if anchor is None and (rows := _window_rows(kernel, target, vector_axis)) > 1:
+        schedule = replace(schedule, algorithm="window", rows=rows)
     if target.threads == 1 or work < WORTH_THREADS * (1 if not kernel.symbols else 0.25):
         return schedule
     for count, axis in enumerate(loop_order(kernel) if algorithm != "loops" else kernel.axes, 1):
@@ -39,6 +42,25 @@ def loop_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedule:
         if tasks >= TASKS_A_THREAD * target.threads or (tasks % target.threads == 0 and not kernel.symbols):
             break
     return schedule
+
+
+def _window_rows(kernel: Kernel, target: Target, vector_axis: int) -> int:
+    """How many neighbours along the axis outside the vector's to sum together, if they share a load."""
+    nodes = reductions_in(kernel)
+    if len(nodes) != 1 or kernel.ordered or vector_axis < 1 or nodes[0].dtype in HALVES:
+        return 1
+    axis, loads = kernel.axes[vector_axis - 1], [node for node in walk(nodes) if node.op == "load"]
+    unguarded = nodes[0] in walk(kernel.expressions, lambda node: node.op != "guard")
+    if not unguarded or not {axis, kernel.axes[vector_axis]} <= nodes[0].free or all(axis in x.free for x in loads):
+        return 1
+    written = {store.buffer for store in kernel.stores}
+    repeatable = all(store.combiner is None for store in kernel.stores) and not any(
+        node.op == "load" and node.args[0] in written for node in walk(kernel.expressions)
+    )
+    most = int(min(8 if target.registers >= 32 else 5, low(axis.extent)))
+    options = [rows for rows in range(1, most + 1) if repeatable or axis.extent % rows == 0]
+    size = axis.extent if isinstance(axis.extent, int) else TYPICAL_SIZE
+    return min(options, key=lambda rows: ceil(size, rows) * (rows + 2))
 
 
 def _interleaving(kernel: Kernel, target: Target, size: int, lanes: int) -> int:

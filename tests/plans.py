@@ -1,0 +1,40 @@
+"""Looking at the plan of a program, and running it under schedules other than the default."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from firesteel.capture.trace import capture
+from firesteel.host import resolve_target
+from firesteel.ir.plan import Launch
+from firesteel.ir.target import TARGETS
+from firesteel.passes.optimize import optimize
+
+
+def _runs_here(name):
+    try:
+        resolve_target(name, 1)
+    except Exception:
+        return False
+    return True
+
+
+on_each_target = pytest.mark.parametrize("target", [name for name in TARGETS if name != "cuda" and _runs_here(name)])
+
+
+def graph_of(function, *args):
+    with torch.no_grad():
+        return capture(function, args, {}, symbolic=lambda *_: False, strict=True).lower()
+
+
+def plan_of(function, *args, target="avx512", threads=2):
+    return optimize(graph_of(function, *args), replace(TARGETS[target], threads=threads))
+
+
+def launches(plan):
+    return [step for step in plan.steps if isinstance(step, Launch)]
+
+
+def algorithms(plan):
+    return [plan.kernels[step.kernel][1].algorithm for step in launches(plan)]
