@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+import firesteel
+
 pytest.register_assert_rewrite("support")
 
 
@@ -19,3 +21,21 @@ def private_environment(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def compile_with_backend():
+    """`torch.compile` with firesteel behind it and nothing remembered from other tests."""
+
+    def compile(program, *, dynamic=None, **options):
+        return torch.compile(program, backend="firesteel", dynamic=dynamic, options=options)
+
+    torch.compiler.reset()
+    yield compile
+    torch.compiler.reset()
+
+
+@pytest.fixture(params=["direct", "backend"])
+def compile_with(request):
+    """Each entry point in turn."""
+    return firesteel.compile if request.param == "direct" else request.getfixturevalue("compile_with_backend")

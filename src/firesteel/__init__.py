@@ -11,10 +11,11 @@ from firesteel.errors import BuildError, FallbackWarning, FiresteelError, Unsupp
 if TYPE_CHECKING:
     from firesteel.backend import backend_report
     from firesteel.compiled import compile
+    from firesteel.report import Report
 
-__all__ = ["BuildError", "FallbackWarning", "FiresteelError", "UnsupportedError", "backend_report", "compile"]
+__all__ = ["BuildError", "FallbackWarning", "FiresteelError", "Report", "UnsupportedError", "backend_report", "compile"]
 
-_HOMES = {"compile": "firesteel.compiled", "backend_report": "firesteel.backend"}
+_HOMES = {"compile": "firesteel.compiled", "backend_report": "firesteel.backend", "Report": "firesteel.report"}
 
 
 def __getattr__(name: str) -> Any:
