@@ -1,7 +1,7 @@
 import itertools
 
 import torch
-from operands import DTYPES, assert_each_matches, sample
+from operands import DTYPES, assert_each_matches, compile_together, sample
 
 from firesteel.eager import dtype_name
 from firesteel.ir.graph import Value
@@ -37,3 +37,15 @@ def test_operands_are_converted_before_the_operation():
     half = torch.tensor([0.1, 3, 255, -7], dtype=torch.bfloat16)
     args = sample(4, dtype=torch.uint8), sample(4, dtype=torch.int16), half, sample(dtype=torch.float64)
     assert_each_matches(functions, *args, rtol=0, atol=0)
+
+
+def test_a_number_read_at_the_call_promotes_weakly():
+    def function(x, scale, count):
+        s, n = scale.item(), count.item()
+        return x * s, x.int() + n, x.int() * s, x.add(x, alpha=s), x.clamp(max=s), x.abs() ** s, torch.full_like(x, n)
+
+    compiled = compile_together([function])
+    for scale, count in [(0.5, 3), (1.25, -2)]:
+        args = sample(19), torch.tensor(scale, dtype=torch.float64), torch.tensor(count)
+        assert_each_matches([function], *args, compiled=compiled)
+    assert compiled.report().variants == 1

@@ -23,7 +23,7 @@ def _filled(shape: Sizes, dtype: DType, source: Argument, strides: Sizes | None 
     return compute(shape, dtype, lambda *at: element(source, at, dtype), strides)
 
 
-@rule("clone", "_to_copy")
+@rule("clone", "_to_copy", "lift_fresh_copy")
 def convert(x: Array, dtype: DType | None = None, non_blocking: bool = False, memory_format: Any = None) -> Array:
     return _filled(x.shape, dtype or x.dtype, x, formatted(x.shape, memory_format, x))
 

@@ -293,7 +293,6 @@ def _narrow(x: Array, dim: int, start: Index, length: Index) -> Array:
 _COPIES: dict[str, Callable[..., Any]] = {
     "alias_copy": alias,
     "detach_copy": alias,
-    "lift_fresh_copy": alias,
     "diagonal_copy": diagonal,
     "expand_copy": expand,
     "narrow_copy": _narrow,
