@@ -15,6 +15,7 @@ from firesteel.cpu.memory import pointer_to
 from firesteel.cpu.point import Point
 from firesteel.cpu.tiles import (
     Span,
+    add_paired_products,
     add_products,
     copy_block,
     flat,
@@ -30,7 +31,7 @@ from firesteel.ir.index import Formula, Index, ceildiv, least, product, unflatte
 from firesteel.ir.kernel import Kernel, Schedule, indices_in, walk_as_one
 from firesteel.ir.lanes import fitted
 from firesteel.ir.scalar import Scalar
-from firesteel.ir.tiling import contraction_of, tile_counts, weight_load
+from firesteel.ir.tiling import as_bfloat16, contraction_of, tile_counts, weight_load
 
 
 def emit_matmul(point: Point, kernel: Kernel, schedule: Schedule) -> None:
@@ -52,7 +53,9 @@ class _Matmul:
             self.dtype, (schedule.rows if self.depth_blocks == 1 else self.block_rows) * self.panel
         )
         self.row = var("row", self.block_rows + 1)  # within the task
-        self.left = found.left
+        narrow = as_bfloat16(found.left) if schedule.paired else None
+        self.source = self.left = found.left if narrow is None else narrow
+        self.stride = 2 if schedule.paired else 1  # of the innermost loop of the sum
 
     def emit(self, point: Point) -> None:
         frame, schedule, first = self.frame, self.schedule, self.found.depth[0]
@@ -77,14 +80,14 @@ class _Matmul:
         *outer, inner = found.depth
         lanes = fitted(self.schedule.lanes, inner.extent)
         pitch = ceildiv(found.depth_count, self.schedule.lanes) * self.schedule.lanes
-        buffer = self.frame.scratch(self.dtype, self.block_rows * pitch)  # type: ignore[arg-type]
+        buffer = self.frame.scratch(self.source.dtype, self.block_rows * pitch)  # type: ignore[arg-type]
         count = least(rows.count * self.schedule.rows, found.row_count - first)
         for row in self.frame.steps(self.block_rows, 0, count):
             line = self.row_at(task, self.frame.named(first + row, found.row_count))
             for taps in line.nest(outer):
                 for point in taps.sweep(inner, lanes):
-                    point.store(buffer, row * pitch + flat(found.depth), point.value(found.left))
-        return scalar.load(buffer, self.dtype, self.row * pitch + flat(found.depth))
+                    point.store(buffer, row * pitch + flat(found.depth), point.value(self.source))
+        return scalar.load(buffer, self.source.dtype, self.row * pitch + flat(found.depth))
 
     def right_operand(self, task: Point, column_tile: Index, depth: Span) -> Scalar:
         found, panel = self.found, self.panel
@@ -150,12 +153,22 @@ class _Matmul:
             start = pointer_to(task, self.sums, self.zero.element, at, begun, height * self.panel)
             sums = [get(task, self.frame.buffer_at(start), place - at, self.zero) for place in places]
         for step in self.depth_steps(depth, right, sums):
-            vectors = [column.at(step).vector(right) for column in columns]
             if schedule.prefetch:
                 self.prefetch(task.at(step), tile, column_tile, depth)
-            add_products(self.code, sums, (row.at(step).value(self.left) for row in rows), vectors)
+            if schedule.paired:
+                self.add_pairs(sums, rows, task.at(step), right.args[0], starts)
+            else:
+                vectors = [column.at(step).vector(right) for column in columns]
+                add_products(self.code, sums, (row.at(step).value(self.left) for row in rows), vectors)
         for place, total in zip(places, sums, strict=True):
             put(task, self.sums, place, total)
+
+    def add_pairs(self, sums: list[Reg], rows: list[Point], step: Point, load: Scalar, starts: list[Index]) -> None:
+        inner, lanes, (buffer, address) = self.found.depth[-1], self.schedule.lanes, load.args
+        first, like = step.at({self.found.column: starts[0]}).bound(address), constant(0, "i16", 2 * lanes)
+        columns = [get(step, buffer, first + 2 * (start - starts[0]), like) for start in starts]
+        pairs = (row.at(step.bindings).across(inner, step.bindings[inner], 2, whole=True) for row in rows)
+        add_paired_products(self.code, sums, (pair.value(self.left) for pair in pairs), columns)
 
     def depth_steps(self, depth: Span, right: Scalar, sums: list[Reg]) -> Iterator[dict[Formula, Index]]:
         """The loops of the sum. Neighbours that both operands walk through as one become one."""
@@ -174,8 +187,9 @@ class _Matmul:
                 yield outer
                 return
             variable, most, start, count = loops[level]
-            for at in self.frame.steps(most, 0, count, sums):
-                yield from nest(level + 1, outer | {variable: start + at})
+            stride = self.stride if level == len(loops) - 1 else 1
+            for at in self.frame.steps(most // stride, 0, count // stride, sums):
+                yield from nest(level + 1, outer | {variable: start + at * stride})
 
         return nest(0, step)
 
@@ -185,7 +199,9 @@ class _Matmul:
         done, steps = depth.start * self.inner_depth, depth.count * self.inner_depth
         following = self.packed_start(column_tile) + (done + steps) * self.panel
         step = tile * steps + flat(self.found.depth) - done
-        prefetch_share(point, load.args[0], load.dtype, following, step, self.panel, self.schedule.row_block)
+        prefetch_share(
+            point, load.args[0], load.dtype, following, step, self.panel, self.schedule.row_block, self.stride
+        )
 
     def finish(self, task: Point, first: Index, column_tile: Index, at: Index) -> None:
         found, frame, height = self.found, self.frame, self.schedule.rows

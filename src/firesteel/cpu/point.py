@@ -14,7 +14,7 @@ from firesteel.cpu.reductions import emit_reduction
 from firesteel.ir import elementary
 from firesteel.ir.index import Formula, Index, ceildiv, least, most, never_negative, stride_along, var
 from firesteel.ir.node import free_in, substituter, walk
-from firesteel.ir.scalar import BINDERS, FUNCTIONS, Scalar
+from firesteel.ir.scalar import BINDERS, FUNCTIONS, Scalar, const
 
 _NARROW = 1 << 30  # indices within this are computed in 32 bits
 
@@ -184,7 +184,7 @@ class Point:
             return self.value(otherwise)
         result = inner.value(body)
         loaded = (body.args[0] if body.op == "cast" else body).op == "load"
-        zero = otherwise.op == "const" and otherwise.args[0] in (0, "0.0")
+        zero = otherwise is const(0, otherwise.dtype)
         masked = inner.lane_guard is None or result.lanes > 1
         if (loaded and zero and masked) or (inner.guard is None and inner.lane_guard is None):
             return result

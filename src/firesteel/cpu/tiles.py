@@ -95,10 +95,22 @@ def add_products(code: Code, sums: list[Reg], rows: Iterable[Reg], columns: Sequ
             sums[at] = code.intrinsic("fma", row, column, sums[at])
 
 
-def prefetch_share(point: Point, buffer: int, dtype: DType, start: Index, step: Index, panel: int, tiles: int) -> None:
+def add_paired_products(code: Code, sums: list[Reg], rows: Iterable[Reg], columns: Sequence[Reg]) -> None:
+    """Two steps of a sum, from the bits of bfloat16 pairs."""
+    for i, pair in enumerate(rows):
+        row = code.splat(code.reinterpret(code.splat(pair, 2), "i32"), sums[0].lanes)
+        for at, column in enumerate(columns, i * len(columns)):
+            operands = (code.reinterpret(x, "bfloat") for x in (row, column))
+            name = f"x86.avx512bf16.dpbf16ps.{32 * row.lanes}"
+            sums[at] = code.named_intrinsic(name, sums[at], sums[at], *operands)
+
+
+def prefetch_share(
+    point: Point, buffer: int, dtype: DType, start: Index, step: Index, panel: int, tiles: int, stride: int = 1
+) -> None:
     """Ask for a little of the block of weights at `start`, so that all of it has come after `tiles` row tiles."""
     share, line = -(-panel // tiles), LINE_BYTES // BYTES[dtype]
-    for at in range(0, share, line):
+    for at in range(0, share * stride, line):
         point.code.prefetch(pointer_to(point, buffer, IN_MEMORY[dtype], point.bound(start + step * share + at)))
 
 

@@ -64,6 +64,7 @@ class Schedule:
     packed: bool = False  # whether the weight is stored as the tiles read it
     stage_left: bool = False  # whether a task first computes its rows of the left operand, on the stack
     stage_right: bool = False  # whether each panel of the right operand is first copied to the stack
+    paired: bool = False  # whether one instruction multiplies two bfloat16 steps of the sum
     prefetch: bool = False
     winograd: int = 0  # the side of an output tile
     parallel: bool = False
@@ -76,7 +77,8 @@ class Packing:
     View the source with `shape`, `strides` and `offset`: the axes are (batch..., depth..., column).
     With `winograd`, they are (batch..., 3, 3, depth, column), and the two 3s become the two sides of
     the transformed filter. Pad the columns with zeros to a multiple of `panel`, and store the result
-    as (batch..., column // panel, depth..., column % panel), in `dtype`.
+    as (batch..., column // panel, depth..., column % panel), in `dtype`. With `paired`, two
+    neighbours along the last depth axis then lie side by side in each column.
     """
 
     shape: tuple[int, ...]
@@ -86,6 +88,7 @@ class Packing:
     panel: int
     dtype: DType
     winograd: int = 0
+    paired: bool = False
 
 
 def indices_in(expressions: Sequence[Scalar | Index]) -> list[Formula]:

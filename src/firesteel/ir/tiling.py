@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
+from firesteel.ir.dtypes import BF16
 from firesteel.ir.index import Formula, Index, ceildiv, product, stride_along, terms
 from firesteel.ir.kernel import Kernel, Packing, Schedule
 from firesteel.ir.node import free_in, substitute, walk
-from firesteel.ir.scalar import Scalar
+from firesteel.ir.scalar import Scalar, const, guard
 
 
 class Contraction(NamedTuple):
@@ -87,6 +88,14 @@ def weight_load(kernel: Kernel, found: Contraction) -> Scalar | None:
     return load if len(others) == 1 else None
 
 
+def as_bfloat16(operand: Scalar) -> Scalar | None:
+    """The bfloat16 number that `operand` is widened from, if it is."""
+    if operand.op == "guard" and operand.args[2] is const(0, operand.dtype):
+        inner = as_bfloat16(operand.args[1])
+        return None if inner is None else guard(operand.args[0], inner, 0)
+    return operand.args[0] if operand.op == "cast" and operand.args[0].dtype == BF16 else None
+
+
 def packings_for(kernel: Kernel, schedule: Schedule) -> dict[int, Packing]:
     if not schedule.packed:
         return {}
@@ -100,7 +109,7 @@ def packings_for(kernel: Kernel, schedule: Schedule) -> dict[int, Packing]:
     panel = schedule.lanes * schedule.vectors
     dtype = found.node.dtype if schedule.winograd else load.dtype
     steps = tuple(strides[axis] for axis in axes)
-    return {buffer: Packing(shape, steps, offset, len(found.batch), panel, dtype, schedule.winograd)}
+    return {buffer: Packing(shape, steps, offset, len(found.batch), panel, dtype, schedule.winograd, schedule.paired)}
 
 
 def tile_rows(found: Contraction, schedule: Schedule) -> tuple[Index, ...]:

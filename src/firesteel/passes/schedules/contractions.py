@@ -7,9 +7,9 @@ from firesteel.ir.cost import Hints, ceil, divisors, guess, points
 from firesteel.ir.index import stride_along
 from firesteel.ir.kernel import Kernel, Schedule, indices_in
 from firesteel.ir.lanes import fitted
-from firesteel.ir.scalar import Scalar
+from firesteel.ir.scalar import Scalar, const
 from firesteel.ir.target import Target
-from firesteel.ir.tiling import Contraction, attention_of, contraction_of, tile_counts, weight_load
+from firesteel.ir.tiling import Contraction, as_bfloat16, attention_of, contraction_of, tile_counts, weight_load
 from firesteel.passes.schedules.winograd import winograd_schedule
 
 LARGEST_UNPACKED = 4096  # elements of a weight that is read in place, so that any change to it is seen
@@ -39,16 +39,21 @@ def contraction_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedu
     step_bytes = points(found.depth[1:], hints) * lanes * vectors * size
     in_place = along_memory and found.right.op == "load" and (rows <= 2 * height or depth * columns <= LARGEST_UNPACKED)
     stage_right = not packed and not in_place and inner_static and step_bytes <= STACK_BYTES
-    stage_left = (
-        not _is_plain(found.left) and isinstance(found.depth_count, int) and height * depth * size <= STACK_BYTES
-    )
+    can_stage_left = isinstance(found.depth_count, int) and height * depth * size <= STACK_BYTES
+    narrow = _paired_operand(found, target) if packed and lanes >= 4 else None
+    stage_left = can_stage_left and not _is_plain(found.left)
+    if narrow is not None:
+        adjacent = all(stride_along(index, found.depth[-1]) in (0, 1) for index in indices_in([narrow]))
+        stage_left, step_bytes = can_stage_left and not (adjacent and _is_plain(narrow)), step_bytes // 2
+    depth_block = _depth_block(found, step_bytes, stage_right, rows > height)
     schedule = Schedule(
         "matmul",
         vector_axis,
         lanes,
         height,
         vectors,
-        depth_block=_depth_block(found, step_bytes, stage_right, rows > height),
+        depth_block=depth_block + (depth_block % 2 if narrow is not None and len(found.depth) == 1 else 0),
+        paired=narrow is not None,
         packed=packed,
         stage_left=stage_left,
         stage_right=stage_right,
@@ -71,6 +76,12 @@ def _column_axis(kernel: Kernel, hints: Hints) -> int | None:
     return max(options, key=merit, default=None)
 
 
+def _paired_operand(found: Contraction, target: Target) -> Scalar | None:
+    """The left operand in bfloat16, if the machine can multiply such pairs."""
+    usable = "+avx512bf16" in target.features and found.depth[-1].extent % 2 == 0
+    return as_bfloat16(found.left) if usable and as_bfloat16(found.right) is not None else None
+
+
 def _is_guarded(operand: Scalar) -> bool:
     return operand.op == "guard"
 
@@ -78,7 +89,7 @@ def _is_guarded(operand: Scalar) -> bool:
 def _is_plain(operand: Scalar) -> bool:
     """Whether reading an element costs one instruction."""
     if _is_guarded(operand):
-        return operand.args[2].op == "const" and operand.args[2].value == 0 and _is_plain(operand.args[1])
+        return operand.args[2] is const(0, operand.dtype) and _is_plain(operand.args[1])
     return operand.op == "load"
 
 

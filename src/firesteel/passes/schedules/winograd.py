@@ -20,11 +20,19 @@ def winograd_schedule(direct: Schedule, found: Contraction, target: Target, hint
         return None
     if min(guess(axis.extent, hints) for axis in (found.depth[2], found.column)) < FEWEST_CHANNELS:
         return None
-    options = [option for size in (2, 4) for option in _options(replace(direct, winograd=size), found, target, hints)]
+    options = [
+        option
+        for size in (2, 4)
+        for option in _options(replace(direct, winograd=size, paired=False), found, target, hints)
+    ]
     cycles, best = min(options, key=lambda option: option[0], default=(0, None))
     vectors = ceil(guess(found.column.extent, hints), direct.lanes * direct.vectors) * direct.vectors
     products = points((*found.batch, *found.rows, *found.depth), hints) * vectors
-    return best if cycles < 0.9 * products / 2 / (target.threads if direct.parallel else 1) else None
+    return (
+        best
+        if cycles < 0.9 * products / (4 if direct.paired else 2) / (target.threads if direct.parallel else 1)
+        else None
+    )
 
 
 def _options(base: Schedule, found: Contraction, target: Target, hints: Hints) -> list[tuple[float, Schedule]]:
