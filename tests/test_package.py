@@ -32,7 +32,7 @@ model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.GELU()).eval()
 x = torch.randn(1, 3, 8, 8)
 with torch.no_grad():
     fast = firesteel.compile(model, strict=True)
-    torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
+    assert torch.allclose(fast(x), model(x), rtol=1e-4, atol=1e-4)  # assert_close would import sympy
     heavy = [name for name in ("torch._dynamo", "sympy", "llvmlite.binding") if name in sys.modules]
     through_dynamo = torch.compile(model, backend="firesteel", options={"strict": True})
     torch.testing.assert_close(through_dynamo(x), model(x), rtol=1e-4, atol=1e-4)
