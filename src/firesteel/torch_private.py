@@ -20,7 +20,7 @@ below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 skip_torch_function = torch._C._disabled_torch_function_impl
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
-encoder_layer = torch._transformer_encoder_layer_fwd
+encoder_layer: Any = torch._transformer_encoder_layer_fwd
 NESTED_ENCODER_OPERATORS = (
     "aten._nested_tensor_from_mask_left_aligned",
     "aten._nested_tensor_from_mask",
@@ -71,7 +71,7 @@ def open_composite(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
 def tensor_without_data(kind: type, dtype: torch.dtype, shape: Any, strides: Any, offset: Any, message: str) -> Any:
     """A CPU tensor of class `kind`. Whatever asks for its data gets a RuntimeError with `message`."""
     tensor = torch.Tensor._make_wrapper_subclass(kind, shape, strides, offset, dtype=dtype, device="cpu")  # type: ignore[arg-type,var-annotated]
-    torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, message)  # type: ignore[attr-defined]
+    torch._C._set_storage_access_error_msg(tensor, message)
     return tensor
 
 
@@ -89,8 +89,28 @@ def pytree_node(kind: type) -> Any:
 @contextmanager
 def plain_eager() -> Iterator[None]:
     """Operators run on real tensors as they are given, whatever modes and autocast are on."""
-    with no_torch_function(), no_torch_dispatch(), no_autocast(), below_autograd():
+    keys, excluded = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with (
+        no_torch_function(),
+        no_torch_dispatch(),
+        no_autocast(),
+        below_autograd(),
+        # A dispatch mode is entered with these off, and kernels rely on them.
+        excluded(keys.Conjugate, False),
+        excluded(keys.Negative, False),
+        excluded(keys.ZeroTensor, False),
+    ):
         yield
+
+
+def autocast_was_on() -> bool:
+    """Inside a dispatch mode, where autocast is off: whether it was on where the operator was called."""
+    with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
+        return torch.is_autocast_enabled("cpu")
+
+
+def autocast_set_to(enabled: bool) -> Any:
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutocastCPU, not enabled)
 
 
 # Dynamo and AOTAutograd

@@ -21,9 +21,6 @@ FILLS = {
 
 
 class Application:
-    __slots__ = ("args", "first", "is_call", "kwargs", "last", "operands", "operator", "place", "random")
-    __slots__ += ("results", "symbolic", "whole", "written")  # type: ignore[assignment]
-
     def __init__(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], place: str, first: int):
         self.operator, self.args, self.kwargs, self.place = operator, args, kwargs, place
         self.first = self.last = first  # it made the values whose numbers lie from `first` up to `last`
@@ -47,7 +44,7 @@ class Application:
 
     def call(self) -> EagerCall:
         operator, args, kwargs = self.operator, self.args, self.kwargs
-        results = tuple(x and self._result_window(x) for x in self.results)
+        results = tuple(None if x is None else self._result_window(x) for x in self.results)
         if not self.is_call and operator.family in FILLS and (made := results[0]):
             fill = FILLS[operator.family]
             full = (made.shape, _plain(args[-1]) if fill is None else fill)

@@ -10,7 +10,7 @@ from firesteel import torch_private
 from firesteel.capture.operators import leaves, map_leaves
 from firesteel.capture.origin import user_line
 from firesteel.capture.result import Untraceable
-from firesteel.capture.symbols import SYMBOLIC_TYPES
+from firesteel.capture.symbols import SYMBOLIC_TYPES, node_of
 from firesteel.capture.tracer import Tracer
 
 LONGEST_LIST = 64  # `tolist()` gives at most this many run-time numbers
@@ -94,11 +94,11 @@ def _blank(x: Any) -> Any:
     """A real object of the same type."""
     if isinstance(x, Tensor):
         return torch.zeros((), dtype=x.dtype)
-    return x.node.kind() if isinstance(x, SYMBOLIC_TYPES) else x
+    return node.kind() if (node := node_of(x)) else x
 
 
 def _to_float(tracer: Tracer, func: Any, x: Any) -> Any:
-    return x.node.sym_float().wrapped() if isinstance(x, SYMBOLIC_TYPES) else func(x)
+    return node.sym_float().wrapped() if (node := node_of(x)) else func(x)
 
 
 _HANDLERS: dict[Any, Any] = dict.fromkeys(_REFUSED, _refuse) | {

@@ -12,6 +12,7 @@ from firesteel import torch_private
 from firesteel.capture.result import Untraceable
 
 _FORWARDS = (nn.MultiheadAttention.forward, nn.TransformerEncoderLayer.forward, nn.TransformerEncoder.forward)
+_LAYER_OPERANDS = 18  # those before the mask
 _KEY_PADDING = 1  # the type of a mask over (batch, key)
 
 
@@ -41,7 +42,7 @@ class PaddedBatches:
     """`nn.TransformerEncoder` makes a nested tensor of a padded batch. Here the batch keeps its mask instead."""
 
     def __init__(self) -> None:
-        self.batch: torch.Tensor | None = None
+        self.batch: Any = None
         self.padding: Any = None
 
     def apply(self, family: str, args: Sequence[Any]) -> Any:
@@ -61,7 +62,7 @@ class PaddedBatches:
             return None
         self.batch = None
         if family == layer:
-            self.batch = torch_private.encoder_layer(*args[:18], self.padding, _KEY_PADDING)
+            self.batch = torch_private.encoder_layer(*args[:_LAYER_OPERANDS], self.padding, _KEY_PADDING)
             return self.batch
         padding, self.padding = self.padding, None
         return x.masked_fill(padding.unsqueeze(-1), args[1])

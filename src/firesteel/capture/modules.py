@@ -128,7 +128,7 @@ class Modules:
                 own += [(children, key, child) for key, child in children.items() if id(child) in needed]
             if own and isinstance(module, (nn.Sequential, nn.ModuleList)) and str(len(children)) not in children:
                 own.append((children, str(len(children)), None))
-            if id(module) in self.roots or ((ran or own) and _may_read_training(type(module))):
+            if id(module) in self.roots or ((ran or own) and _may_read_training(module)):
                 own.append((attributes, "training", module.training))
             if ran:
                 own += [(attributes[name], *hook) for name in MODULE_HOOKS for hook in attributes[name].items()]
@@ -183,6 +183,6 @@ def _contents(x: Any) -> list[Any]:
     return leaves(list(x.values()) if type(x) is dict else x)
 
 
-@functools.lru_cache(maxsize=256)
-def _may_read_training(kind: Any) -> bool:
+def _may_read_training(module: nn.Module) -> bool:
+    kind = type(module)
     return kind.__module__ not in _MODELESS or "training" in kind.forward.__code__.co_names

@@ -255,6 +255,11 @@ class Node(SymbolNode):
         return repr(self)
 
 
+def node_of(x: Any) -> Node | None:
+    node: Any = x.node if isinstance(x, SYMBOLIC_TYPES) else None
+    return node if isinstance(node, Node) else None
+
+
 _RARE: dict[str, Any] = {
     "lshift": operator.lshift,
     "rshift": operator.rshift,

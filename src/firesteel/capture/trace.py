@@ -19,7 +19,7 @@ from firesteel.capture.modules import Modules
 from firesteel.capture.recorder import ARGUMENT, CHANCE
 from firesteel.capture.replay import narrowed
 from firesteel.capture.result import Capture, Untraceable
-from firesteel.capture.symbols import SYMBOLIC_TYPES, Node
+from firesteel.capture.symbols import node_of
 from firesteel.capture.tracer import NO_DATA, Traced, Tracer
 from firesteel.errors import FiresteelError, UnsupportedError
 from firesteel.ir.index import SMALLEST_SYMBOL, Formula
@@ -184,10 +184,10 @@ class _Trace:
     def _output(self, x: Any) -> Pattern:
         if isinstance(x, torch.Tensor):
             return Tensor(self.outputs.setdefault(self.tracer.handle(x), len(self.outputs)))
-        if isinstance(x, SYMBOLIC_TYPES) and isinstance(x.node, Node):
-            if isinstance(x.node.value, Handle):
-                return Number(self.outputs.setdefault(x.node.value, len(self.outputs)))
-            return Size(x.node.value) if isinstance(x.node.value, Formula) else Plain(x.node.decided())
+        if node := node_of(x):
+            if isinstance(node.value, Handle):
+                return Number(self.outputs.setdefault(node.value, len(self.outputs)))
+            return Size(node.value) if isinstance(node.value, Formula) else Plain(node.decided())
         if not patterns.is_plain(x):
             raise Untraceable(f"the program returns a {type(x).__name__}, which is not a known container")
         return Plain(x)

@@ -14,7 +14,7 @@ from firesteel.capture.inputs import Symbols
 from firesteel.capture.operators import Operator, describe, functional_form, leaves, map_leaves
 from firesteel.capture.origin import user_line
 from firesteel.capture.result import Untraceable
-from firesteel.capture.symbols import DTYPES, SYMBOLIC_TYPES, Node
+from firesteel.capture.symbols import DTYPES, Node, node_of
 from firesteel.ir import dtypes
 from firesteel.ir.index import Formula, Index
 from firesteel.ops import draft
@@ -52,10 +52,10 @@ class Tracer(torch_private.DispatchMode):
         self.alive: WeakValueDictionary[int, Traced] = WeakValueDictionary()
         self.refusal: Untraceable | None = None  # stands even if the program catches it
         self.padded = PaddedBatches()
-        self.depth = 0  # of composite operators that are being opened
+        self.casting: list[bool] = []  # for each composite operator being opened, whether autocast acts on its parts
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.depth:
+        if self.casting:
             return self._dispatch(describe(func), args, kwargs or {})
         self.recorder.place = place = user_line()
         try:
@@ -120,8 +120,8 @@ class Tracer(torch_private.DispatchMode):
             return self.handle(x)
         if isinstance(x, (list, tuple)):
             return tuple([self._operand(part, kind) for part in x])
-        if isinstance(x, SYMBOLIC_TYPES) and isinstance(x.node, Node):
-            return x.node.argument(may_vary=kind in ("number", "Optional[number]", "Tensor"))
+        if node := node_of(x):
+            return node.argument(may_vary=kind in ("number", "Optional[number]", "Tensor"))
         if isinstance(x, torch.device) and x.type == "cpu":
             return x
         raise Untraceable(f"the program uses {f'the device {x}' if isinstance(x, torch.device) else type(x)}")
@@ -167,10 +167,15 @@ class Tracer(torch_private.DispatchMode):
             return self._change_layout(operator, args[0], positional, named)
         if operator.outs and (done := self._fill_outs(operator, args, kwargs)) is not None:
             return done
-        if operator.family == "aten.as_strided" and not self.depth and len(args) > 3:
+        if operator.family == "aten.as_strided" and not self.casting and len(args) > 3:
             self._require_known_offset(positional[0])
         result = NotImplemented
-        if not operator.composite or not _autocast_enters(operator):
+        if (
+            not operator.composite
+            or operator.is_view
+            or operator.family in _UNCAST
+            or not self._autocast_enters(operator)
+        ):
             result = self.recorder.apply(operator, positional, named, call=not operator.composite)
         if result is NotImplemented:
             opened = self._open(operator, args, kwargs)
@@ -191,23 +196,26 @@ class Tracer(torch_private.DispatchMode):
             return stand_in
 
         args, kwargs = map_leaves(traced, args), {name: map_leaves(traced, x) for name, x in kwargs.items()}
-        mark = self.recorder.mark()
-        self.depth += 1
+        mark, count = self.recorder.mark(), len(self.recorder.applications)
+        self.casting.append(self._autocast_enters(operator))
         try:
-            with self:
-                if torch.is_autocast_enabled("cpu") and torch_private.has_kernel(operator.overload, "AutocastCPU"):
-                    with torch_private.no_autocast():
-                        result = torch_private.open_composite(operator.overload, args, kwargs)
-                else:
-                    result = torch_private.open_composite(operator.overload, args, kwargs)
+            with self, torch_private.autocast_set_to(self.casting[-1]):
+                result = torch_private.open_composite(operator.overload, args, kwargs)
         except (Untraceable, RuntimeError) as error:
             stuck = isinstance(error, Untraceable) or NO_DATA in str(error)
             if not stuck or "depends on the data" in str(error) or not self.recorder.undo(mark):
                 raise
             return NotImplemented
         finally:
-            self.depth -= 1
-        return real.get(id(result), result)
+            self.casting.pop()
+        # A check among the parts would run at every call, even where the whole can be precomputed.
+        checks = any(x.is_call and not x.operator.return_types for x in self.recorder.applications[count:])
+        return NotImplemented if checks and self.recorder.undo(mark) else real.get(id(result), result)
+
+    def _autocast_enters(self, operator: Operator) -> bool:
+        """Whether autocast acts on the parts of a composite operator, having no kernel for the whole."""
+        enabled = self.casting[-1] if self.casting else torch_private.autocast_was_on()
+        return enabled and not torch_private.has_kernel(operator.overload, "AutocastCPU")
 
     def _apply_padded(self, operator: Operator, args: Sequence[Any]) -> Any:
         with self:
@@ -235,7 +243,7 @@ class Tracer(torch_private.DispatchMode):
     def _fill_outs(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """An `out=` form as its functional form and copies. None if the two may differ."""
         functional = functional_form(operator)
-        outs = [kwargs.get(name) for name in operator.outs]
+        outs: list[Any] = [kwargs.get(name) for name in operator.outs]
         if functional is None or functional.random or not all(isinstance(out, torch.Tensor) for out in outs):
             return None
         mark = self.recorder.mark()
@@ -302,11 +310,8 @@ class Tracer(torch_private.DispatchMode):
         return self._truth(self._dispatch(describe(aten.all.default), (each,), {}))
 
 
-def _autocast_enters(operator: Operator) -> bool:
-    """Whether autocast may act on the parts of a composite operator rather than on the whole."""
-    if not torch.is_autocast_enabled("cpu") or operator.is_view or operator.family in _UNCAST:
-        return False
-    return not torch_private.has_kernel(operator.overload, "AutocastCPU")
+def _refuse_dual(*_: object) -> None:
+    raise Untraceable("the program computes forward-mode gradients")
 
 
 _SPECIAL: dict[str, Any] = {
@@ -317,6 +322,7 @@ _SPECIAL: dict[str, Any] = {
     "aten.is_nonzero": Tracer._truth,
     "aten.is_same_size": Tracer._same_size,
     "aten.equal": Tracer._equal,
+    "aten._make_dual": _refuse_dual,
     "aten.is_pinned": lambda *_: False,
     "aten._has_compatible_shallow_copy_type": lambda *_: True,
     "aten._assert_tensor_metadata": lambda *_: None,
