@@ -112,7 +112,8 @@ def _children(flatten: Any, context: Any, container: Any) -> tuple[Any, ...] | N
 
 
 def check_modes(code: Assembler) -> None:
-    """The default dtype and autocast must be as they are now."""
+    """The default dtype and autocast must be as they are now, and no dispatch mode may be waiting for operators."""
+    code.require(code.native(torch_private.DISPATCH_MODES_SYMBOL), code.zero)
     symbols = [torch_private.DEFAULT_DTYPE_SYMBOL, torch_private.AUTOCAST_SYMBOL]
     if mode_reader(torch_private.AUTOCAST_SYMBOL)(0):
         symbols.append(torch_private.AUTOCAST_DTYPE_SYMBOL)

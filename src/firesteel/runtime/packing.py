@@ -8,6 +8,8 @@ import torch
 from firesteel.ir.kernel import Packing
 from firesteel.ir.winograd import FILTER
 
+_WORTH_SHUFFLING, _SHUFFLED_AT_ONCE = 1 << 14, 1 << 20  # elements
+
 
 def span_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     """How many elements lie from the first to the last."""
@@ -50,11 +52,30 @@ def _cut_into_panels(source: torch.Tensor, packing: Packing, target: torch.Tenso
         target = target.view(-1).view(torch.int32).view(*target.shape[:-2], -1, panel)
     whole, rest = divmod(source.shape[-1], panel)
     if whole:
-        target.narrow(axis, 0, whole).copy_(
-            source[..., : whole * panel].unflatten(-1, (whole, panel)).movedim(-2, axis)
-        )
+        panels = source[..., : whole * panel].unflatten(-1, (whole, panel)).movedim(-2, axis)
+        _copy_panels(panels, target.narrow(axis, 0, whole), axis)
     if rest:
         target.select(axis, whole)[..., :rest].copy_(source[..., whole * panel :])
+
+
+def _copy_panels(source: torch.Tensor, target: torch.Tensor, axis: int) -> None:
+    """Both are (batch..., panel number, depth..., column).
+
+    Where a column's elements lie together, a strided copy thrashes the cache. Shuffling the channels of
+    a channels-last pixel is the same transposition, and PyTorch does that in registers.
+    """
+    depth = sorted(range(axis + 1, source.ndim - 1), key=source.stride, reverse=True)
+    order = (*range(axis + 1), *depth, -1)
+    source, target = source.permute(order), target.permute(order)
+    columns, panel = source.movedim(-1, axis + 1), source.shape[-1]
+    if source.numel() < _WORTH_SHUFFLING or not columns.is_contiguous():
+        target.copy_(source)
+        return
+    channels = prod(columns.shape[axis + 1 :])
+    count = max(2, _SHUFFLED_AT_ONCE // (channels * prod(columns.shape[:axis])))
+    for part, place in zip(columns.split(count, axis), target.split(count, axis), strict=True):
+        pixels = part.reshape(-1, 1, 1, channels).permute(0, 3, 1, 2)
+        place.copy_(torch.channel_shuffle(pixels, panel).view(place.shape))
 
 
 @cache

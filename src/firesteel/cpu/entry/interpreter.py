@@ -30,7 +30,7 @@ def emit_interpreter() -> Flow:
     def start(case: Callable[[Instruction], Word], address: Reg) -> Word:
         return case(Instruction(code, address, slots, finished))
 
-    cases = {**_CASES, Op.RETURN: leave, Op.RUN: partial(run, program)}
+    cases: dict[int, Callable[[Instruction], Word]] = {**_CASES, Op.RETURN: leave, Op.RUN: partial(run, program)}
     code.interpret(code.at(program, machine.FIRST_INSTRUCTION), {op: partial(start, f) for op, f in cases.items()})
     code.place(finished)
     _return_frame(code, program, slots)
