@@ -68,11 +68,15 @@ def open_composite(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     return overload._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def tensor_without_data(kind: type, dtype: torch.dtype, shape: Any, strides: Any, offset: Any, message: str) -> Any:
-    """A CPU tensor of class `kind`. Whatever asks for its data gets a RuntimeError with `message`."""
+def tensor_without_data(kind: type, dtype: torch.dtype, shape: Any, strides: Any, offset: Any) -> Any:
+    """A CPU tensor of class `kind`. Whatever asks for its data gets an error that `is_missing_data` knows."""
     tensor = torch.Tensor._make_wrapper_subclass(kind, shape, strides, offset, dtype=dtype, device="cpu")  # type: ignore[arg-type,var-annotated]
-    torch._C._set_storage_access_error_msg(tensor, message)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
+
+
+def is_missing_data(error: Exception) -> bool:
+    return any(text in str(error) for text in ("Cannot access data pointer", "its data is not allocated yet"))
 
 
 def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
@@ -114,6 +118,10 @@ def autocast_set_to(enabled: bool) -> Any:
 
 
 # Dynamo and AOTAutograd
+
+
+def in_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
 
 
 def marked_dynamic(x: torch.Tensor, axis: int) -> bool | None:
@@ -167,6 +175,7 @@ def through_aot_autograd(module: Any, example_inputs: Any, compile_graph: Any) -
 GRAD_MODE_SYMBOL = "_ZN3c108GradMode10is_enabledEv"
 INFERENCE_MODE_SYMBOL = "_ZN3c1013InferenceMode10is_enabledEv"
 DEFAULT_DTYPE_SYMBOL = "_ZN3c1031get_default_dtype_as_scalartypeEv"
+DISPATCH_MODES_SYMBOL = "_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv"
 AUTOCAST_SYMBOL = "_ZN2at8autocast19is_autocast_enabledEN3c1010DeviceTypeE"
 AUTOCAST_DTYPE_SYMBOL = "_ZN2at8autocast18get_autocast_dtypeEN3c1010DeviceTypeE"
 

@@ -12,7 +12,6 @@ from tracing import traced
 
 from firesteel.capture.replay import replay
 from firesteel.capture.result import Untraceable
-from firesteel.capture.trace import is_tracing
 from firesteel.errors import UnsupportedError
 from firesteel.ir.printing import graph_text
 from firesteel.ir.signature import Plain, Tensor
@@ -41,11 +40,6 @@ def test_opaque_argument_points_to_torch_compile():
 def test_changing_an_argument_list_is_refused():
     with pytest.raises(Untraceable, match="changes a list"):
         traced(lambda xs: xs.append(xs[0] + 1), [torch.randn(3)])
-
-
-def test_is_tracing_only_inside_the_program():
-    assert traced(is_tracing).signature.result == Plain(True)
-    assert not is_tracing()
 
 
 def test_fingerprint_tells_programs_apart_but_not_their_data():

@@ -23,6 +23,10 @@ _SHAPE_KEEPERS = frozenset(
 _FACTORIES = frozenset({"aten.rand", "aten.randn", "aten.randint"})
 
 
+class DataShaped(Untraceable):
+    """The shape of a result depends on the contents of a tensor."""
+
+
 def run_on_example(application: Application, examples: Examples) -> tuple[Any, set[Value]]:
     """The result as new arrays, with None for an argument that is returned, and the operands that it aliases."""
     operator = application.operator

@@ -1,13 +1,20 @@
 """The line of the user's program that is running."""
 
 import os
+import re
 import sys
+from contextvars import ContextVar
 from functools import cache
 from types import FrameType
 
 import torch
 
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+
+_FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
+
+# While a graph is run in place of the user's code: the formatted stack that made its current node.
+recorded_stack: ContextVar[str | None] = ContextVar("recorded_stack", default=None)
 
 
 @cache
@@ -17,6 +24,9 @@ def _user_file(path: str) -> str | None:
 
 def user_line() -> str:
     """Such as "model.py:41, in Head.forward"."""
+    for path, line, function in reversed(_FRAME.findall(recorded_stack.get() or "")):
+        if name := _user_file(path):
+            return f"{name}:{line}, in {function}"
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if name := _user_file(frame.f_code.co_filename):

@@ -321,7 +321,7 @@ class Recorder:
             result = tuple(application.results)
         elif operator.return_types or application.written:
             if fallback.has_data_shaped_result(application) and self._dependence(application) & ~HELD:
-                raise Untraceable(f"the shape of the result of {operator.family} depends on the data")
+                raise fallback.DataShaped(f"the shape of the result of {operator.family} depends on the data")
             self._compute([x.value for x in application.operands])
             result, aliased = fallback.run_on_example(application, self.examples)
         if len(self.draft.values) == application.first:

@@ -20,7 +20,7 @@ from firesteel.capture.recorder import ARGUMENT, CHANCE
 from firesteel.capture.replay import narrowed
 from firesteel.capture.result import Capture, Untraceable
 from firesteel.capture.symbols import node_of
-from firesteel.capture.tracer import NO_DATA, Traced, Tracer
+from firesteel.capture.tracer import Traced, Tracer
 from firesteel.errors import FiresteelError, UnsupportedError
 from firesteel.ir.index import SMALLEST_SYMBOL, Formula
 from firesteel.ir.signature import Number, Pattern, Plain, Size, Tensor
@@ -28,11 +28,6 @@ from firesteel.ops import draft
 
 Symbolic = Callable[[int, int | None, int], bool]
 Source = int | torch.Tensor  # an argument by its position among the leaves, or a tensor that the program holds
-
-
-def is_tracing() -> bool:
-    """Whether this thread is inside a program that is being captured."""
-    return draft.current.get(None) is not None
 
 
 def capture(
@@ -124,8 +119,8 @@ class _Trace:
         except Exception as error:
             if self.tracer.refusal is not None and error is not self.tracer.refusal:
                 raise self.tracer.refusal from None
-            if NO_DATA in str(error):
-                raise Untraceable(NO_DATA) from error
+            if torch_private.is_missing_data(error):
+                raise Untraceable("the program reads the memory of a tensor outside any operator") from error
             raise
         finally:
             carried = modules.restore(lambda x: id(x) in self.tracer.held, self._varies)

@@ -8,6 +8,7 @@ import torch
 
 from firesteel import torch_private
 from firesteel.capture.assembly import Assembly
+from firesteel.capture.fallback import DataShaped
 from firesteel.capture.fast_paths import PaddedBatches
 from firesteel.capture.handles import Handle, Held
 from firesteel.capture.inputs import Symbols
@@ -20,7 +21,6 @@ from firesteel.ir.index import Formula, Index
 from firesteel.ops import draft
 
 aten = torch.ops.aten
-NO_DATA = "the program reads the memory of a tensor that is being traced"
 _PLAIN = frozenset({int, float, bool, str, complex, type(None), torch.dtype, torch.memory_format, torch.layout})
 _PLACEMENT = ("device", "layout", "pin_memory")
 # Composite operators that autocast leaves alone, as it does all that they are made of.
@@ -78,7 +78,7 @@ class Tracer(torch_private.DispatchMode):
         shape, strides, offset = view.shape, view.strides, view.offset
         if self.recorder.draft.hints:
             shape, strides, offset = map_leaves(self.size, (shape, strides, offset))
-        tensor = torch_private.tensor_without_data(Traced, getattr(torch, view.dtype), shape, strides, offset, NO_DATA)
+        tensor = torch_private.tensor_without_data(Traced, getattr(torch, view.dtype), shape, strides, offset)
         tensor.handle, tensor.tracer = handle, self
         self.alive[id(tensor)] = tensor
         return tensor
@@ -202,8 +202,8 @@ class Tracer(torch_private.DispatchMode):
             with self, torch_private.autocast_set_to(self.casting[-1]):
                 result = torch_private.open_composite(operator.overload, args, kwargs)
         except (Untraceable, RuntimeError) as error:
-            stuck = isinstance(error, Untraceable) or NO_DATA in str(error)
-            if not stuck or "depends on the data" in str(error) or not self.recorder.undo(mark):
+            stuck = isinstance(error, Untraceable) or torch_private.is_missing_data(error)
+            if not stuck or isinstance(error, DataShaped) or not self.recorder.undo(mark):
                 raise
             return NotImplemented
         finally:
