@@ -57,7 +57,7 @@ def _window_rows(kernel: Kernel, target: Target, vector_axis: int) -> int:
     repeatable = all(store.combiner is None for store in kernel.stores) and not any(
         node.op == "load" and node.args[0] in written for node in walk(kernel.expressions)
     )
-    most = int(min(8 if target.registers >= 32 else 5, low(axis.extent)))
+    most = int(min(8 if target.registers >= 32 else 5, max(1, low(axis.extent))))
     options = [rows for rows in range(1, most + 1) if repeatable or axis.extent % rows == 0]
     size = axis.extent if isinstance(axis.extent, int) else TYPICAL_SIZE
     return min(options, key=lambda rows: ceil(size, rows) * (rows + 2))
