@@ -8,6 +8,7 @@ from firesteel.cpu.loops import emit_loops, emit_scan, emit_window
 from firesteel.cpu.matmul import emit_matmul
 from firesteel.cpu.point import Point
 from firesteel.cpu.sorting import emit_sort
+from firesteel.cpu.transposing import emit_transposing
 from firesteel.cpu.winograd import emit_winograd
 from firesteel.ir.kernel import Kernel, Schedule
 from firesteel.ir.target import Target
@@ -15,6 +16,7 @@ from firesteel.ir.target import Target
 _ALGORITHMS = {
     "loops": emit_loops,
     "window": emit_window,
+    "transposing": emit_transposing,
     "scan": emit_scan,
     "sort": emit_sort,
     "matmul": emit_matmul,

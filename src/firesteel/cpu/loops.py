@@ -1,6 +1,7 @@
 """Kernels that are a plain nest of loops, one of them vectorised: maps, reductions, scatters and scans."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from firesteel.cpu.arithmetic import combine
 from firesteel.cpu.point import Point
@@ -72,7 +73,11 @@ def points_of(point: Point, kernel: Kernel, schedule: Schedule, axes: Sequence[F
 
 def stores_reading(kernel: Kernel, result: Scalar) -> list[Store]:
     """The kernel's stores, with `result` in the place of its anchor."""
-    done = {kernel.anchor: result}
+    return stores_with(kernel, {kernel.anchor: result})
+
+
+def stores_with(kernel: Kernel, replacements: Mapping[Any, Scalar]) -> list[Store]:
+    done = dict(replacements)
 
     def changed(root: Scalar | Index) -> Scalar:
         return rewrite(root, done, lambda node: isinstance(node, Scalar) or node.loads)

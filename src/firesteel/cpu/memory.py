@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING, NamedTuple
 
 from firesteel.cpu.arithmetic import IN_MEMORY, any_lane, from_memory, to_memory
-from firesteel.cpu.code import Code, Reg, bytes_of, constant
+from firesteel.cpu.code import Code, Reg, bytes_of, constant, constants
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index, high, linear, low, terms
-from firesteel.ir.lanes import lane_offsets, split_by_lane
+from firesteel.ir.lanes import is_mostly_local, lane_offsets, split_by_lane
 
 if TYPE_CHECKING:
     from firesteel.cpu.point import Point
@@ -97,10 +97,32 @@ def load(point: "Point", buffer: int, dtype: DType, address: Index) -> Reg:
         x = code.load(pointer, element, len(run.sources), run.mask(code, mask), fixed)
         x = code.shuffle(x, x, run.picks)
     else:
-        pointers = code.offset(pointer_to(point, buffer, element, shared), element, point.lane_integer(varying))
+        pointer, offsets = pointer_to(point, buffer, element, shared), point.lane_integer(varying)
         mask = conjoin(code, mask, point.guard and code.splat(point.guard, lanes))
-        x = code.load(pointers, element, lanes, mask, fixed)
+        if is_mostly_local(varying, point.lane) and bytes_of(element) * lanes == point.frame.target.vector_bytes:
+            x = _load_if_near(code, pointer, element, offsets, mask)
+        else:
+            x = code.load(code.offset(pointer, element, offsets), element, lanes, mask, fixed)
     return from_memory(code, x, dtype)
+
+
+def _load_if_near(code: Code, pointer: Reg, element: str, offsets: Reg, mask: Reg | None) -> Reg:
+    """One load and a shuffle if the lanes turn out to lie within a vector, and a gather if not."""
+    lanes, ends = offsets.lanes, (code.lane(offsets, 0), code.lane(offsets, offsets.lanes - 1))
+    start = code.intrinsic("smin", *ends)
+    last = code.intrinsic("smin", code.binary("sub", code.intrinsic("smax", *ends), start), lanes - 1)
+    picks = code.binary("sub", offsets, start)
+    near = conjoin(code, code.compare("ule", picks, last), mask)
+    assert near is not None
+    far, slot = any_lane(code, code.binary("xor", near, 1)), code.allocate(element, lanes)
+    with code.when(far):
+        code.store(slot, code.load(code.offset(pointer, element, offsets), element, lanes, mask))
+    with code.when(code.binary("xor", far, 1)):
+        wanted = code.compare("ule", constants(range(lanes), offsets.element), last)
+        run = code.load(code.offset(pointer, element, start), element, lanes, wanted)
+        parts = [code.here(element, 1, f"extractelement {run}, {code.lane(picks, at)}") for at in range(lanes)]
+        code.store(slot, code.vector(parts))
+    return code.load(slot, element, lanes)
 
 
 def store(point: "Point", buffer: int, address: Index, value: Reg) -> None:

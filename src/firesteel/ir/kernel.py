@@ -51,7 +51,7 @@ class Kernel:
 class Schedule:
     """The choices that change a kernel's speed and never its meaning. Each algorithm reads its own."""
 
-    algorithm: str = "loops"  # loops, window, scan, sort, matmul, winograd or attention
+    algorithm: str = "loops"  # or window, transposing, scan, sort, matmul, winograd or attention
     vector_axis: int = -1  # the position in `Kernel.axes` of the axis across the lanes, if any
     lanes: int = 1
     rows: int = 1  # of a register tile

@@ -6,7 +6,7 @@ from typing import Any
 
 from firesteel.ir import dtypes
 from firesteel.ir.cost import operations
-from firesteel.ir.index import Formula, Index, linear, stride_along, terms, var
+from firesteel.ir.index import Formula, Index, factors, linear, stride_along, terms, var
 from firesteel.ir.node import substitute, walk
 from firesteel.ir.scalar import Scalar
 
@@ -41,6 +41,14 @@ def lane_offsets(varying: Index, lane: Formula) -> tuple[int, ...] | None:
     return tuple(substitute(varying, {lane: at}) for at in range(int(lane.high) + 1))
 
 
+def is_mostly_local(varying: Index, lane: Formula | None) -> bool:
+    """Whether lanes may well be neighbours, as in a rolled, padded or enlarged image. Data could point anywhere."""
+    found = terms(varying)[0]
+    return len(found) == 1 and all(
+        abs(scale) == 1 and not term.loads and lane not in factors(term) for term, scale in found.items()
+    )
+
+
 def access_cost(address: Index, variable: Formula | None, lanes: int) -> float:
     if variable is None or lanes == 1 or stride_along(address, variable) in (0, 1):
         return 1
@@ -50,6 +58,8 @@ def access_cost(address: Index, variable: Formula | None, lanes: int) -> float:
     if varying in (0, lane):
         return 1
     offsets = lane_offsets(varying, lane)
+    if offsets is None and is_mostly_local(varying, lane):
+        return 16
     return 5 * lanes + 4 if offsets is None else 2 * ((max(offsets) - min(offsets)) // lanes + 1)
 
 

@@ -220,9 +220,8 @@ def cast(x: Scalar, dtype: DType) -> Scalar:
         return const(x.value, dtype)
     if F32 not in (x.dtype, dtype) and (x.dtype in HALVES or dtype in HALVES):
         return cast(cast(x, F32), dtype)
-    if x.op == "cast" and x.args[0].dtype == dtype and x.dtype in (F64, dtypes.widened(dtype)):
-        if dtype in FLOATS:
-            return x.args[0]
+    if x.op == "cast" and x.args[0].dtype == dtype and dtype in FLOATS and x.dtype in (F64, dtypes.widened(dtype)):
+        return x.args[0]
     return make("cast", dtype, x)
 
 

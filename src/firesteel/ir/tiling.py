@@ -6,7 +6,7 @@ from firesteel.ir.dtypes import BF16
 from firesteel.ir.index import Formula, Index, ceildiv, product, stride_along, terms
 from firesteel.ir.kernel import Kernel, Packing, Schedule
 from firesteel.ir.node import free_in, substitute, walk
-from firesteel.ir.scalar import Scalar, const, guard
+from firesteel.ir.scalar import BINDERS, Scalar, const, guard
 
 
 class Contraction(NamedTuple):
@@ -129,6 +129,22 @@ def reductions_in(kernel: Kernel) -> list[Scalar]:
     return [node for node in walk(kernel.expressions) if node.op == "reduce"]
 
 
+def crossing_loads(kernel: Kernel) -> tuple[Formula | None, list[Scalar]]:
+    """The loads that jump along the innermost axis and are contiguous along one other, and that axis."""
+    nodes = walk(kernel.expressions, lambda node: isinstance(node, Scalar) and node.op not in ("guard", *BINDERS))
+    found: dict[Formula, list[Scalar]] = {}
+    for node in nodes:
+        if (
+            node.op == "load"
+            and kernel.axes
+            and stride_along(node.args[1], kernel.axes[-1]) not in (None, 0, 1, -1, 2, 3, 4)
+        ):
+            for axis in kernel.axes[:-1]:
+                if stride_along(node.args[1], axis) == 1:
+                    found.setdefault(axis, []).append(node)
+    return max(found.items(), key=lambda item: len(item[1]), default=(None, []))
+
+
 def loop_order(kernel: Kernel) -> tuple[Formula, ...]:
     """The axes, with the one that a scan or a sort runs along moved innermost."""
     along = running_axis(kernel)
@@ -161,7 +177,9 @@ def step_along(kernel: Kernel, schedule: Schedule, axis: Formula) -> int:
     at = kernel.axes.index(axis)
     if schedule.algorithm == "window" and at == schedule.vector_axis - 1:
         return schedule.rows
-    return schedule.lanes if at == schedule.vector_axis else 1
+    if schedule.algorithm == "transposing" and at != schedule.vector_axis:
+        return schedule.rows if axis is crossing_loads(kernel)[0] else 1
+    return schedule.lanes * schedule.vectors if at == schedule.vector_axis else 1
 
 
 def task_count(kernel: Kernel, schedule: Schedule) -> Index:

@@ -35,6 +35,8 @@ def contraction_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedu
     height, vectors = register_tile(target, ceil(columns, lanes), _is_guarded(found.left))
     if isinstance(found.row_count, int):
         height = ceil(rows, ceil(rows, height))
+    if found.row_count == 1 and not packed:  # long runs of each row of the right operand
+        vectors = max(1, min(target.registers // 2, columns // lanes // target.threads))
     inner_static = all(isinstance(axis.extent, int) for axis in found.depth[1:])
     step_bytes = points(found.depth[1:], hints) * lanes * vectors * size
     in_place = along_memory and found.right.op == "load" and (rows <= 2 * height or depth * columns <= LARGEST_UNPACKED)

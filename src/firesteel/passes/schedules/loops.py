@@ -10,11 +10,12 @@ from firesteel.ir.lanes import TYPICAL_SIZE, access_cost, across_lanes, fitted, 
 from firesteel.ir.node import walk
 from firesteel.ir.scalar import BINDERS
 from firesteel.ir.target import Target
-from firesteel.ir.tiling import loop_order, reductions_in, running_axis, task_grid
+from firesteel.ir.tiling import crossing_loads, loop_order, reductions_in, running_axis, task_grid
 from firesteel.passes.groups import enclosing
 
 WORTH_THREADS = 16_000  # instructions
 WORTH_INTERLEAVING = 50_000
+MOST_TURNED = 4  # operands of one kernel
 TASKS_A_THREAD = 16  # so that shares differ by little
 
 
@@ -27,10 +28,12 @@ def loop_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedule:
     if algorithm != "sort":
         options += [(at, fitted(widest, axis.extent)) for at, axis in enumerate(kernel.axes) if axis not in sequential]
     work, vector_axis, lanes = min((_instructions(kernel, target, hints, *option), *option) for option in options)
+    if anchor is None and (turned := _transposing(kernel, target, hints, widest)):
+        return turned
     if algorithm == "loops" and lanes == widest and work > WORTH_INTERLEAVING:
-        lanes *= _interleaving(kernel, target, _size(kernel.axes[vector_axis], hints), lanes)
+        lanes *= _interleaving(kernel, target, hints, kernel.axes[vector_axis], lanes)
     schedule = Schedule(algorithm, vector_axis, lanes)
-    if anchor is None and (rows := _window_rows(kernel, target, vector_axis)) > 1:
+    if anchor is None and lanes <= widest and (rows := _window_rows(kernel, target, vector_axis)) > 1:
         schedule = replace(schedule, algorithm="window", rows=rows)
     if target.threads == 1 or work < WORTH_THREADS * (1 if not kernel.symbols else 0.25):
         return schedule
@@ -42,6 +45,18 @@ def loop_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedule:
         if tasks >= TASKS_A_THREAD * target.threads or (tasks % target.threads == 0 and not kernel.symbols):
             break
     return schedule
+
+
+def _transposing(kernel: Kernel, target: Target, hints: Hints, lanes: int) -> Schedule | None:
+    row, loads = crossing_loads(kernel)
+    size = points(kernel.axes, hints)
+    if row is None or kernel.ordered or reductions_in(kernel) or len(loads) > MOST_TURNED or size < 8 * lanes * lanes:
+        return None
+    if min(_size(row, hints), _size(kernel.axes[-1], hints)) < lanes * 3 // 4:
+        return None
+    rows, vectors = (min(most, ceil(_size(axis, hints), lanes)) for most, axis in ((2, row), (4, kernel.axes[-1])))
+    parallel, axes = target.threads > 1 and size > 2 * WORTH_THREADS, len(kernel.axes)
+    return Schedule("transposing", axes - 1, lanes, rows * lanes, vectors, task_axes=axes, parallel=parallel)
 
 
 def _window_rows(kernel: Kernel, target: Target, vector_axis: int) -> int:
@@ -63,15 +78,20 @@ def _window_rows(kernel: Kernel, target: Target, vector_axis: int) -> int:
     return min(options, key=lambda rows: ceil(size, rows) * (rows + 2))
 
 
-def _interleaving(kernel: Kernel, target: Target, size: int, lanes: int) -> int:
+def _interleaving(kernel: Kernel, target: Target, hints: Hints, axis: Formula, lanes: int) -> int:
     """How many vectors to take at once. One long chain of operations leaves most of the processor idle."""
     nodes = walk(kernel.expressions)
-    if (
-        any(node.op in BINDERS for node in nodes)
-        or sum(map(operations, nodes)) < 12 * sum(n.op == "load" for n in nodes) + 12
-    ):
+    loads = [node for node in nodes if node.op == "load"]
+    factors: tuple[int, ...] = (4, 2, 1) if target.registers >= 32 else (2, 1)
+    if binders := [node for node in nodes if node.op in BINDERS]:
+        # A sum down columns also reads more of each row of memory that it visits.
+        tall = all(axis in node.free and points(node.bound, hints) >= 64 for node in binders)
+        if not tall or any(access_cost(load.args[1], axis, lanes) > 1 for load in loads):
+            return 1
+        factors = tuple(f for f in (8, 4, 2, 1) if f == 1 or points(kernel.axes, hints) >= f * lanes * target.threads)
+    elif sum(map(operations, nodes)) < 12 * len(loads) + 12:
         return 1
-    factors = (4, 2, 1) if target.registers >= 32 else (2, 1)
+    size = _size(axis, hints)
     return next(factor for factor in factors if ceil(size, lanes * factor) * factor <= 1.1 * ceil(size, lanes))
 
 
