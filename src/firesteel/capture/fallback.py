@@ -102,4 +102,6 @@ def has_data_shaped_result(application: Application) -> bool:
     operator = application.operator
     if operator.family == "aten.index":
         return any(x.dtype in (dtypes.BOOL, dtypes.U8) for x in application.operands[1:])
+    if operator.family == "aten._pack_padded_sequence":
+        return True
     return operator.data_shaped and "output_size" not in application.kwargs and "linalg" not in operator.family

@@ -24,7 +24,6 @@ from firesteel.capture.tracer import Traced, Tracer
 from firesteel.errors import FiresteelError, UnsupportedError
 from firesteel.ir.index import SMALLEST_SYMBOL, Formula
 from firesteel.ir.signature import Number, Pattern, Plain, Size, Tensor
-from firesteel.ops import draft
 
 Symbolic = Callable[[int, int | None, int], bool]
 Source = int | torch.Tensor  # an argument by its position among the leaves, or a tensor that the program holds

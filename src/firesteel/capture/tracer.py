@@ -323,6 +323,8 @@ _SPECIAL: dict[str, Any] = {
     "aten.is_same_size": Tracer._same_size,
     "aten.equal": Tracer._equal,
     "aten._make_dual": _refuse_dual,
+    "aten.size": lambda tracer, x, axis: draft.fixed(tracer.handle(x).view.shape[axis]),
+    "aten.stride": lambda tracer, x, axis: draft.fixed(tracer.handle(x).view.strides[axis]),
     "aten.is_pinned": lambda *_: False,
     "aten._has_compatible_shallow_copy_type": lambda *_: True,
     "aten._assert_tensor_metadata": lambda *_: None,
