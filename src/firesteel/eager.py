@@ -88,8 +88,13 @@ def call_operator(call: EagerCall, known: Mapping[int, torch.Tensor], sizes: Siz
 
 def sources_of(call: EagerCall) -> list[int]:
     """What `call` reads or writes, each once."""
-    windows = windows_in((call.args, tuple(argument for _, argument in call.kwargs)))
-    return list(dict.fromkeys(window.source for window in windows))
+    found: dict[int, None] = {}
+    for argument in (*call.args, *[argument for _, argument in call.kwargs]):
+        if type(argument) is Window:
+            found[argument.source] = None
+        elif isinstance(argument, (tuple, Item)):
+            found.update((window.source, None) for window in windows_in(argument))
+    return list(found)
 
 
 def _leaves(result: Any) -> list[Any]:

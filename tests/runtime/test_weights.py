@@ -10,6 +10,7 @@ from support import assert_same
 from torch import nn
 from variants import MISS, variant_of
 
+from firesteel import FiresteelError
 from firesteel.ir.kernel import Packing
 from firesteel.ir.winograd import FILTER
 from firesteel.runtime.packing import pack, packed_shape
@@ -58,6 +59,16 @@ def test_weights_of_another_dtype_are_a_miss(freeze):
     function(x)
     model.double()
     assert function(x) is MISS
+
+
+def test_a_weight_without_memory_is_never_read():
+    model, x = network(), image()
+    variant = variant_of(model, x)
+    variant.function(x)
+    model[0].weight.untyped_storage().resize_(0)
+    assert variant.function(x) is MISS
+    with pytest.raises(FiresteelError, match="lost its memory"):
+        variant._weights.prepare_from(model[0].weight)
 
 
 def test_frozen_weights_change_only_on_refresh():

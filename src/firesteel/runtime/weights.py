@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from firesteel import eager, torch_private
+from firesteel.errors import FiresteelError
 from firesteel.ir.plan import Invoke, Launch, Plan, Prepared
 from firesteel.runtime.layout import layout, word_at
 from firesteel.runtime.packing import span_of
@@ -121,6 +122,8 @@ def _look_at(x: torch.Tensor) -> _Seen:
     contents = [impl + fields.impl_counter] + [counter + fields.counter_version] * bool(counter)
     first = word_at(storage + fields.storage_data) + int(x.storage_offset()) * x.itemsize
     if span := span_of(tuple(x.shape), x.stride()):
+        if (int(x.storage_offset()) + span) * x.itemsize > word_at(storage + fields.storage_bytes):
+            raise FiresteelError(f"A weight of shape {list(x.shape)} has lost its memory: its storage was resized.")
         # An aligned word never reaches into another page.
         contents += dict.fromkeys((first + int(part * (span - 1)) * x.itemsize) & ~7 for part in _SAMPLES)
     return _Seen(impl, [(at, word_at(at)) for at in place], [(at, word_at(at)) for at in contents])

@@ -17,6 +17,7 @@ def emit_interpreter() -> Flow:
     owner, *call = code.parameters
     result, finished = code.allocate("i64", 1), code.new_label()
     program = code.address(code.word(_member(code, owner, machine.PROGRAM), ITEMS_WORD))
+    code.c_call("Py_NewRef", owner)  # another thread may drop the variant while it runs
     slots = _take_frame(code, owner, program)
     for slot, value in zip((machine.ARGS, machine.ARG_COUNT, machine.KEYWORDS), call, strict=True):
         code.set_word(slots, slot, value)
@@ -37,14 +38,19 @@ def emit_interpreter() -> Flow:
 
     answer = code.word(result)
     with code.when(code.compare("ne", answer, 0)):
-        code.leave(answer)
+        _leave(code, owner, answer)
     with code.when(code.compare("ne", code.c_call("PyErr_Occurred"), 0)):
-        code.leave(constant(0))
+        _leave(code, owner, constant(0))
     on_miss = code.c_call("Py_NewRef", _member(code, owner, machine.ON_MISS))  # it may replace itself
     answer = code.c_call("PyObject_Vectorcall", on_miss, *call)
     code.c_call("Py_DecRef", on_miss)
-    code.leave(answer)
+    _leave(code, owner, answer)
     return code
+
+
+def _leave(code: Flow, owner: Reg, answer: Reg) -> None:
+    code.c_call("Py_DecRef", owner)
+    code.leave(answer)
 
 
 def _member(code: Flow, owner: Reg, position: int) -> Reg:
@@ -56,7 +62,7 @@ def _take_frame(code: Flow, owner: Reg, program: Reg) -> Reg:
     with code.when(code.compare("eq", code.word(program, machine.IDLE_FRAME), 0)):
         made = code.c_call("PyObject_Vectorcall", _member(code, owner, machine.NEW_FRAME), 0, 0, 0)
         with code.when(code.compare("eq", made, 0)):
-            code.leave(constant(0))
+            _leave(code, owner, constant(0))
         fresh = code.word(made, ITEMS_WORD)
         code.c_call("Py_DecRef", made)
         _make_idle(code, program, fresh)
