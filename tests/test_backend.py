@@ -57,8 +57,8 @@ def test_bad_settings_are_named(compile_with_backend, keywords, message):
         torch.compile(wave, backend="firesteel", **keywords)(torch.randn(8))
 
 
-def test_strict_error_reaches_the_user_unwrapped(compile_with_backend):
-    with pytest.raises(firesteel.UnsupportedError, match="linalg_qr"):
+def test_strict_error_reaches_the_user_and_names_the_line(compile_with_backend):
+    with pytest.raises(firesteel.UnsupportedError, match=r"linalg_qr \(test_backend\.py:\d+"):
         compile_with_backend(lambda x: torch.linalg.qr(x).R, strict=True)(torch.randn(4, 4))
 
 
@@ -156,7 +156,7 @@ def test_grad_mode_that_a_graph_sets_stays_set(compile_with_backend):
 
 def test_assert_in_a_graph_is_checked_at_each_call(compile_with_backend):
     def f(x):
-        assert (x > 0).all(), "not positive"
+        torch._assert_async((x > 0).all(), "not positive")
         return x.log()
 
     compiled = compile_with_backend(f)
@@ -191,10 +191,10 @@ class Tagged(torch.Tensor):
     pass
 
 
-@pytest.mark.filterwarnings("ignore::firesteel.FallbackWarning")
 def test_subclass_keeps_its_type(compile_with):
     x = torch.randn(8).as_subclass(Tagged)
-    result = compile_with(wave)(x)
+    with pytest.warns(firesteel.FallbackWarning, match="Tagged"):
+        result = compile_with(wave)(x)
     assert type(result) is Tagged and torch.allclose(result, wave(x))
 
 

@@ -13,6 +13,7 @@ import pytest
 import torch
 from support import assert_calls_match, assert_matches_eager, assert_same
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import firesteel
 from firesteel.dispatch import VARIANT_LIMIT
@@ -72,7 +73,7 @@ def test_examples_compile_at_once_and_stay_unchanged():
 
 @pytest.mark.parametrize("arguments", [(3,), (wave, torch.ones(2))])
 def test_wrong_kind_of_argument_is_refused(arguments):
-    with pytest.raises(TypeError, match="not a (int|Tensor)"):
+    with pytest.raises(TypeError, match=r"not a (int|Tensor)"):
         firesteel.compile(*arguments)
 
 
@@ -262,6 +263,15 @@ def test_compiled_function_is_inlined_into_another():
         assert_calls_match(outer, lambda x: wave(x) * wave(offset), torch.randn(8))
         offset.add_(1)
     assert inner.report().variants == 1
+
+
+def test_dispatch_mode_sees_the_operators():
+    compiled, x = firesteel.compile(torch.mm), torch.randn(4, 4)
+    compiled(x, x)
+    with FlopCounterMode(display=False) as counter, pytest.warns(firesteel.FallbackWarning, match="DispatchMode"):
+        compiled(x, x)
+    assert_calls_match(compiled, torch.mm, x, x)
+    assert (counter.get_total_flops(), compiled.report().eager_calls) == (128, 1)
 
 
 def test_method_has_variants_for_each_instance():

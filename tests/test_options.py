@@ -11,7 +11,7 @@ def test_unknown_option_lists_the_known_ones():
 
 @pytest.mark.parametrize("options", [{"strict": 1}, {"dynamic": "yes"}, {"target": "sse2"}, {"freeze": None}])
 def test_bad_value_lists_the_choices(options):
-    with pytest.raises(ValueError, match="is not valid. Choose from"):
+    with pytest.raises(ValueError, match=r"is not valid\. Choose from"):
         firesteel.compile(abs, **options)
 
 

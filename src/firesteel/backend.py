@@ -5,9 +5,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Interpreter, Node
 
 from firesteel import torch_private
+from firesteel.capture.origin import recorded_stack
 from firesteel.capture.result import Untraceable
 from firesteel.dispatch import Dispatcher
 from firesteel.history import Call
@@ -35,7 +36,7 @@ def backend(
     if _needs_autograd(graph_module):
         return _through_autograd(graph_module, example_inputs, resolved)
     weights = [at for at, node in enumerate(_inputs_of(graph_module)) if torch_private.is_module_state(node)]
-    return _leaving_grad_mode(graph_module, _Graph(graph_module, resolved, weights, trusted=True))
+    return _leaving_grad_mode(graph_module, _Graph(graph_module, resolved, weights))
 
 
 def backend_report() -> Report:
@@ -47,27 +48,45 @@ backend.reset = _ledger.clear  # type: ignore[attr-defined]  # torch.compiler.re
 
 
 class _Graph(Dispatcher):
-    """The variants of one FX graph. With `trusted`, Dynamo's guards have already checked the arguments."""
+    """The variants of one FX graph. Dynamo's guards have already checked PyTorch's modes."""
 
-    def __init__(self, module: GraphModule, options: Options, weights: Collection[int], *, trusted: bool) -> None:
-        super().__init__(functools.partial(_forward, module), options, _ledger)
-        self._program.__qualname__ = "A graph of torch.compile"
-        self._weights, self._trusted = frozenset(weights), trusted
+    def __init__(self, module: GraphModule, options: Options, weights: Collection[int]) -> None:
+        super().__init__(module, options, _ledger)
+        self._weights = frozenset(weights)
         self._obstacle = _obstacle_in(module)
         examples = enumerate(map(_example_of, _inputs_of(module)))
         self._symbolic = {(leaf, axis) for leaf, example in examples for axis in _symbolic_axes(example)}
+
+    def _callable(self) -> Callable[..., Any]:
+        return self._program.forward  # type: ignore[attr-defined]
+
+    def _name(self) -> str:
+        return "A graph of torch.compile"
 
     def _compile(self, call: Call) -> Compilation:
         if self._obstacle:
             raise Untraceable(self._obstacle)
         return compile_variant(
-            call.program, call.args, {}, self._options, self._ledger,
-            symbolic=lambda leaf, axis, _: (leaf, axis) in self._symbolic, weights=self._weights, trusted=self._trusted,
+            functools.partial(_interpret, self._program), call.args, {}, self._options, self._ledger,
+            symbolic=lambda leaf, axis, _: (leaf, axis) in self._symbolic, weights=self._weights, trusted=True,
         )  # fmt: skip
 
 
-def _forward(module: GraphModule, *args: Any) -> Any:
-    return module.forward(*args)
+class _Interpreter(Interpreter):
+    """Tells the tracer which line of the user's program each node came from."""
+
+    def run_node(self, n: Node) -> Any:
+        token = recorded_stack.set(n.stack_trace)
+        try:
+            return super().run_node(n)
+        finally:
+            recorded_stack.reset(token)
+
+
+def _interpret(module: GraphModule, *args: Any) -> Any:
+    interpreter = _Interpreter(module)
+    interpreter.extra_traceback = False  # errors keep their own text and type
+    return interpreter.run(*args)
 
 
 def _inputs_of(module: GraphModule) -> list[Node]:
@@ -124,6 +143,6 @@ def _through_autograd(module: GraphModule, example_inputs: Sequence[Any], option
     """Training marks no weights: they change at every step, so nothing is gained by preparing them."""
 
     def compile_graph(graph: GraphModule, weights: Collection[int] = ()) -> Callable[..., Any]:
-        return _Graph(graph, options, weights, trusted=False)
+        return _Graph(graph, options, weights)
 
     return torch_private.through_aot_autograd(module, example_inputs, compile_graph)

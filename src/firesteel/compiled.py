@@ -8,12 +8,14 @@ from typing import Any, overload
 
 import torch
 
-from firesteel.dispatch import Dispatcher, name_of
+from firesteel.capture.result import Untraceable
+from firesteel.dispatch import Dispatcher
 from firesteel.errors import UnsupportedError
 from firesteel.history import Call
 from firesteel.options import Options, resolve_options
 from firesteel.pipeline import Compilation, compile_variant
 from firesteel.report import Ledger, Report
+from firesteel.torch_private import in_dispatch_mode
 
 
 @overload
@@ -42,8 +44,8 @@ def compile(model: Any = None, inputs: Any = None, **options: Any) -> Any:
 class Compiled(Dispatcher):
     """A compiled program. Call it as you would the original, which is `__wrapped__`."""
 
-    def __init__(self, program: Callable[..., Any], options: Options, ledger: Ledger | None = None) -> None:
-        super().__init__(program, options, ledger or Ledger())
+    def __init__(self, program: Callable[..., Any], options: Options) -> None:
+        super().__init__(program, options, Ledger())
         self._methods: dict[int, _Method] = {}  # as a method, it has variants for each instance
         functools.update_wrapper(self, program, updated=())
 
@@ -64,12 +66,14 @@ class Compiled(Dispatcher):
             for key, group in call.groups.items():
                 if any(isinstance(x, torch.Tensor) and x.requires_grad for x in group):
                     raise UnsupportedError(
-                        f"In a call of {name_of(call.program)}, {call.name(key)} requires grad, and firesteel.compile "
+                        f"In a call of {self._name()}, {call.name(key)} requires grad, and firesteel.compile "
                         'is for inference.\nUse torch.compile(model, backend="firesteel") to train, or detach it.'
                     )
         return call
 
     def _compile(self, call: Call) -> Compilation:
+        if in_dispatch_mode():
+            raise Untraceable("a TorchDispatchMode is active, and must see each operator")
         symbolic = functools.partial(self._history.is_symbolic, call)
         return compile_variant(call.program, call.args, call.kwargs, self._options, self._ledger, symbolic=symbolic)
 
@@ -86,12 +90,12 @@ class Compiled(Dispatcher):
     def __reduce__(self) -> Any:
         """A copy has the program and the options, and compiles for itself."""
         home = sys.modules.get(self.__module__)
-        if getattr(home, name_of(self), None) is self:
-            return name_of(self)
+        if getattr(home, self._name(), None) is self:
+            return self._name()
         return Compiled, (self._callable(), self._options)
 
     def __repr__(self) -> str:
-        return f"<firesteel.compile of {name_of(self._callable())}>"
+        return f"<firesteel.compile of {self._name()}>"
 
 
 class _Method(Compiled):

@@ -56,6 +56,10 @@ class Dispatcher(functools.partial[Any]):
     def _callable(self) -> Callable[..., Any]:
         return self._program
 
+    def _name(self) -> str:
+        program = self._callable()
+        return getattr(program, "__qualname__", type(program).__name__)
+
     def _describe(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         return Call(self._callable(), args, kwargs)
 
@@ -78,7 +82,7 @@ class Dispatcher(functools.partial[Any]):
                 compiled = False
                 if generation == self._generation:  # otherwise another thread has added a variant meanwhile
                     if thread in self._first_callers:
-                        self._give_up(call, "its arguments or PyTorch's active modes cannot be used by compiled code")
+                        self._give_up(call, "compiled code cannot take its arguments")
                     else:
                         compiled = self._add_variant(call)
             if compiled:
@@ -123,7 +127,7 @@ class Dispatcher(functools.partial[Any]):
         self._eager_kinds.add(call.kind)
 
     def _fall_back(self, reason: str) -> None:
-        name = name_of(self._callable())
+        name = self._name()
         if self._options.strict:
             raise UnsupportedError(f"{name} cannot be compiled: {reason}.\nLeave strict=False to run it in PyTorch.")
         if reason not in self._warned:
@@ -144,10 +148,6 @@ def _missed(owner: "weakref.ref[Dispatcher]", generation: int, /, *args: Any, **
 def _is_traced() -> bool:
     """Whether Dynamo or our own tracer is running the caller, and so should see the original program."""
     return torch.compiler.is_dynamo_compiling() or getattr(_tracer, "active", False)
-
-
-def name_of(program: Any) -> str:
-    return getattr(program, "__qualname__", type(program).__name__)
 
 
 def _depth_of_user() -> int:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from firesteel.capture.patterns import leaves_of
-from firesteel.torch_private import marked_dynamic
+from firesteel.torch_private import in_dispatch_mode, marked_dynamic
 
 
 class Call:
@@ -20,7 +20,7 @@ class Call:
     @property
     def kind(self) -> Hashable:
         """Equal for calls that differ only in sizes and numbers, which seldom decide whether a program traces."""
-        modes = torch.is_autocast_enabled("cpu"), getattr(self.program, "training", None)
+        modes = in_dispatch_mode(), torch.is_autocast_enabled("cpu"), getattr(self.program, "training", None)
         return modes, *self.kwargs, *map(_kind, self.leaves)
 
     def name(self, key: int | str) -> str:

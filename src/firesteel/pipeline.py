@@ -121,7 +121,7 @@ def _identity(program: Any) -> str:
     if isinstance(program, functools.partial):
         return repr([_identity(part) for part in (program.func, *program.args)])
     if isinstance(program, torch.fx.GraphModule):
-        return program.code
+        return " ".join(node.name for node in program.graph.nodes)
     owner = getattr(program, "__self__", program)
     code = getattr(program, "__code__", None)
     children = owner.children() if isinstance(owner, torch.nn.Module) else ()
