@@ -70,7 +70,7 @@ class _Attention:
 
     def begin(self, task: Point, queries: Span) -> None:
         lanes = self.schedule.lanes
-        if queries.count != self.width:
+        if queries.length != self.width:
             self.fill(task, self.queries, self.depth.extent * self.width, 0)
         depth = _whole(self.depth, int(self.depth.high) + 1)
         copy_block(task, self.parts.queries, depth, queries, lanes, self.queries, 0)
@@ -86,7 +86,7 @@ class _Attention:
     def multiply_keys(self, task: Point, keys: Span) -> None:
         height, starts = self.schedule.rows, range(0, self.width, self.schedule.lanes)
         left = scalar.load(self.keys, self.dtype, self.key * self.depths + self.depth)
-        for tile in self.frame.steps(ceildiv(keys.most, height), 0, ceildiv(keys.count, height)):
+        for tile in self.frame.steps(ceildiv(keys.most, height), 0, ceildiv(keys.length, height)):
             sums = [self.zero] * (height * len(starts))
             for at in self.frame.steps(self.depth.extent, carried=sums):
                 columns = [get(task, self.queries, at * self.width + start, self.zero) for start in starts]
@@ -113,12 +113,12 @@ class _Attention:
         """Turn products into weights, and note by how much the earlier ones fade under a new maximum."""
         code, frame, lanes, dtype = self.code, self.frame, self.schedule.lanes, self.dtype
         score, query = self.score(task, queries, keys), self.parts.query
-        for vector in frame.steps(self.schedule.vectors, 0, ceildiv(queries.count, lanes)):
+        for vector in frame.steps(self.schedule.vectors, 0, ceildiv(queries.length, lanes)):
             at = vector * lanes
             column = task.across(query, queries.start + at, lanes, query.extent % lanes == 0)
             top = [get(task, self.tops, at, self.zero)]
             put(task, self.fades, at, top[0])
-            for key in frame.steps(keys.most, 0, keys.count, top):
+            for key in frame.steps(keys.most, 0, keys.length, top):
                 found = column.at({self.key: keys.start + key}).vector(score)
                 put(task, self.scores, key * self.width + at, found)
                 top[0] = ordered_extreme(code, "max", top[0], found)
@@ -131,7 +131,7 @@ class _Attention:
             put(task, self.fades, at, fade)
             total = [code.binary("fmul", get(task, self.totals, at, self.zero), fade)]
             shifted = column.value(shift)  # read from the stack, so it would not leave the loop by itself
-            for key in frame.steps(keys.most, 0, keys.count, total):
+            for key in frame.steps(keys.most, 0, keys.length, total):
                 stored = scalar.load(self.scores, dtype, key * self.width + place)
                 weight = column.at({}).knowing(shift, shifted).vector(exp_of_nonpositive(stored - shift))
                 put(task, self.scores, key * self.width + at, weight)
@@ -146,14 +146,14 @@ class _Attention:
             scalar.load(self.fades, self.dtype, query),
         )
         for panel in frame.steps(self.features // self.panel):
-            for tile in frame.steps(ceildiv(self.width, height), 0, ceildiv(queries.count, height)):
+            for tile in frame.steps(ceildiv(self.width, height), 0, ceildiv(queries.length, height)):
                 rows = [task.at({query: tile * height + i}) for i in range(height)]
                 places = [(row, query * self.features + panel * self.panel + start) for row in rows for start in starts]
                 sums = [
                     code.binary("fmul", get(task, self.results, row.bound(at), self.zero), row.value(fade))
                     for row, at in places
                 ]
-                for key in frame.steps(keys.most, 0, keys.count, sums):
+                for key in frame.steps(keys.most, 0, keys.length, sums):
                     first = key * self.features + panel * self.panel
                     columns = [get(task, self.values, first + start, self.zero) for start in starts]
                     add_products(code, sums, (row.at({self.key: key}).value(left) for row in rows), columns)
@@ -162,7 +162,7 @@ class _Attention:
 
     def finish(self, task: Point, queries: Span) -> None:
         parts, dtype = self.parts, self.dtype
-        for at in self.frame.steps(self.width, 0, queries.count):
+        for at in self.frame.steps(self.width, 0, queries.length):
             total = scalar.load(self.totals, dtype, at)
             row, share = task.at({parts.query: queries.start + at}), 1 / total
             mean = scalar.load(self.results, dtype, at * self.features + parts.feature) * share

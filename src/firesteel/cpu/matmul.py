@@ -62,13 +62,13 @@ class _Matmul:
         for task, rows, columns in task_blocks(point, self.kernel, schedule):
             if schedule.stage_left:
                 self.left = self.staged_left(task, rows)
-            for column_tile in frame.steps(self.column_tiles, columns.start, columns.start + columns.count):
+            for column_tile in frame.steps(self.column_tiles, columns.start, columns.start + columns.length):
                 for block in frame.steps(self.depth_blocks):
                     size = schedule.depth_block if self.depth_blocks != 1 else first.extent
                     count = size if first.extent % size == 0 else least(size, first.extent - block * size)
                     depth = Span(first, block * size, count, size)  # type: ignore[arg-type]
                     right = self.right_operand(task, column_tile, depth)
-                    for tile in frame.steps(schedule.row_block, 0, rows.count):
+                    for tile in frame.steps(schedule.row_block, 0, rows.length):
                         self.tile(task, rows, tile, column_tile, depth, right)
 
     def row_at(self, point: Point, row: Index) -> Point:
@@ -81,7 +81,7 @@ class _Matmul:
         lanes = fitted(self.schedule.lanes, inner.extent)
         pitch = ceildiv(found.depth_count, self.schedule.lanes) * self.schedule.lanes
         buffer = self.frame.scratch(self.source.dtype, self.block_rows * pitch)  # type: ignore[arg-type]
-        count = least(rows.count * self.schedule.rows, found.row_count - first)
+        count = least(rows.length * self.schedule.rows, found.row_count - first)
         for row in self.frame.steps(self.block_rows, 0, count):
             line = self.row_at(task, self.frame.named(first + row, found.row_count))
             for taps in line.nest(outer):
@@ -105,7 +105,7 @@ class _Matmul:
         columns, step = Span(found.column, start, width, panel), flat(found.depth) - depth.start * self.inner_depth
         if not outer:
             copy_block(task, found.right, depth, columns, lanes, buffer, 0)
-        for at in self.frame.steps(depth.most, 0, depth.count if outer else 0):
+        for at in self.frame.steps(depth.most, 0, depth.length if outer else 0):
             for point in task.at({depth.variable: depth.start + at}).nest(outer[1:]):
                 whole = Span(inner, 0, inner.extent, inner.extent)  # type: ignore[arg-type]
                 copy_block(point, found.right, whole, columns, lanes, buffer, point.bound(step - inner) * panel)
@@ -172,7 +172,7 @@ class _Matmul:
 
     def depth_steps(self, depth: Span, right: Scalar, sums: list[Reg]) -> Iterator[dict[Formula, Index]]:
         """The loops of the sum. Neighbours that both operands walk through as one become one."""
-        indices, loops = indices_in([self.left, right]), [(depth.variable, depth.most, depth.start, depth.count)]
+        indices, loops = indices_in([self.left, right]), [(depth.variable, depth.most, depth.start, depth.length)]
         step: dict[Formula, Index] = {}
         for inner in self.found.depth[1:]:
             outer, most, start, count = loops[-1]
@@ -196,7 +196,7 @@ class _Matmul:
     def prefetch(self, point: Point, tile: Index, column_tile: Index, depth: Span) -> None:
         load = weight_load(self.kernel, self.found)
         assert load is not None
-        done, steps = depth.start * self.inner_depth, depth.count * self.inner_depth
+        done, steps = depth.start * self.inner_depth, depth.length * self.inner_depth
         following = self.packed_start(column_tile) + (done + steps) * self.panel
         step = tile * steps + flat(self.found.depth) - done
         prefetch_share(

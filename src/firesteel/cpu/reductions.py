@@ -1,6 +1,6 @@
 """Reductions inside an expression. An anchor that no algorithm has tiled is also computed here, plainly."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
 from math import inf, prod
 from typing import TYPE_CHECKING
@@ -87,8 +87,8 @@ def _across(point: "Point", node: Scalar, variable: Formula, lanes: int) -> Reg:
             for at in range(width):
                 inner = outer.across(variable, (block * width + at) * lanes, lanes, whole=True)
                 totals[at] = _accumulate(inner, node, dtype, totals[at])
-        for at in frame.steps(vectors, blocks * width, carried=totals):
-            inner = outer.across(variable, at * lanes, lanes)
+        for vector in frame.steps(vectors, blocks * width, carried=totals):
+            inner = outer.across(variable, vector * lanes, lanes)
             total = _accumulate(inner, node, dtype, totals[0])
             totals[0] = total if inner.tail is None else code.select(inner.tail, total, totals[0])
     while len(totals) > 1:
@@ -136,4 +136,8 @@ def sort_key(key: Scalar, descending: int) -> Scalar:
     return ~key.to(I64) if descending else key.to(I64)
 
 
-_PLAIN_FORMS = {"attention": _plain_attention, "scan": _plain_scan, "sort": _plain_sort}
+_PLAIN_FORMS: dict[str, Callable[..., Scalar]] = {
+    "attention": _plain_attention,
+    "scan": _plain_scan,
+    "sort": _plain_sort,
+}

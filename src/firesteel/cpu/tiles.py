@@ -20,11 +20,11 @@ LINE_BYTES = 64
 
 
 class Span(NamedTuple):
-    """`count` values of `variable` from `start`. The count is never more than `most`."""
+    """`length` values of `variable` from `start`. The length is never more than `most`."""
 
     variable: Formula
     start: Index
-    count: Index
+    length: Index
     most: int
 
 
@@ -122,18 +122,18 @@ def copy_block(point: Point, source: Scalar, rows: Span, columns: Span, lanes: i
     frame, code, pitch = point.frame, point.code, columns.most
     nodes = walk([source])
     if step_cost(nodes, columns.variable, lanes) <= step_cost(nodes, rows.variable, lanes) + lanes or rows.most < 4:
-        for row in frame.steps(rows.most, 0, rows.count):
+        for row in frame.steps(rows.most, 0, rows.length):
             line = point.at({rows.variable: rows.start + row})
-            for at in frame.steps(pitch // lanes, 0, ceildiv(columns.count, lanes)):
-                inner = line.across(columns.variable, columns.start + at * lanes, lanes, columns.count % lanes == 0)
+            for at in frame.steps(pitch // lanes, 0, ceildiv(columns.length, lanes)):
+                inner = line.across(columns.variable, columns.start + at * lanes, lanes, columns.length % lanes == 0)
                 put(point, goal, start + row * pitch + at * lanes, inner.vector(source))
         return
-    for across in frame.steps(pitch // lanes, 0, ceildiv(columns.count, lanes)):
-        for down in frame.steps(ceildiv(rows.most, lanes), 0, ceildiv(rows.count, lanes)):
+    for across in frame.steps(pitch // lanes, 0, ceildiv(columns.length, lanes)):
+        for down in frame.steps(ceildiv(rows.most, lanes), 0, ceildiv(rows.length, lanes)):
             line = point.across(rows.variable, rows.start + down * lanes, lanes)
             places = [across * lanes + at for at in range(lanes)]
-            if columns.count % lanes != 0:
-                places = [least(place, columns.count - 1) for place in places]
+            if columns.length % lanes != 0:
+                places = [least(place, columns.length - 1) for place in places]
             vectors = [to_memory(code, line.at({columns.variable: columns.start + at}).vector(source)) for at in places]
             for at, vector in enumerate(_transposed(code, vectors)):
                 put(point, goal, start + (down * lanes + at) * pitch + across * lanes, vector)

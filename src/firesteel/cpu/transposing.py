@@ -20,7 +20,7 @@ def emit_transposing(point: Point, kernel: Kernel, schedule: Schedule) -> None:
         task = point.at(at)
         for load, buffer in buffers.items():
             copy_block(task, load, rows, _span(column, tile, panel), schedule.lanes, buffer, 0)
-        for i in frame.steps(rows.most, 0, rows.count):
+        for i in frame.steps(rows.most, 0, rows.length):
             turned = {
                 load: scalar.load(buffer, load.dtype, i * panel + column % panel) for load, buffer in buffers.items()
             }

@@ -54,10 +54,10 @@ class _Winograd:
         for task, rows, columns in task_blocks(point, self.kernel, self.schedule):
             for patch, at in self.patches(rows):
                 self.transform_input(task, patch, at * self.input_pitch)
-            for column_tile in frame.steps(column_tiles, columns.start, columns.start + columns.count):
+            for column_tile in frame.steps(column_tiles, columns.start, columns.start + columns.length):
                 for position in frame.steps(self.side**2):
                     block = (task.bound(flat(self.found.batch)) * column_tiles + column_tile) * self.side**2 + position
-                    for tile in frame.steps(rows.most, 0, rows.count):
+                    for tile in frame.steps(rows.most, 0, rows.length):
                         for _, height in tile_heights(task, product(self.grid), self.schedule.rows, rows.start + tile):
                             self.multiply(task, block, position, tile, height)
                 for patch, at in self.patches(rows):
@@ -67,7 +67,7 @@ class _Winograd:
     def patches(self, rows: Span) -> Iterator[tuple[Sequence[Index], Index]]:
         """The coordinates of each patch's first pixel, and its place in the task."""
         first, total, size = rows.start * self.schedule.rows, product(self.grid), self.schedule.winograd
-        for at in self.frame.steps(self.block_rows, 0, least(rows.count * self.schedule.rows, total - first)):
+        for at in self.frame.steps(self.block_rows, 0, least(rows.length * self.schedule.rows, total - first)):
             coords = unflatten(self.frame.named(first + at, total), self.grid)
             *outer, y, x = (self.frame.named(coord, extent) for coord, extent in zip(coords, self.grid, strict=True))
             yield (*outer, y * size, x * size), at
@@ -86,9 +86,9 @@ class _Winograd:
                 point = task.across(channel, at * lanes, lanes, channel.extent % lanes == 0)
                 for i, x_i in enumerate(transform(self.code, matrix, [point.vector(pixel) for pixel in pixels])):
                     put(task, self.inputs, start + (i * side + j) * self.channels + at * lanes, x_i)
-        for i in self.frame.steps(side):
+        for line in self.frame.steps(side):
             self.transform_line(
-                task, matrix, self.inputs, start + i * side * self.channels, self.channels, self.channels
+                task, matrix, self.inputs, start + line * side * self.channels, self.channels, self.channels
             )
 
     def transform_line(self, task: Point, matrix: Matrix, buffer: int, start: Index, step: int, length: int) -> None:

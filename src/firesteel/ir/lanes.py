@@ -36,7 +36,7 @@ def lane_offsets(varying: Index, lane: Formula) -> tuple[int, ...] | None:
     """Each lane's offset, if those are known and near enough for a few loads and a shuffle."""
     if isinstance(varying, int) or varying.free != {lane} or varying.symbolic or varying.loads:
         return None
-    if varying.high - varying.low >= WIDEST_SHUFFLE * lane.extent:
+    if varying.high - varying.low >= WIDEST_SHUFFLE * (lane.high + 1):
         return None
     return tuple(substitute(varying, {lane: at}) for at in range(int(lane.high) + 1))
 
@@ -44,9 +44,8 @@ def lane_offsets(varying: Index, lane: Formula) -> tuple[int, ...] | None:
 def is_mostly_local(varying: Index, lane: Formula | None) -> bool:
     """Whether lanes may well be neighbours, as in a rolled, padded or enlarged image. Data could point anywhere."""
     found = terms(varying)[0]
-    return len(found) == 1 and all(
-        abs(scale) == 1 and not term.loads and lane not in factors(term) for term, scale in found.items()
-    )
+    computed = not any(node.op == "load" for node in walk([varying]))
+    return computed and len(found) == 1 and all(abs(c) == 1 and lane not in factors(term) for term, c in found.items())
 
 
 def access_cost(address: Index, variable: Formula | None, lanes: int) -> float:

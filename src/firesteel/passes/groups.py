@@ -82,16 +82,16 @@ def enclosing(loops: tuple[Formula, ...], free: frozenset[Formula]) -> tuple[For
 
 
 def read_sites(roots: Sequence[Any], site: Site) -> Iterator[tuple[Scalar, Site]]:
-    stack = [(root, site) for root in roots]
+    stack: list[tuple[Any, Site]] = [(root, site) for root in roots]
     seen = set()
     while stack:
         entry = node, site = stack.pop()
-        if not isinstance(node, Node) or not node.loads or entry in seen:
+        if not isinstance(node, (Scalar, Formula)) or not node.loads or entry in seen:
             continue
         seen.add(entry)
         if node.op == "read":
             yield entry
-        if node.op in BINDERS:
+        if isinstance(node, Scalar) and node.op in BINDERS:
             loops = enclosing(site.loops, node.free) + node.bound
             inner = site.role if site.role not in (PLAIN, SUMMED) else SUMMED if node.op == "reduce" else ANCHORED
             first = LEFT if node.op == "dot" and site.role == PLAIN else inner

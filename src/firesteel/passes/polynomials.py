@@ -25,7 +25,7 @@ def contract_polynomials(kernel: Kernel) -> Kernel:
         if node not in chained:
             return rebuilt(node, args)
         product, addend = sorted(args, key=lambda arg: arg.op == "const")
-        return scalar.fma(*product.args, addend) if product.op == "mul" else rebuilt(node, args)
+        return scalar.fma(product.args[0], product.args[1], addend) if product.op == "mul" else rebuilt(node, args)
 
     return replace(kernel, stores=transformed(kernel, change, {}))
 

@@ -60,5 +60,7 @@ def _part(node: Scalar, axis: int, hints: Hints) -> tuple[Index, Scalar]:
     length = (cut.extent + 16 * PARTS - 1) // (16 * PARTS) * 16
     inner = var(str(cut), length)
     position = var(f"i{axis}", PARTS) * length + inner
-    term = scalar.guard(position < cut.extent, substitute(body, {cut: position}), scalar.identity(combiner, node.dtype))
+    term = scalar.guard(
+        scalar.inside(position, cut.extent), substitute(body, {cut: position}), scalar.identity(combiner, node.dtype)
+    )
     return PARTS, scalar.reduce(combiner, term, *others, inner)

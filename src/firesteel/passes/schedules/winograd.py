@@ -20,11 +20,8 @@ def winograd_schedule(direct: Schedule, found: Contraction, target: Target, hint
         return None
     if min(guess(axis.extent, hints) for axis in (found.depth[2], found.column)) < FEWEST_CHANNELS:
         return None
-    options = [
-        option
-        for size in (2, 4)
-        for option in _options(replace(direct, winograd=size, paired=False), found, target, hints)
-    ]
+    base = replace(direct, algorithm="winograd", paired=False, depth_block=0, stage_left=False)
+    options = [option for size in (2, 4) for option in _options(replace(base, winograd=size), found, target, hints)]
     cycles, best = min(options, key=lambda option: option[0], default=(0, None))
     vectors = ceil(guess(found.column.extent, hints), direct.lanes * direct.vectors) * direct.vectors
     products = points((*found.batch, *found.rows, *found.depth), hints) * vectors
@@ -61,13 +58,8 @@ def _options(base: Schedule, found: Contraction, target: Target, hints: Hints) -
                 # Threads that share the weights share the wait for them.
                 first = weights / MEMORY_BYTES_A_CYCLE / (1.5 if column_parts == 1 and threads > 1 else 1)
                 cycles = _overlapped(products, first) + (turns - 1) * _overlapped(products, again) + turns * transforms
-                blocks = {"row_block": row_block, "column_block": column_block, "columns_first": column_parts > 1}
-                options.append(
-                    (
-                        cycles,
-                        replace(base, algorithm="winograd", rows=height, depth_block=0, stage_left=False, **blocks),
-                    )
-                )  # type: ignore[arg-type]
+                schedule = replace(base, rows=height, row_block=row_block, column_block=column_block)
+                options.append((cycles, replace(schedule, columns_first=column_parts > 1)))
     return options
 
 
