@@ -106,6 +106,15 @@ def test_every_kind_of_kernel_becomes_neon_code():
         return model(*xs[:-4]), attentions(*xs[-4:]), x.softmax(-1).tanh(), x.cumsum(2), x.sort()[1], x.bfloat16()
 
     plan = plan_of(program, *inputs, *attention_inputs(), target="neon")
-    assert set(algorithms(plan)) == {"loops", "window", "scan", "sort", "matmul", "winograd", "attention"}
+    assert set(algorithms(plan)) == {
+        "loops",
+        "window",
+        "transposing",
+        "scan",
+        "sort",
+        "matmul",
+        "winograd",
+        "attention",
+    }
     target = replace(TARGETS["neon"], threads=2)
     assert all(build_image(Job(target, *built)).code for built in plan.kernels)
