@@ -96,6 +96,18 @@ def test_one_graph_serves_many_modules_and_holds_none(compile_with_backend):
     assert [weight() for weight in weights] == [None] * 3
 
 
+def test_generation_gives_eagers_tokens_without_a_variant_for_each(compile_with_backend):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=99, initializer_range=0.5)
+    model, prompt = GPT2LMHeadModel(config).eval(), torch.tensor([[1, 11, 6, 14, 3]])
+    settings = {"max_new_tokens": 10, "do_sample": False, "pad_token_id": 0, "attention_mask": torch.ones_like(prompt)}
+    want = model.generate(prompt, **settings)
+    model.forward = compile_with_backend(model.forward, strict=True)
+    assert torch.equal(model.generate(prompt, **settings), want)
+    assert firesteel.backend_report().variants <= 3
+
+
 def mlp():
     return small_model(), torch.randn(6, 64)
 

@@ -83,7 +83,7 @@ class _Interpreter(Interpreter):
             recorded_stack.reset(token)
 
 
-def _interpret(module: GraphModule, *args: Any) -> Any:
+def _interpret(module: Any, *args: Any) -> Any:
     interpreter = _Interpreter(module)
     interpreter.extra_traceback = False  # errors keep their own text and type
     return interpreter.run(*args)

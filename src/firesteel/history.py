@@ -14,7 +14,8 @@ class Call:
 
     def __init__(self, program: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self.program, self.args, self.kwargs = program, args, kwargs
-        self.groups = {key: leaves_of(x) for key, x in (*enumerate(args), *kwargs.items())}
+        given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+        self.groups = {key: leaves_of(x) for key, x in given}
         self.leaves = [leaf for group in self.groups.values() for leaf in group]
 
     @property
@@ -77,7 +78,7 @@ def _place(x: Any, leaf: int, axis: int | None) -> Hashable:
     return leaf if axis is None else (leaf, x.ndim, axis)
 
 
-def _kind(x: Any) -> Hashable:
+def _kind(x: Any) -> Any:
     if isinstance(x, torch.Tensor):
         return type(x), x.dtype, x.device, x.layout, x.is_nested, x.ndim, x.is_neg(), x.is_conj()
     return x if type(x) is bool else type(x)

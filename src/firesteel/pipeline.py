@@ -12,6 +12,7 @@ import torch
 
 from firesteel import build
 from firesteel.build import cache
+from firesteel.capture.result import Capture
 from firesteel.host import resolve_target
 from firesteel.ir import serial
 from firesteel.ir.image import Image, Job
@@ -64,22 +65,11 @@ def compile_variant(
             plan, images = found
             prepared = _prepare(plan, traced.inputs, ledger)
         else:
-            with ledger.stage("lower"):
-                build.start_workers()
-                graph = traced.lower()
-            with ledger.stage("optimize"):
-                from firesteel.passes.optimize import optimize
-
-                plan = optimize(graph, target)
-            with ledger.stage("build"):
-                entry_batch, batch = early_entry or _submit_entry(), _submit(plan, target)
-            try:
-                prepared = _prepare(plan, traced.inputs, ledger)  # while the workers build
-                with ledger.stage("build"):
-                    images = [*entry_batch.result(), *batch.result()]
-                    _store(key, plan, images)
-            finally:
-                batch.cancel()
+            plan = _plan(traced, target, ledger)
+            with _building(plan, target, early_entry, ledger) as images:
+                prepared = _prepare(plan, traced.inputs, ledger)
+            with ledger.stage("cache"):
+                _store(key, plan, images)
         with ledger.stage("load"):
             from firesteel.runtime.variant import Variant
 
@@ -133,12 +123,32 @@ def _submit_entry() -> "build.Batch":
     return build.submit([Job(resolve_target(None, 1))], ["the entry point"])
 
 
-def _submit(plan: Plan, target: Target) -> "build.Batch":
-    """Start to build the kernels."""
+def _plan(traced: Capture, target: Target, ledger: Ledger) -> Plan:
+    with ledger.stage("lower"):
+        build.start_workers()
+        graph = traced.lower()
+    with ledger.stage("optimize"):
+        from firesteel.passes.optimize import optimize
+
+        return optimize(graph, target)
+
+
+@contextmanager
+def _building(plan: Plan, target: Target, entry: "build.Batch | None", ledger: Ledger) -> Iterator[list[Image]]:
+    """Workers build while the body runs. Afterwards the list holds the entry point, then the kernels."""
     origins = {step.kernel: step.origin for step in plan.steps if isinstance(step, Launch) and step.origin}
     names = [f"kernel {at} ({origins[at]})" if at in origins else f"kernel {at}" for at in range(len(plan.kernels))]
-    jobs = [Job(target, kernel, schedule) for kernel, schedule in plan.kernels]
-    return build.submit(jobs, names)
+    with ledger.stage("build"):
+        entry = entry or _submit_entry()
+        kernels = build.submit([Job(target, kernel, schedule) for kernel, schedule in plan.kernels], names)
+    images: list[Image] = []
+    try:
+        yield images
+        with ledger.stage("build"):
+            images += [*entry.result(), *kernels.result()]
+    finally:
+        entry.cancel()
+        kernels.cancel()
 
 
 def _prepare(plan: Plan, inputs: Sequence[torch.Tensor], ledger: Ledger) -> "Weights":

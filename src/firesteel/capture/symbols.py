@@ -3,6 +3,7 @@
 PyTorch calls the methods of `Node` by name, from Python and from C++.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -141,6 +142,9 @@ class Node(SymbolNode):
         if varies and float in (self.kind, other.kind) and self.gt(self._new(0)).decided():
             return self._new(self._apply(aten.pow.Tensor_Tensor, self.handle(float), other.handle(float)), float)
         return self._new(self.decided() ** other.decided())
+
+    def sym_sum(self, terms: list["Node"]) -> "Node":
+        return functools.reduce(Node.add, terms)
 
     def sym_min(self, other: "Node") -> "Node":
         return self._combine(other, index.least, "minimum", min)
