@@ -1,6 +1,9 @@
 """Helpers that the tests share. Eager PyTorch is the oracle."""
 
 import copy
+import ctypes
+import mmap
+from contextlib import contextmanager
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_structure
@@ -46,6 +49,31 @@ def copy_arguments(args):
     """A deep copy that keeps strides, offsets, overlap between tensors and tensors that occur twice."""
     memo = {}
     return tree_map(lambda leaf: copy.deepcopy(leaf, memo) if isinstance(leaf, torch.Tensor) else leaf, args)
+
+
+def fenced(tensor, at_end=True):
+    """A copy whose last (or first) element lies against a page that faults when it is touched."""
+    if not tensor.numel():
+        return tensor
+    count = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    size, page = count * tensor.element_size(), mmap.PAGESIZE
+    room = -(-size // page) * page
+    memory = mmap.mmap(-1, room + 2 * page)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    for fence in (start, start + page + room):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence), ctypes.c_size_t(page), 0) == 0
+    flat = torch.frombuffer(memory, dtype=tensor.dtype, count=count, offset=page + (room - size) * at_end)
+    return flat.as_strided(tensor.shape, tensor.stride()).copy_(tensor).detach()
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _tolerance(tensor, rtol, atol):

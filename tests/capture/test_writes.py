@@ -115,3 +115,14 @@ def test_overlapping_arguments_are_anchored_only_if_one_is_written():
 def test_argument_that_overlaps_a_held_tensor_sees_its_writes():
     held = torch.zeros(4)
     assert firesteel.compile(lambda x: held.add_(1).sum() + x, strict=True)(held[:2]).tolist() == [5.0, 5.0]
+
+
+@pytest.mark.filterwarnings("ignore::firesteel.FallbackWarning")
+@pytest.mark.parametrize("take", [torch.as_strided, torch.as_strided_copy])
+def test_explicit_storage_offset_holds_for_an_argument_that_starts_elsewhere(take):
+    def window(x):
+        return take(x, (3, 2), (2, 1), 4) * 2
+
+    compiled, storage = firesteel.compile(window), torch.arange(30.0)
+    for x in (storage[:12], storage[2:14], storage[:12]):
+        assert torch.equal(compiled(x), window(x))

@@ -74,6 +74,11 @@ class Assembly:
             for at, (spec, x) in enumerate(zip(specs, tensors, strict=True))
         ]
 
+    def pin_to_storage_start(self, view: Handle) -> None:
+        """The input that `view` looks into must begin where its storage does, at every call."""
+        at = next(at for at, handle in enumerate(self.handles) if handle.cell is view.cell)
+        self.specs[at] = replace(self.specs[at], starts_storage=True)
+
     def written(self) -> set[int]:
         return {at for at, handle in enumerate(self.handles) if handle.cell.value is not handle.cell.source}
 

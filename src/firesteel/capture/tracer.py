@@ -163,12 +163,12 @@ class Tracer(torch_private.DispatchMode):
         ):
             return done
         positional, named = self._operands(operator, args, kwargs)
+        if operator.family.startswith("aten.as_strided") and not self.casting and _gives_offset(operator, args, kwargs):
+            self._require_known_offset(positional[0])
         if operator.changes_layout:
             return self._change_layout(operator, args[0], positional, named)
         if operator.outs and (done := self._fill_outs(operator, args, kwargs)) is not None:
             return done
-        if operator.family == "aten.as_strided" and not self.casting and len(args) > 3:
-            self._require_known_offset(positional[0])
         result = NotImplemented
         if (
             not operator.composite
@@ -271,8 +271,11 @@ class Tracer(torch_private.DispatchMode):
 
     def _require_known_offset(self, handle: Handle) -> None:
         source = handle.cell.source
-        if source is not None and self.recorder.examples.known[source.number].storage_offset():
+        if source is None:
+            return
+        if self.recorder.examples.known[source.number].storage_offset():
             raise Untraceable("as_strided counts from the start of a storage that an input does not begin at")
+        self.assembly.pin_to_storage_start(handle)
 
     def _adopt(self, tensor: Any, source: Handle) -> None:
         self._require_own(tensor)
@@ -329,3 +332,7 @@ _SPECIAL: dict[str, Any] = {
     "aten._has_compatible_shallow_copy_type": lambda *_: True,
     "aten._assert_tensor_metadata": lambda *_: None,
 }
+
+
+def _gives_offset(operator: Operator, args: Any, kwargs: dict[str, Any]) -> bool:
+    return operator.bind(args, kwargs).get("storage_offset") is not None

@@ -23,6 +23,7 @@ class InputSpec:
     strides: Shape
     weight: bool = False
     anchor: tuple[int, int] | None = None
+    starts_storage: bool = False  # whether its storage offset must be 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -46,6 +46,8 @@ class Inputs:
         pairs += [self._compared(stride, size) for size, stride in zip(spec.shape, spec.strides, strict=True)]
         code.emit(Op.TENSOR, self.found[position], self.objects[position], code.address_of(self._kinds[position]))
         code.emit(dtype_code(dtype), dtype.itemsize, len(spec.shape), *(slot for pair in pairs for slot in pair))
+        if spec.starts_storage:
+            code.require(code.load(self.found[position] + IMPL, layout().impl_offset), code.zero)
 
     def _compared(self, value: Index, along: Index) -> tuple[int, int]:
         """Where to store a size or a stride, and what to compare it with there and then."""

@@ -1,0 +1,61 @@
+"""Kernels touch no memory outside their tensors, and survive sizes far from the example's."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from plans import on_each_target
+from support import assert_calls_match, assert_matches_eager, assert_same, fenced, threads
+
+import firesteel
+
+
+def whole(*shape):
+    return torch.randint(-2, 3, shape).float()
+
+
+def assert_stays_inside(function, calls, **options):
+    compiled = firesteel.compile(function, strict=True, **options)
+    for args in calls:
+        for at_end in (True, False):
+            assert_same(compiled(*(fenced(x, at_end) for x in args)), function(*args))
+
+
+@on_each_target
+def test_a_tail_that_is_empty_at_run_time_loads_nothing(target):
+    def stretch(x, y):
+        return x[torch.arange(y.size(0)) // 16] + y, x.repeat_interleave(16)[: y.size(0)] * y
+
+    assert_stays_inside(stretch, [(whole(3), whole(n)) for n in (41, 48)], dynamic=True, target=target)
+
+
+@on_each_target
+def test_columns_past_the_edge_of_a_tile_load_nothing(target):
+    def product(x, w):
+        return torch.einsum("iab,baj->ij", x, w.repeat_interleave(16, 2)[..., :-3])
+
+    calls = [(whole(9, a, b), whole(b, a, n)) for a, b, n in ((4, 6, 7), (3, 2, 5), (3, 2, 2))]
+    assert_stays_inside(product, calls, dynamic=True, target=target)
+
+
+@on_each_target
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_symbolic_size_may_be_zero(target, count):
+    def rest(x):
+        y = x[:, 3:]
+        return y.sum(1), y.sort().values, y @ y.t(), y.t().flatten() + 1, y.cumsum(1), F.pad(y, (1, 1)), y.tile(2)
+
+    with threads(count):
+        calls = [(whole(*shape),) for shape in ((300, 170), (5, 3), (2, 4))]
+        assert_stays_inside(rest, calls, dynamic=True, target=target)
+
+
+def test_a_schedule_for_a_small_example_serves_large_sizes():
+    def products(x):
+        return x.relu() @ x.t(), x.t() @ x, x.t().contiguous(), x.sort().values
+
+    compiled = assert_matches_eager(products, whole(4, 5), dynamic=True)
+    assert_calls_match(compiled, products, whole(300, 1100))
+
+
+def test_a_very_deep_product_fits_the_stack():
+    assert_matches_eager(lambda x, w: x.relu() @ w.abs(), whole(7, 300_001), whole(300_001, 9))
