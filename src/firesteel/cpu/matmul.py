@@ -27,7 +27,7 @@ from firesteel.cpu.tiles import (
     tile_heights,
 )
 from firesteel.ir import scalar
-from firesteel.ir.index import Formula, Index, ceildiv, least, product, unflatten, var
+from firesteel.ir.index import Formula, Index, ceildiv, least, product, stride_along, unflatten, var
 from firesteel.ir.kernel import Kernel, Schedule, indices_in, walk_as_one
 from firesteel.ir.lanes import fitted
 from firesteel.ir.scalar import Scalar
@@ -145,6 +145,9 @@ class _Matmul:
             rows.append(task.at(local) if schedule.stage_left else self.row_at(task, row))  # type: ignore[arg-type]
         padded = right is not found.right or found.column.extent % self.panel == 0
         starts = [column_tile * self.panel + j * lanes for j in range(schedule.vectors)]
+        if not padded and any(stride_along(index, found.column) is None for index in indices_in([right])):
+            # Lanes may share one load, which no mask covers, so a vector past the edge repeats the last one.
+            starts = [least(start // lanes, (found.column.extent - 1) // lanes) * lanes for start in starts]
         columns = [task.across(found.column, start, lanes, padded) for start in starts]
         places = [at + i * self.panel + j * lanes for i in range(height) for j in range(schedule.vectors)]
         sums = [self.zero] * len(places)

@@ -90,8 +90,9 @@ class Point:
             return
         for at in frame.steps(whole, start, least(stop, whole)):
             yield self.across(variable, at * lanes, lanes, whole=True)
-        for _ in frame.steps(count, most(start, whole), stop):
-            yield self.across(variable, whole * lanes, lanes)
+        for at in frame.steps(count, most(start, whole), stop):
+            # A tail that may not exist depends on its counter, so that its loads stay inside the loop.
+            yield self.across(variable, (whole if isinstance(whole, int) else at) * lanes, lanes)
 
     # Indices
 
