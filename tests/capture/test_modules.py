@@ -6,10 +6,13 @@ from torch import nn
 from tracing import traced
 
 from firesteel.capture.result import Untraceable
+from firesteel.ir.signature import LENGTH
 
 
 def holds(state):
-    return all(table.get(key) is expected for table, key, expected in state)
+    return all(
+        len(table) == expected if key is LENGTH else table.get(key) is expected for table, key, expected in state
+    )
 
 
 @pytest.mark.parametrize(

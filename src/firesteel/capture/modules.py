@@ -1,16 +1,18 @@
 """The state of modules: what a variant relies on, and what tracing must leave as it found it."""
 
+import enum
 import functools
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
 from firesteel.capture.operators import leaves
+from firesteel.ir.signature import LENGTH
 from firesteel.torch_private import MODULE_HOOKS, MODULE_TABLES
 
 Entry = tuple[dict[Any, Any], Any, Any]
@@ -20,6 +22,7 @@ _MODELESS = frozenset(
     kind.__module__
     for kind in (nn.ReLU, nn.Sequential, nn.Conv2d, nn.Flatten, nn.Linear, nn.LayerNorm, nn.MaxPool2d, nn.Embedding)
 )
+_SETTINGS = (type(None), int, float, complex, str, tuple, enum.Enum, torch.dtype, FunctionType, BuiltinFunctionType)
 _SEARCHED = 256  # a longer dict or list is taken for data, and not searched for modules or tensors
 
 
@@ -37,6 +40,7 @@ class Modules:
         self.roots: set[int] = set()
         self.saved: dict[int, tuple[Any, Any]] = {}  # each dict or list, with a copy from before the trace
         self.bindings: list[tuple[Any, Any, Any]] = []  # tensors and modules outside modules: holder, key, object
+        self.assigned: set[tuple[int, Any]] = set()  # what the program itself sets: the id of a table, and a key
         self._reach(programs)
 
     def _reach(self, programs: list[Any]) -> None:
@@ -99,6 +103,8 @@ class Modules:
                 continue
             for key in {*now, *then}:
                 old, new = then.get(key), now.get(key)
+                if old is not new:
+                    self.assigned.add((id(table), key))
                 changed = [*map(id, _contents(old))] != [*map(id, _contents(new))]
                 if changed and (any(map(was_read, _contents(old))) or any(map(varies, _contents(new)))):
                     carried = carried or str(key)
@@ -132,10 +138,21 @@ class Modules:
                 own.append((attributes, "training", module.training))
             if ran:
                 own += [(attributes[name], *hook) for name in MODULE_HOOKS for hook in attributes[name].items()]
+            if (ran or own) and not isinstance(module, torch.fx.GraphModule):
+                own += self._settings(attributes)
+                own += [(attributes[name], LENGTH, len(attributes[name])) for name in MODULE_HOOKS if ran]
             if own:
                 needed.add(id(module))
             entries += own
         return tuple(entries)
+
+    def _settings(self, attributes: dict[str, Any]) -> list[Entry]:
+        """A module's plain attributes, but for those that the program sets, such as a counter or a cache."""
+        return [
+            (attributes, name, x)
+            for name, x in attributes.items()
+            if name not in _bookkeeping() and isinstance(x, _SETTINGS) and (id(attributes), name) not in self.assigned
+        ]
 
     def _children_first(self) -> list[nn.Module]:
         order, visited = [], set()

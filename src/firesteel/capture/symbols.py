@@ -27,6 +27,12 @@ SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _NUMBERS = (bool, int, float)
 
 
+@functools.lru_cache(index.REMEMBERED, typed=True)
+def _on_sizes(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    """PyTorch works out the extent of each new tensor, mostly from sizes that it has met before."""
+    return function(a, b)
+
+
 class Node(SymbolNode):
     """`value` is a Python number, a `Formula`, a condition on sizes, or the handle of a 0-dim tensor."""
 
@@ -91,7 +97,7 @@ class Node(SymbolNode):
         if type(a) in _NUMBERS and type(b) in _NUMBERS:
             return self._new((on_numbers or on_sizes)(a, b))
         if wide is not float and not (isinstance(a, Handle) or isinstance(b, Handle)):
-            return self._new(on_sizes(a, b), kind or wide)
+            return self._new(_on_sizes(on_sizes, a, b), kind or wide)
         packet = getattr(aten, name)
         overload = packet.Tensor if "Tensor" in packet.overloads() else packet.default
         return self._new(self._apply(overload, self.handle(wide), other.handle(wide)), kind or wide)

@@ -5,6 +5,7 @@ expressions are the same one; `<` and its kin build a condition, which is a `Sca
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from math import gcd, inf
 from typing import TYPE_CHECKING, Any, TypeAlias
 from zlib import crc32
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from firesteel.ir.scalar import Scalar
 
 SMALLEST_SYMBOL = 2  # sizes 0 and 1 change what operators do, so they are always static
+REMEMBERED = 2048  # answers kept by each costly function; a program asks the same of its sizes again and again
 
 
 class Formula(Node):
@@ -230,6 +232,11 @@ def _monomial(parts: Sequence[Formula]) -> Index:
 def _multiply(a: Formula, b: Index) -> Index:
     if isinstance(b, int):
         return a if b == 1 else linear(((a, b),))
+    return _expand(a, b)
+
+
+@lru_cache(REMEMBERED)
+def _expand(a: Formula, b: Formula) -> Index:
     (left, p), (right, q) = terms(a), terms(b)
     parts = [(_monomial(factors(s) + factors(t)), c * d) for s, c in left.items() for t, d in right.items()]
     parts += [(s, c * q) for s, c in left.items()] + [(t, d * p) for t, d in right.items()]
@@ -329,8 +336,11 @@ def never_negative(x: Index) -> bool:
     """Whether `x >= 0` can be proved."""
     if low(x) >= 0:
         return True
-    if isinstance(x, int) or not x.symbolic or x.high < 0:
-        return False
+    return isinstance(x, Formula) and x.symbolic and x.high >= 0 and _never_negative_for_any_size(x)
+
+
+@lru_cache(REMEMBERED)
+def _never_negative_for_any_size(x: Formula) -> bool:
     bottom = extreme(x, upward=False)
     if bottom is None:
         return False

@@ -53,7 +53,7 @@ class Op(IntEnum):
     TENSOR = 15  # result, object, #accepted subclass, #dtype, #item size, #rank, (store, compare)...
     # Fail unless each dict holds its values. A dict whose version tag is the known one is passed over.
     # The entries, each (#key, #value), lie the given number of words after the instruction's start.
-    STATE = 16  # #words in all, #-1 if tags are useless else 0, *(#dict, #tag, #start, #entry count)
+    STATE = 16  # #words in all, #-1 if tags are useless else 0, *(#dict, #tag, #start, #entry count, #length or -1)
     # Fail if one of the leading ranges meets a later one of another group. Both ends are inside.
     APART = 17  # #leading count, *(first, last, #group)
     # Find the first array in a list that names these tensors and whose watched words are unchanged.

@@ -7,6 +7,8 @@ from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index, Shape
 from firesteel.ir.scalar import Scalar
 
+LENGTH = object()  # in the state that a variant relies on, this key stands for the length of its dict
+
 
 @dataclass(frozen=True, slots=True)
 class InputSpec:

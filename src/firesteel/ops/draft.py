@@ -8,9 +8,10 @@ declines nothing, asks nothing about sizes, and adds no value.
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, TypeAlias
 
-from firesteel.ir import dtypes, scalar
+from firesteel.ir import dtypes, index, scalar
 from firesteel.ir.calls import Failure
 from firesteel.ir.dtypes import DType
 from firesteel.ir.graph import Check, Concat, GraphNode, Map, Value, Write
@@ -88,7 +89,12 @@ def settled(size: Index) -> Index:
     """The size, made static if it is 0 or 1."""
     if isinstance(size, int) or low(size) >= SMALLEST_SYMBOL:
         return size
-    return size if holds(size >= SMALLEST_SYMBOL) else fixed(size)
+    return size if holds(_is_large(size)) else fixed(size)
+
+
+@lru_cache(index.REMEMBERED)
+def _is_large(size: Formula) -> Scalar:
+    return size >= SMALLEST_SYMBOL
 
 
 def require(condition: bool | Scalar, reason: str = "") -> None:
@@ -144,7 +150,11 @@ def updatable(x: Array, strides: Sequence[Index] | None = None) -> Array:
 
 
 def overwrite(
-    target: Array, shape: Sequence[Index], place: Callable[..., Sequence[Index]], body: Body, combiner: str | None = None
+    target: Array,
+    shape: Sequence[Index],
+    place: Callable[..., Sequence[Index]],
+    body: Body,
+    combiner: str | None = None,
 ) -> Array:
     """`target` after `body(*i)` is put at `place(*i)`, for each `i` of `shape` in row-major order.
 
@@ -178,7 +188,9 @@ def concatenate(pieces: Sequence[Array], axis: int, dtype: DType, strides: Seque
     return Array.of(result)
 
 
-def check(shape: Sequence[Index], condition: Callable[..., Scalar], failure: Failure, detail: Body | None = None) -> None:
+def check(
+    shape: Sequence[Index], condition: Callable[..., Scalar], failure: Failure, detail: Body | None = None
+) -> None:
     """Stop the call with `failure` unless `condition(*i)` is true for each `i` of `shape`."""
     if 0 in shape:
         return

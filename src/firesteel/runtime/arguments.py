@@ -11,7 +11,7 @@ from firesteel.errors import UnsupportedError
 from firesteel.ir import machine
 from firesteel.ir.index import Formula, Index
 from firesteel.ir.machine import Op
-from firesteel.ir.signature import Container, Pattern, Plain, Signature, Size, Tensor
+from firesteel.ir.signature import LENGTH, Container, Pattern, Plain, Signature, Size, Tensor
 from firesteel.runtime.assembler import BYTE, C_INT, Assembler
 from firesteel.runtime.native import mode_reader
 
@@ -123,16 +123,20 @@ def check_modes(code: Assembler) -> None:
 
 def check_state(code: Assembler, state: State) -> None:
     tables: dict[int, list[int]] = {}
+    lengths: dict[int, int] = {}
     for table, key, expected in state:
-        if isinstance(table, dict):
+        if key is LENGTH:
+            lengths[code.address_of(table)] = expected
+            tables.setdefault(code.address_of(table), [])
+        elif isinstance(table, dict):
             tables.setdefault(code.address_of(table), []).extend((code.address_of(key), code.address_of(expected)))
         else:
             code.require(code.apply(table.get, code.constant(key)), code.constant(expected))
     if not tables:
         return
-    records, end = [], 4 + 4 * len(tables)
+    records, end = [], 4 + 5 * len(tables)
     for address, entries in tables.items():
-        records += [address, -1, end, len(entries) // 2]
+        records += [address, -1, end, len(entries) // 2, lengths.get(address, -1)]
         end += len(entries)
     code.emit(Op.STATE, end, 0 if _DICT_TAGS else -1, len(tables), *records)
     for entries in tables.values():

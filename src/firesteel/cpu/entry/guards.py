@@ -66,12 +66,14 @@ def _differs(x: Instruction, position: Reg, actual: Reg) -> Reg:
 
 def state(x: Instruction) -> Word:
     code = x.code
-    with x.each(3, 4) as (_, record):
+    with x.each(3, 5) as (_, record):
         table = record.literal(0)
         tag = code.word(table, machine.DICT_TAG_WORD)
         with code.when(code.compare("ne", tag, record.literal(1))):
+            with code.when(code.compare("ne", record.literal(4), -1)):
+                x.fail_if("ne", code.word(table, machine.LENGTH_WORD), record.literal(4))
             entries = x.moved(record.literal(2))
-            with code.loop(0, record.literal(3), maybe_empty=False) as loop:
+            with code.loop(0, record.literal(3)) as loop:
                 entry = entries.moved(code.times(loop.counter, 2))
                 found = code.c_call("PyDict_GetItem", table, entry.literal(0))
                 x.fail_if(
