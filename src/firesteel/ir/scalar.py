@@ -21,6 +21,7 @@ FUNCTIONS = dict.fromkeys(
     [
         "exp",
         "exp2",
+        "exp_of_nonpositive",
         "expm1",
         "log",
         "log2",

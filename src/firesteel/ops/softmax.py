@@ -5,7 +5,7 @@ import math
 from firesteel.ir import dtypes
 from firesteel.ir.dtypes import FLOATS, DType
 from firesteel.ir.index import Index
-from firesteel.ir.scalar import Scalar, exp, log, where
+from firesteel.ir.scalar import Scalar, apply, exp, log, where
 from firesteel.ops.array import Array
 from firesteel.ops.draft import compute, require, same_shape
 from firesteel.ops.folding import Fold, fold_of
@@ -14,11 +14,15 @@ from firesteel.ops.reductions import reader
 from firesteel.ops.registry import rule
 
 
+def _weight(x: Scalar, top: Scalar) -> Scalar:
+    return apply("exp_of_nonpositive", x - top)
+
+
 def _softmax(x: Array, dim: int, dtype: DType, zero_hidden_rows: bool) -> Array:
     require(dtype in FLOATS, "softmax takes floats")
     fold, read, inner = fold_of(x.shape, dim), reader(x, dtype), dtypes.widened(dtype)
     top = fold.reduce("max", inner, read)
-    weights = compute(x.shape, inner, lambda *at: exp(read(*at) - top.at(*at)))
+    weights = compute(x.shape, inner, lambda *at: _weight(read(*at), top.at(*at)))
     scale = fold.reduce("add", inner, weights.at, lambda total: 1 / total)
 
     def body(*at: Index) -> Scalar:
@@ -44,7 +48,7 @@ def log_softmax(x: Array, dim: int, half_to_float: bool = False) -> Array:
     require(not half_to_float, "the CPU has no half_to_float")
     fold, read, inner = fold_of(x.shape, dim), reader(x), dtypes.widened(require_alike(x))
     top = fold.reduce("max", inner, read)
-    log_mass = fold.reduce("add", inner, lambda *at: exp(read(*at) - top.at(*at)), log)
+    log_mass = fold.reduce("add", inner, lambda *at: _weight(read(*at), top.at(*at)), log)
     return compute(x.shape, x.dtype, lambda *at: read(*at) - top.at(*at) - log_mass.at(*at))
 
 
