@@ -1,0 +1,80 @@
+"""The text of docs/operators.md."""
+
+import platform
+from collections import Counter, defaultdict
+from importlib.metadata import version
+
+import torch
+
+from firesteel.host import resolve_target
+
+from .check import DTYPES, FAILED, IN_PLACE_SAMPLES, NO_SAMPLES, OURS, PARTLY, PYTORCH, UNINITIALISED, Outcome
+from .compare import TOLERANCES
+
+Results = list[tuple[Outcome, int | None]]  # each with its cap on samples
+VERDICTS = {
+    OURS: "wholly ours",
+    PARTLY: "partly in PyTorch",
+    PYTORCH: "wholly in PyTorch",
+    NO_SAMPLES: "not checked",
+    FAILED: "wrong or raises",
+}
+
+
+def page(results: Results) -> str:
+    tolerances = [(str(dtype).removeprefix("torch."), *pair) for dtype, pair in TOLERANCES.items()]
+    return f"""# Operators
+
+`python -m tools.opinfo` runs PyTorch's own operator samples (OpInfo) through `firesteel.compile`, compares them with \
+eager, and writes this page. `--samples N` caps the samples of an entry, `--name`, `--dtype` and `--entries` filter, and \
+`--log FILE` resumes. `tests/ops/test_opinfo.py` runs a seeded choice of entries.
+
+These results are for torch {torch.__version__} and llvmlite {version("llvmlite")}, on {platform.machine()} with the \
+target `{resolve_target(None, 1).name}` and one thread.
+
+{_table(("dtype", "samples an entry", "calls", *VERDICTS.values()), [_totals(results, dtype) for dtype in DTYPES])}
+
+An entry is *wholly ours* if no checked call has a fallback in its report; a view needs no kernel, and counts. It is \
+*wholly in PyTorch* if no kernel ran, and *not checked* if eager accepts none of the chosen samples.
+
+## Method
+
+- Samples come from `sample_inputs` in the installed wheel, in each dtype that the entry supports on the CPU. A cap \
+takes a seeded choice. Up to {IN_PLACE_SAMPLES} of them also go through the in-place variant. Calls that eager \
+refuses are left out.
+- Several calls are compiled as one function, with `strict=False` and static shapes. Gradients and `out=` are not run.
+- Results, and the arguments afterwards, must have eager's containers, dtypes, shapes, strides (of axes longer than 1), \
+shared memory and values. NaN equals NaN, and the sign of zero is not compared.
+- Integers and bools must be equal, and floats within the tolerance below. A float16 or bfloat16 element also passes if \
+it is at least as near to the float64 answer as eager's, or within the tolerance of that answer.
+- Random entries start from one seed, and are compared by value.
+- Values are not compared where memory is uninitialised: {", ".join(f"`{name}`" for name in UNINITIALISED)}.
+
+{_table(("dtype", "relative", "absolute"), tolerances)}
+
+[Accuracy](accuracy.md) lists the known differences from eager.
+
+## Entries
+
+A blank cell is a dtype that the entry does not support.
+
+{_table(("entry", *DTYPES), _rows(results))}
+"""
+
+
+def _totals(results: Results, dtype: str) -> tuple[object, ...]:
+    own = [(outcome, cap) for outcome, cap in results if outcome.dtype == dtype]
+    caps = " or ".join(sorted({f"up to {cap}" if cap else "all" for _, cap in own}))
+    counts = Counter(outcome.verdict for outcome, _ in own)
+    return dtype, caps, sum(outcome.calls for outcome, _ in own), *(counts[verdict] for verdict in VERDICTS)
+
+
+def _rows(results: Results) -> list[tuple[object, ...]]:
+    cells: dict[str, dict[str, str]] = defaultdict(dict)
+    for outcome, _ in results:
+        cells[outcome.name][outcome.dtype] = outcome.verdict
+    return [(f"`{name}`", *(cells[name].get(dtype, "") for dtype in DTYPES)) for name in sorted(cells)]
+
+
+def _table(head: tuple[str, ...], rows: list[tuple[object, ...]]) -> str:
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (head, ["---"] * len(head), *rows))
