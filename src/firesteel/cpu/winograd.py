@@ -4,9 +4,10 @@ A task transforms the input of its patches onto the stack. For each panel of out
 does one small matrix product for each position in a patch, and transforms those back into pixels.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
 
-from firesteel.cpu.arithmetic import ELEMENTS
+from firesteel.cpu.arithmetic import ELEMENTS, any_lane
 from firesteel.cpu.code import Code, Reg, constant
 from firesteel.cpu.loops import emit_stores, stores_reading
 from firesteel.cpu.point import Point
@@ -26,7 +27,7 @@ from firesteel.ir.index import Index, least, product, unflatten
 from firesteel.ir.kernel import Kernel, Schedule
 from firesteel.ir.node import substitute
 from firesteel.ir.tiling import contraction_of, tile_counts, tile_rows, weight_load
-from firesteel.ir.winograd import INPUT, OUTPUT, Matrix
+from firesteel.ir.winograd import FILTER, INPUT, OUTPUT, Matrix
 
 
 def emit_winograd(point: Point, kernel: Kernel, schedule: Schedule) -> None:
@@ -62,6 +63,7 @@ class _Winograd:
                             self.multiply(task, block, position, tile, height)
                 for patch, at in self.patches(rows):
                     self.transform_output(task, at * self.output_pitch)
+                    self.repair(task, patch, column_tile, at * self.output_pitch)
                     self.finish(task, patch, column_tile, at * self.output_pitch)
 
     def patches(self, rows: Span) -> Iterator[tuple[Sequence[Index], Index]]:
@@ -128,6 +130,41 @@ class _Winograd:
         self.transform_line(task, matrix, self.outputs, start, line, line)
         for i in self.frame.steps(self.schedule.winograd):
             self.transform_line(task, matrix, self.outputs, start + i * line, self.panel, self.panel)
+
+    def repair(self, task: Point, patch: Sequence[Index], column_tile: Index, start: Index) -> None:
+        """The transforms spread a NaN or an infinity over a whole patch, so such a patch is summed directly."""
+        found, frame, code, size = self.found, self.frame, self.code, self.schedule.winograd
+        *outer, y, x = found.rows
+        # Every input reaches one of the corners, in every channel.
+        corners = [start + (i * self.side + j) * self.panel for i in (0, size - 1) for j in (0, size - 1)]
+        total = reduce(partial(code.binary, "fadd"), (get(task, self.outputs, at, self.zero) for at in corners))
+        with code.when(any_lane(code, code.compare("une", code.binary("fsub", total, total), 0.0))):
+            direct = scalar.reduce("add", found.left * self.original_weight(column_tile), *found.depth)
+            for i in frame.steps(size, 0, least(size, y.extent - patch[-2])):
+                for j in frame.steps(size, 0, least(size, x.extent - patch[-1])):
+                    pixel = task.at(dict(zip(outer, patch, strict=False)) | {y: patch[-2] + i, x: patch[-1] + j})
+                    for at in frame.steps(self.schedule.vectors):
+                        first = at * self.schedule.lanes
+                        point = pixel.across(found.column, first, self.schedule.lanes, whole=True)
+                        put(task, self.outputs, start + (i * self.side + j) * self.panel + first, point.vector(direct))
+
+    def original_weight(self, column_tile: Index) -> scalar.Scalar:
+        """The filter's tap, from its transformed form. The column counts from the start of its panel."""
+        found, matrix, load = self.found, FILTER[self.schedule.winograd], weight_load(self.kernel, self.found)
+        assert load is not None
+        down, across, channel = found.depth
+        block = (flat(found.batch) * tile_counts(found, self.schedule)[1] + column_tile) * self.side**2
+
+        def stored(i: Index, j: Index) -> scalar.Scalar:
+            address = ((block + i * self.side + j) * channel.extent + channel) * self.panel + found.column
+            return scalar.load(load.args[0], self.dtype, address)
+
+        def tap(at: Index, row: Callable[[Index], scalar.Scalar]) -> scalar.Scalar:
+            """The first and the last row each hold one tap, and the next two differ by the middle one."""
+            end, middle = row(at // 2 * (self.side - 1)), (row(1) - row(2)) * (0.5 / matrix[1][1])
+            return scalar.where(at < 1, end * (1 / matrix[0][0]), scalar.where(at < 2, middle, end))  # type: ignore[arg-type]
+
+        return tap(down, lambda i: tap(across, lambda j: stored(i, j)))
 
     def finish(self, task: Point, patch: Sequence[Index], column_tile: Index, start: Index) -> None:
         found, frame, size = self.found, self.frame, self.schedule.winograd
