@@ -63,13 +63,13 @@ def compile_variant(
             found = _fetch(key)
         if found:
             plan, images = found
-            prepared = _prepare(plan, traced.inputs, ledger)
         else:
             plan = _plan(traced, target, ledger)
-            with _building(plan, target, early_entry, ledger) as images:
-                prepared = _prepare(plan, traced.inputs, ledger)
+            with ledger.stage("build"):
+                images = _build(plan, target, early_entry)
             with ledger.stage("cache"):
                 _store(key, plan, images)
+        prepared = _prepare(plan, traced.inputs, ledger)  # not beside the build: spinning threads would slow both
         with ledger.stage("load"):
             from firesteel.runtime.variant import Variant
 
@@ -78,7 +78,7 @@ def compile_variant(
                 plan, traced.signature, kernels, entry, traced.inputs, traced.state,
                 trusted=trusted, freeze=options.freeze, weights=prepared,
             )  # fmt: skip
-    ledger.add_variant(len(kernels), traced.fallbacks, cached=bool(found))
+    ledger.add_variant(len(kernels), traced.fallbacks, traced.notes, cached=bool(found))
     return Compilation(variant, traced.state)
 
 
@@ -133,19 +133,14 @@ def _plan(traced: Capture, target: Target, ledger: Ledger) -> Plan:
         return optimize(graph, target)
 
 
-@contextmanager
-def _building(plan: Plan, target: Target, entry: "build.Batch | None", ledger: Ledger) -> Iterator[list[Image]]:
-    """Workers build while the body runs. Afterwards the list holds the entry point, then the kernels."""
+def _build(plan: Plan, target: Target, entry: "build.Batch | None") -> list[Image]:
+    """The entry point, then the kernels."""
     origins = {step.kernel: step.origin for step in plan.steps if isinstance(step, Launch) and step.origin}
     names = [f"kernel {at} ({origins[at]})" if at in origins else f"kernel {at}" for at in range(len(plan.kernels))]
-    with ledger.stage("build"):
-        entry = entry or _submit_entry()
-        kernels = build.submit([Job(target, kernel, schedule) for kernel, schedule in plan.kernels], names)
-    images: list[Image] = []
+    entry = entry or _submit_entry()
+    kernels = build.submit([Job(target, kernel, schedule) for kernel, schedule in plan.kernels], names)
     try:
-        yield images
-        with ledger.stage("build"):
-            images += [*entry.result(), *kernels.result()]
+        return [*entry.result(), *kernels.result()]
     finally:
         entry.cancel()
         kernels.cancel()

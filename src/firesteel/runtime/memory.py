@@ -14,19 +14,19 @@ _SLACK = 4096  # kernels may read a little beyond a buffer's end
 class Block:
     """`size` bytes of zeros at `address`, which is `start` bytes into `pages`.
 
-    Memory that is `filled_at_once` takes ordinary pages, all in one call. Huge ones read 1% faster, but
-    a virtual machine may take seven times as long to supply them, which is most of a warm start.
+    Huge pages are read 1% faster, but a virtual machine may take seven times as long to supply them.
+    For prepared weights, that would be most of a warm start.
     """
 
     __slots__ = ("address", "pages", "start")
 
-    def __init__(self, size: int, filled_at_once: bool = False) -> None:
+    def __init__(self, size: int, huge_pages: bool = True) -> None:
         size += _SLACK
-        huge = size >= _HUGE_PAGE // 2 and not filled_at_once
+        huge = huge_pages and size >= _HUGE_PAGE // 2
         if huge:
             size += -size % _HUGE_PAGE + _HUGE_PAGE
         try:
-            self.pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE * filled_at_once)
+            self.pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         except (OSError, OverflowError):
             raise MemoryError(f"firesteel could not allocate {size} bytes") from None
         first = ctypes.addressof(ctypes.c_char.from_buffer(self.pages))

@@ -97,7 +97,7 @@ def _compute(
         count = span_of(form.shape, form.strides) if packing is None else prod(packed_shape(packing))
         places.append((size, dtype, count))
         size += count * dtype.itemsize + -count * dtype.itemsize % _ALIGNMENT
-    block, pieces = Block(size, filled_at_once=True), []
+    block, pieces = Block(size, huge_pages=False), []
     values = _values([buffer.value for buffer in wanted.values()], recipes, weights)
     for (key, buffer), (offset, dtype, count), value in zip(wanted.items(), places, values, strict=True):
         flat = torch.frombuffer(block.pages, dtype=dtype, count=count or 1, offset=block.start + offset)

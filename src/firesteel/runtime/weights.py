@@ -49,8 +49,6 @@ class PreparedSet(array):  # type: ignore[type-arg]
 
 
 class Weights:
-    """It needs no code, so it can prepare while the kernels are being built."""
-
     def __init__(self, plan: Plan) -> None:
         self.buffers = _in_order_of_use(plan)
         self.positions = [position for _, position in plan.weights]
