@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from firesteel.runtime.weights import Weights
 
 _RECURSION_LIMIT = 20_000  # expressions are rewritten recursively
+_LARGE_GRAPH = 400  # nodes
 
 
 class Compilation(NamedTuple):
@@ -125,8 +126,8 @@ def _submit_entry() -> "build.Batch":
 
 def _plan(traced: Capture, target: Target, ledger: Ledger) -> Plan:
     with ledger.stage("lower"):
-        build.start_workers()
         graph = traced.lower()
+        build.start_workers(large=len(graph.nodes) > _LARGE_GRAPH)
     with ledger.stage("optimize"):
         from firesteel.passes.optimize import optimize
 

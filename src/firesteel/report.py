@@ -15,6 +15,7 @@ class Report(NamedTuple):
     stage_seconds: Mapping[str, float]
     cached_variants: int  # those whose code was found on disk
     eager_calls: int  # calls that ran wholly in PyTorch
+    notes: tuple[str, ...] = ()  # why a variant has fixed sizes where symbolic ones were wanted
 
     def __repr__(self) -> str:
         stages = ", ".join(f"{name} {seconds:.2f}" for name, seconds in self.stage_seconds.items())
@@ -25,6 +26,7 @@ class Report(NamedTuple):
             ("fallbacks", f"{len(self.fallbacks) or 'none'}"),
             *[("", fallback) for fallback in self.fallbacks],
             *[("eager calls", f"{self.eager_calls}")] * bool(self.eager_calls),
+            *[("note", note) for note in self.notes],
         ]
         return "\n".join(f"{name:14}{value}" for name, value in rows)
 
@@ -39,6 +41,7 @@ class Ledger:
         self.counts: Counter[str] = Counter()
         self.seconds: dict[str, float] = {}
         self.fallbacks: dict[str, None] = {}
+        self.notes: dict[str, None] = {}
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -48,9 +51,10 @@ class Ledger:
         finally:
             self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - start
 
-    def add_variant(self, kernels: int, fallbacks: Iterable[object], cached: bool) -> None:
+    def add_variant(self, kernels: int, fallbacks: Iterable[object], notes: Iterable[str], cached: bool) -> None:
         self.counts.update(variants=1, kernels=kernels, cached=int(cached))
         self.add_fallbacks(fallbacks)
+        self.notes.update(dict.fromkeys(notes))
 
     def add_fallbacks(self, fallbacks: Iterable[object]) -> None:
         self.fallbacks.update(dict.fromkeys(map(str, fallbacks)))
@@ -65,4 +69,5 @@ class Ledger:
             stage_seconds=seconds,
             cached_variants=self.counts["cached"],
             eager_calls=self.counts["eager_calls"],
+            notes=tuple(self.notes),
         )

@@ -13,6 +13,7 @@ library.define("note(Tensor x) -> ()")
 library.impl("note", lambda x: notes.append(x.sum().item()), "CPU")
 library.define("bump(Tensor(a!) x) -> Tensor")
 library.impl("bump", lambda x: x.add_(1) * 2, "CPU")
+library.impl("bump", torch.empty_like, "Meta")
 custom = torch.ops.capture_tests
 
 

@@ -8,12 +8,13 @@ from firesteel.capture.application import Application
 from firesteel.capture.examples import Examples
 from firesteel.capture.operators import leaves, map_leaves
 from firesteel.capture.result import Untraceable
-from firesteel.eager import dtype_name
+from firesteel.eager import call_operator, dtype_name
 from firesteel.ir import dtypes
 from firesteel.ir.graph import Value
 from firesteel.ir.index import Formula, Shape, dense_strides, symbols_in
 from firesteel.ops import draft
 from firesteel.ops.array import Array, Number
+from firesteel.torch_private import has_kernel, plain_eager
 
 Layout = tuple[str, Shape, Shape]  # dtype, shape and strides
 NUMBER_DTYPES = {bool: dtypes.BOOL, int: dtypes.I64, float: dtypes.F64}
@@ -96,6 +97,25 @@ def _pin_sizes(application: Application) -> None:
     given = [x for x in leaves((application.args, *application.kwargs.values())) if isinstance(x, Formula)]
     for symbol in symbols_in(given + [size for x in application.operands for size in x.shape]):
         draft.fixed(symbol)
+
+
+def require_foreseeable_shapes(application: Application, examples: Examples) -> None:
+    """Only its fake kernel can tell that a custom operator's results have the same shapes whatever the data."""
+    operator = application.operator
+    if operator.builtin or not any("Tensor" in kind for kind in operator.return_types):
+        return
+    reason = f"{operator.family} has no fake kernel that gives its results' shapes without the data"
+    if not has_kernel(operator.overload, "Meta"):
+        raise DataShaped(reason)
+    if not application.operands:
+        return
+    with plain_eager():
+        known = {x.value.number: examples.known[x.value.number] for x in application.operands}
+        empty = {at: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for at, x in known.items()}
+        try:
+            call_operator(application.call(), empty, examples.hints)
+        except Exception as error:  # if the arguments are to blame, eager raises in its turn
+            raise DataShaped(reason) from error
 
 
 def has_data_shaped_result(application: Application) -> bool:

@@ -323,6 +323,7 @@ class Recorder:
             if fallback.has_data_shaped_result(application) and self._dependence(application) & ~HELD:
                 raise fallback.DataShaped(f"the shape of the result of {operator.family} depends on the data")
             self._compute([x.value for x in application.operands])
+            fallback.require_foreseeable_shapes(application, self.examples)
             result, aliased = fallback.run_on_example(application, self.examples)
         if len(self.draft.values) == application.first:
             self.draft.new_value(dtypes.BOOL, ())  # gives the call its place among the values

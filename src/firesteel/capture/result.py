@@ -35,3 +35,4 @@ class Capture:
     lower: Callable[[], Graph]  # builds the graph, which a hit in the cache makes needless
     fallbacks: tuple[Fallback, ...] = ()  # one for each `Call` of the graph
     record: Record | None = None
+    notes: tuple[str, ...] = ()  # for the report

@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -44,20 +45,27 @@ def capture(
     arguments, as does each of `weights`, and `axis` is None for a Python int.
     """
     groups: list[list[Source]] = []
+    notes: tuple[str, ...] = ()
     while True:
         trace = _Trace(symbolic, frozenset(weights), groups)
         try:
             found = trace.run(function, args, kwargs, strict)
         except (Untraceable, FiresteelError):
             raise
-        except Exception:
+        except Exception as error:
             if not trace.recorder.draft.hints:
                 raise
             symbolic = _never  # some code takes only plain ints; any other error comes again
+            notes = (f"Sizes are fixed, as tracing with symbolic ones raised {_summary(error)}",)
             continue
         if isinstance(found, Capture):
-            return narrowed(found, strict)
+            return replace(narrowed(found, strict), notes=notes)
         groups = found
+
+
+def _summary(error: Exception) -> str:
+    first_line = str(error).partition("\n")[0]
+    return " ".join([f"{type(error).__name__}: {first_line}", *getattr(error, "__notes__", ())])
 
 
 def _never(leaf: int, axis: int | None, size: int) -> bool:
