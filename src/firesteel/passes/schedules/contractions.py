@@ -1,4 +1,4 @@
-"""Schedules for matrix products, convolutions and attention: tiles that fit the registers, blocks that fit the caches."""
+"""Schedules for matrix products, convolutions and attention: tiles fit the registers, and blocks the caches."""
 
 from dataclasses import replace
 
