@@ -196,9 +196,12 @@ def shared_pool() -> Pool:
     return _pool
 
 
-def start_workers() -> None:
-    """Get workers ready for a build that is likely to come, leaving a core to the caller. Returns at once."""
-    _pool.start(1 if _pool.limits.workers <= 2 else 2)
+def start_workers(large: bool = False) -> None:
+    """Get workers ready for a build that is likely to come. Returns at once.
+
+    Unless the build is known to be `large`, a core is left to the caller.
+    """
+    _pool.start(_pool.limits.workers if large else 1 if _pool.limits.workers <= 2 else 2)
 
 
 def _after_fork() -> None:

@@ -57,7 +57,8 @@ class Frame:
         """An index that reads no memory and is the same in every lane."""
         if isinstance(index, int):
             return constant(index)
-        return self.registers.get(index) or evaluate_index(self.code, index, self.integer)
+        known = self.registers.get(index) or self.code.recall(index)
+        return known or self.code.remember(index, evaluate_index(self.code, index, self.integer))
 
     def named(self, index: Index, extent: Index) -> Index:
         """`index`, which lies in `range(extent)`, as one variable: expressions built on it stay small."""
@@ -108,11 +109,15 @@ class Frame:
             yield from self.tasks(grid, (*outer, at))
 
 
+def scaled(code: Code, x: Reg, scale: int) -> Reg:
+    return x if scale == 1 else code.binary("mul", x, scale)
+
+
 def evaluate_index(code: Code, index: Formula, operand: Callable[[Index], Reg]) -> Reg:
     """One operation of the index algebra, on the registers that `operand` gives."""
     if index.op == "sum":
         pairs = zip(index.args[1::2], index.args[2::2], strict=True)
-        parts = [operand(term) if scale == 1 else code.binary("mul", operand(term), scale) for term, scale in pairs]
+        parts = [scaled(code, operand(term), scale) for term, scale in pairs]
         # Outermost first, so that partial sums leave the inner loops.
         parts.sort(key=lambda part: (part.depth, part.lanes))
         total = reduce(lambda a, b: code.binary("add", a, b), parts)

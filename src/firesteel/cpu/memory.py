@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from firesteel.cpu.arithmetic import IN_MEMORY, any_lane, from_memory, to_memory
 from firesteel.cpu.code import Code, Reg, bytes_of, constant, constants
+from firesteel.cpu.frame import scaled
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index, high, linear, low, terms
 from firesteel.ir.lanes import is_mostly_local, lane_offsets, split_by_lane
@@ -31,10 +32,14 @@ def pointer_to(
     """
     code, pointer = point.code, point.frame.pointers[buffer]
     found, start = terms(address)
-    steps = sorted(((point.integer(term * scale), term * scale) for term, scale in found.items()), key=_depth)
+    key = (pointer, element, *found.items())
+    shareable = valid is None and not any(term.loads for term in found)
+    if shareable and (known := code.recall(key)):
+        return code.offset(known, element, start)
+    steps = sorted(((scaled(code, point.integer(term), c), (term, c)) for term, c in found.items()), key=_depth)
     if valid is not None:
         inner = [step for step in steps if step[0].depth > valid.depth]
-        reach = linear((term, 1) for _, term in inner)
+        reach = linear(part for _, part in inner)
         if low(reach) < 0 or (high(reach) + span) * bytes_of(element) > MOST_ZERO_BYTES:
             inner, reach = [], 0
         for step, _ in steps[: len(steps) - len(inner)]:
@@ -44,10 +49,10 @@ def pointer_to(
         pointer, steps, start = code.select(valid, code.offset(pointer, element, start - near), zeros), inner, near
     for step, _ in steps:
         pointer = code.offset(pointer, element, step)
-    return code.offset(pointer, element, start)
+    return code.offset(code.remember(key, pointer) if shareable else pointer, element, start)
 
 
-def _depth(step: tuple[Reg, Index]) -> int:
+def _depth(step: tuple[Reg, object]) -> int:
     return step[0].depth
 
 
@@ -91,6 +96,7 @@ def load(point: "Point", buffer: int, dtype: DType, address: Index) -> Reg:
         x = code.load(pointer_to(point, buffer, element, shared, valid), element, fixed=fixed)
     elif varying is point.lane:
         x = code.load(pointer_to(point, buffer, element, shared, point.guard, lanes), element, lanes, mask, fixed)
+        x = _kept_masked(point, x) if mask else x
     # A tail that keeps a lane keeps the earlier ones too, which a guard need not.
     elif (run := _run_of(point, varying)) and not (run.repeats and point.lane_guard):
         pointer = pointer_to(point, buffer, element, shared + run.start, point.guard, len(run.sources))
@@ -104,6 +110,16 @@ def load(point: "Point", buffer: int, dtype: DType, address: Index) -> Reg:
         else:
             x = code.load(code.offset(pointer, element, offsets), element, lanes, mask, fixed)
     return from_memory(code, x, dtype)
+
+
+def _kept_masked(point: "Point", x: Reg) -> Reg:
+    """LLVM 22 folds a masked load into an AVX-512 operation under the same mask, and may unfold it without the mask."""
+    if not point.frame.has_masks or bytes_of(x.element) * x.lanes < 4:
+        return x
+    code = point.code
+    if x.is_float:
+        return code.intrinsic("arithmetic.fence", x)
+    return code.reinterpret(code.intrinsic("arithmetic.fence", code.reinterpret(x, "float")), x.element)
 
 
 def _load_if_near(code: Code, pointer: Reg, element: str, offsets: Reg, mask: Reg | None) -> Reg:

@@ -52,6 +52,8 @@ class Formula(Node):
         return self.args[1]
 
     def __add__(self, other: "Index") -> "Index":
+        if type(other) is int and self.op == "sum" and len(self.args) > 3:  # the commonest case needs no sorting
+            return intern(Formula, "sum", "index", (self.args[0] + other, *self.args[1:]))
         return linear(((self, 1), (other, 1))) if _is_index(other) else NotImplemented
 
     def __sub__(self, other: "Index") -> "Index":

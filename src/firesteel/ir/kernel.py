@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from firesteel.ir.dtypes import DType
@@ -43,8 +44,7 @@ class Kernel:
     @property
     def anchor(self) -> Scalar | None:
         """The contraction, attention, scan or sort that the rest is fused around."""
-        found = [node for node in walk(self.expressions) if node.op in ANCHORS]
-        return found[-1] if found else None
+        return _last_anchor(tuple(self.expressions))
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +89,12 @@ class Packing:
     dtype: DType
     winograd: int = 0
     paired: bool = False
+
+
+@lru_cache(maxsize=2)  # one kernel is asked about many times in a row
+def _last_anchor(expressions: tuple[Scalar | Index, ...]) -> Scalar | None:
+    found = [node for node in walk(expressions) if node.op in ANCHORS]
+    return found[-1] if found else None
 
 
 def indices_in(expressions: Sequence[Scalar | Index]) -> list[Formula]:

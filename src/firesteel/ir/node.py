@@ -62,16 +62,17 @@ def walk(roots: Iterable[Any], enter: Callable[[Any], bool] | None = None) -> li
     """Each node under `roots` once, operands first. Nodes that `enter` rejects are left out."""
     order: list[Node] = []
     seen: set[Node] = set()
-    stack = [(root, False) for root in roots if isinstance(root, Node)][::-1]
+    # Each entry is a node, and its operands that are still to be visited.
+    stack: list[tuple[Any, Any]] = [(None, iter(roots))]
     while stack:
-        node, done = stack.pop()
-        if done:
-            order.append(node)
-        elif node not in seen and (enter is None or enter(node)):
-            seen.add(node)
-            stack.append((node, True))
-            stack += [(arg, False) for arg in node.args[::-1] if isinstance(arg, Node)]
-    return order
+        for arg in stack[-1][1]:
+            if isinstance(arg, Node) and arg not in seen and (enter is None or enter(arg)):
+                seen.add(arg)
+                stack.append((arg, iter(arg.args)))
+                break
+        else:
+            order.append(stack.pop()[0])
+    return order[:-1]
 
 
 def rewrite(root: Any, done: dict[Any, Any], enter: Callable[[Any], bool]) -> Any:
