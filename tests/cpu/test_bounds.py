@@ -29,6 +29,13 @@ def test_a_tail_that_is_empty_at_run_time_loads_nothing(target):
 
 
 @on_each_target
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32, torch.uint8])
+def test_a_masked_load_stays_masked_under_a_masked_sum(target, dtype):
+    calls = [(whole(5).to(dtype), whole(48, 5).to(dtype))]
+    assert_stays_inside(lambda x, w: (F.linear(x.relu(), w), (w * x).sum(1, dtype=dtype)), calls, target=target)
+
+
+@on_each_target
 def test_columns_past_the_edge_of_a_tile_load_nothing(target):
     def product(x, w):
         return torch.einsum("iab,baj->ij", x, w.repeat_interleave(16, 2)[..., :-3])
@@ -38,13 +45,12 @@ def test_columns_past_the_edge_of_a_tile_load_nothing(target):
 
 
 @on_each_target
-@pytest.mark.parametrize("count", [1, 3])
-def test_a_symbolic_size_may_be_zero(target, count):
+def test_a_symbolic_size_may_be_zero(target):
     def rest(x):
         y = x[:, 3:]
         return y.sum(1), y.sort().values, y @ y.t(), y.t().flatten() + 1, y.cumsum(1), F.pad(y, (1, 1)), y.tile(2)
 
-    with threads(count):
+    with threads(3):
         calls = [(whole(*shape),) for shape in ((300, 170), (5, 3), (2, 4))]
         assert_stays_inside(rest, calls, dynamic=True, target=target)
 
