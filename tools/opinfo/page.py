@@ -26,8 +26,8 @@ def page(results: Results) -> str:
     return f"""# Operators
 
 `python -m tools.opinfo` runs PyTorch's own operator samples (OpInfo) through `firesteel.compile`, compares them with \
-eager, and writes this page. `--samples N` caps the samples of an entry, `--name`, `--dtype` and `--entries` filter, and \
-`--log FILE` resumes. `tests/ops/test_opinfo.py` runs a seeded choice of entries.
+eager, and writes this page. `--samples N` caps the samples of an entry, `--name`, `--dtype` and `--entries` filter, \
+and `--log FILE` resumes. `tests/ops/test_opinfo.py` runs a seeded choice of entries.
 
 These results are for torch {torch.__version__} and llvmlite {version("llvmlite")}, on {platform.machine()} with the \
 target `{resolve_target(None, 1).name}` and one thread.
@@ -43,10 +43,10 @@ An entry is *wholly ours* if no checked call has a fallback in its report; a vie
 takes a seeded choice. Up to {IN_PLACE_SAMPLES} of them also go through the in-place variant. Calls that eager \
 refuses are left out.
 - Several calls are compiled as one function, with `strict=False` and static shapes. Gradients and `out=` are not run.
-- Results, and the arguments afterwards, must have eager's containers, dtypes, shapes, strides (of axes longer than 1), \
-shared memory and values. NaN equals NaN, and the sign of zero is not compared.
-- Integers and bools must be equal, and floats within the tolerance below. A float16 or bfloat16 element also passes if \
-it is at least as near to the float64 answer as eager's, or within the tolerance of that answer.
+- Results, and the arguments afterwards, must have eager's containers, dtypes, shapes, strides (of axes longer than \
+1), shared memory and values. NaN equals NaN, and the sign of zero is not compared.
+- Integers and bools must be equal, and floats within the tolerance below. A float16 or bfloat16 element also passes \
+if it is at least as near to the float64 answer as eager's, or within the tolerance of that answer.
 - Random entries start from one seed, and are compared by value.
 - Values are not compared where memory is uninitialised: {", ".join(f"`{name}`" for name in UNINITIALISED)}.
 
