@@ -14,6 +14,7 @@ class Options:
     strict: bool = False  # raise wherever PyTorch would have run part of the work
     freeze: bool = False  # a promise that the weights will not change
     target: str | None = None  # None: the host
+    winograd: bool = True  # whether 3x3 convolutions may use Winograd's algorithm
 
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
@@ -21,6 +22,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "strict": (True, False),
     "freeze": (True, False),
     "target": (None, *TARGETS),
+    "winograd": (True, False),
 }
 _SPELLINGS = {"1": True, "true": True, "0": False, "false": False, "none": None}
 

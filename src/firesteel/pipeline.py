@@ -54,7 +54,7 @@ def compile_variant(
 ) -> Compilation:
     with _room_to_compile():
         with ledger.stage("capture"):
-            target = resolve_target(options.target, torch.get_num_threads())
+            target = replace(resolve_target(options.target, torch.get_num_threads()), winograd=options.winograd)
             early_entry = _start_workers_if_new(program, target)
             from firesteel.capture.trace import capture
 

@@ -84,3 +84,16 @@ def test_a_long_sum_is_shared_between_threads_and_stays_accurate():
     x = torch.rand(300_001)
     assert [step.parallel for step in launches(plan_of(torch.sum, x))] == [True, False]
     assert_matches_eager(lambda x: (x.sum(), x.max(), x[1:].view(300, -1).mean()), x, rtol=1e-6)
+
+
+def test_a_stencil_whose_loops_differ_by_a_turn_passes_over_memory_once():
+    def step(x, total, pairs):
+        for up in range(2):
+            slope = x[:, 1 - up :] * x[:, : None if up else -1].tanh()
+            total[:, 1 - up :] += slope
+            pairs[:, 1 - up :, up] = slope
+
+    args = torch.randn(3000, 26), torch.randn(3000, 26), torch.randn(3000, 26, 2)
+    kernels = [kernel for kernel, _ in plan_of(step, *args).kernels]
+    assert [[axis.extent for axis in kernel.axes] for kernel in kernels] == [[3000, 25], [3000]]
+    assert_matches_eager(step, *args)

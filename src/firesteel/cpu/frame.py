@@ -6,6 +6,7 @@ of the index algebra, which then drops the divisions and bounds checks that its 
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
+from math import prod
 
 from firesteel.cpu.arithmetic import IN_MEMORY
 from firesteel.cpu.code import Code, Reg, constant
@@ -15,6 +16,7 @@ from firesteel.ir.kernel import Kernel
 from firesteel.ir.target import Target
 
 UNBOUNDED = 1 << 48
+SMALL_KERNEL = 1 << 14  # points
 MOST_TURNS = 64  # that a loop is expected to take; deep nests would overflow LLVM's frequencies
 
 
@@ -22,6 +24,8 @@ class Frame:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.code = code = Code("kernel", ("i64", "i64", "ptr"))
         self.target = target
+        # Masking every turn of a loop halves its code, but masked loads come from memory at half the speed.
+        self.is_small = prod(axis.high + 1 for axis in kernel.axes) <= SMALL_KERNEL
         begin, end, arguments = code.parameters
 
         def argument(at: int, element: str) -> Reg:

@@ -4,10 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from firesteel.cpu.arithmetic import combine
+from firesteel.cpu.code import Reg
+from firesteel.cpu.memory import store_interleaved
 from firesteel.cpu.point import Point
 from firesteel.cpu.reductions import side_by_side
 from firesteel.ir import scalar
-from firesteel.ir.index import Formula, Index, ceildiv, least
+from firesteel.ir.index import Formula, Index, ceildiv, least, stride_along
 from firesteel.ir.kernel import Kernel, Schedule, Store
 from firesteel.ir.node import rewrite
 from firesteel.ir.scalar import TRUE, Scalar
@@ -85,11 +87,34 @@ def stores_with(kernel: Kernel, replacements: Mapping[Any, Scalar]) -> list[Stor
     return [Store(s.buffer, changed(s.address), changed(s.value), s.combiner, changed(s.when)) for s in kernel.stores]  # type: ignore[arg-type]
 
 
+def _store_interleaved(point: Point, stores: Sequence[Store], values: Sequence[Reg]) -> set[Store]:
+    """Do as one the strided stores that together leave no gap, and return those."""
+    done: set[Store] = set()
+    if point.lane is None or len(stores) < 2:
+        return done
+    plain = {
+        (store.buffer, point.bound(store.address)): (store, value)
+        for store, value in zip(stores, values, strict=True)
+        if store.combiner is None and store.when is TRUE
+    }
+    for buffer, address in plain:
+        count = stride_along(address, point.lane)
+        run = [plain.get((buffer, address + at)) for at in range(count)] if count in (2, 4) else []  # type: ignore[arg-type]
+        fresh = [entry for entry in run if entry and entry[0] not in done]
+        if fresh and len(fresh) == count:
+            store_interleaved(point, buffer, address, [value for _, value in fresh])
+            done.update(store for store, _ in fresh)
+    return done
+
+
 def emit_stores(point: Point, stores: Sequence[Store]) -> None:
     code = point.code
     conditions = [point.value(store.when) for store in stores]
     values = [point.value(store.value) for store in stores]
+    done = _store_interleaved(point, stores, values)
     for store, condition, value in zip(stores, conditions, values, strict=True):
+        if store in done:
+            continue
         dtype = store.value.dtype
         if store.combiner is not None:
             value = combine(

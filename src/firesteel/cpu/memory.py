@@ -1,5 +1,6 @@
 """Loads and stores, by how the address moves from lane to lane."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from firesteel.cpu.arithmetic import IN_MEMORY, any_lane, from_memory, to_memory
@@ -139,6 +140,18 @@ def _load_if_near(code: Code, pointer: Reg, element: str, offsets: Reg, mask: Re
         parts = [code.here(element, 1, f"extractelement {run}, {code.lane(picks, at)}") for at in range(lanes)]
         code.store(slot, code.vector(parts))
     return code.load(slot, element, lanes)
+
+
+def store_interleaved(point: "Point", buffer: int, address: Index, values: Sequence[Reg]) -> None:
+    """Each lane stores its element of every value, side by side from `address`. There are two or four values."""
+    code, lanes, count = point.code, point.lanes, len(values)
+    assert point.lane is not None
+    parts = [code.splat(to_memory(code, value), lanes) for value in values]
+    if count == 4:
+        parts = [code.shuffle(*parts[at : at + 2], range(2 * lanes)) for at in (0, 2)]
+    whole = code.shuffle(*parts, [at % count * lanes + at // count for at in range(count * lanes)])
+    mask = point.tail and code.shuffle(point.tail, point.tail, [at // count for at in range(count * lanes)])
+    code.store(pointer_to(point, buffer, whole.element, split_by_lane(address, point.lane)[0]), whole, mask)
 
 
 def store(point: "Point", buffer: int, address: Index, value: Reg) -> None:

@@ -84,7 +84,7 @@ class Point:
         """A loop over `variable` by vectors, from the `start`th up to the `stop`th."""
         frame, count, whole = self.frame, ceildiv(variable.extent, lanes), variable.extent // lanes
         stop = count if stop is None else stop
-        if count == whole or whole == 0 or frame.has_masks:
+        if count == whole or whole == 0 or (frame.has_masks and frame.is_small):
             for at in frame.steps(count, start, stop):
                 yield self.across(variable, at * lanes, lanes, whole=count == whole)
             return

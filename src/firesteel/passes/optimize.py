@@ -15,6 +15,7 @@ from firesteel.passes.fusion import fuse
 from firesteel.passes.layout import choose_layouts, visible_values
 from firesteel.passes.lowering import Lowered, lower
 from firesteel.passes.merging import merge_kernels
+from firesteel.passes.peeling import merge_uneven
 from firesteel.passes.placement import place_values
 from firesteel.passes.planning import Run, Scheduled, make_plan
 from firesteel.passes.schedules import default_schedule
@@ -46,7 +47,8 @@ def optimize(graph: Graph, target: Target, choose: Choose = default_schedule) ->
         step if isinstance(step, Call) else lower(step, places, weights) for step in fuse(graph, places, visible)
     ]
     seen = {places[value].owner for value in visible} | {node.result for node in graph.nodes if isinstance(node, Input)}
-    work = [step if isinstance(step, Call) else scheduled(step) for step in merge_kernels(kernels, seen)]
+    kernels = merge_uneven(merge_kernels(kernels, seen), graph.hints)
+    work = [step if isinstance(step, Call) else scheduled(step) for step in kernels]
     return make_plan(graph, work, places, visible)
 
 

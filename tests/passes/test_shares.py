@@ -1,0 +1,43 @@
+"""The split of work for many threads, by simulation: each thread takes an equal run of a launch's tasks."""
+
+import pytest
+import torch
+from plans import launches, plan_of
+from torch import nn
+
+from firesteel.ir.cost import points
+
+
+def stage(channels, stride=1):
+    return nn.Sequential(
+        nn.Conv2d(4 * channels, channels, 1),
+        nn.Conv2d(channels, channels, 3, stride, 1),
+        nn.Conv2d(channels, 4 * channels, 1),
+        nn.AdaptiveAvgPool2d(1),
+    )
+
+
+def busy_share(plan, threads):
+    """The share of all threads' time in which they work, if tasks take equally long."""
+    work = waiting = 0
+    for step in launches(plan):
+        kernel = plan.kernels[step.kernel][0]
+        amount = points(kernel.axes, {}) * (1 if kernel.anchor is None else points(kernel.anchor.bound, {}))
+        turns = -(-step.tasks // threads) if step.parallel else step.tasks
+        work, waiting = work + amount, waiting + amount * turns / step.tasks * threads
+    return work / waiting
+
+
+@pytest.mark.parametrize(("threads", "least"), [(2, 0.95), (16, 0.8), (64, 0.7)])
+@pytest.mark.parametrize(
+    ("model", "shape"),
+    [
+        (lambda: stage(64), (1, 256, 56, 56)),
+        (lambda: stage(256), (1, 1024, 14, 14)),
+        (lambda: stage(512, 2), (1, 2048, 14, 14)),
+        (lambda: stage(128), (16, 512, 28, 28)),
+        (lambda: nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True).eval(), (1, 128, 768)),
+    ],
+)
+def test_threads_get_even_shares(model, shape, threads, least):
+    assert busy_share(plan_of(model(), torch.randn(shape), threads=threads), threads) >= least
