@@ -1,0 +1,1 @@
+"""Finds faster schedules by measuring them. Importing this package loads nothing."""

@@ -1,0 +1,59 @@
+"""What is measured, what comes of it, and who measures."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Protocol
+
+from firesteel.ir import serial
+from firesteel.ir.kernel import Kernel, Schedule
+from firesteel.ir.target import Target
+
+STATUSES = ("ok", "wrong", "crashed", "hung", "unbuildable")
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """One schedule of one kernel, to be checked against `reference` and timed in turn with it."""
+
+    kernel: Kernel
+    sizes: tuple[int, ...]  # the values of the kernel's symbols
+    target: Target
+    schedule: Schedule
+    reference: Schedule
+    weight_bytes: int = 0  # of all the weights that the model reads between two uses of this kernel's
+    operand_bytes: int = 0  # of the memory that the model's intermediates move through
+
+    def to_json(self) -> str:
+        return serial.dumps(tuple(getattr(self, name) for name in self.__dataclass_fields__))
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "Trial":
+        return Trial(*serial.loads(text))
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """A machine's speed drifts, so `seconds` means most beside `reference_seconds`, from the same moments."""
+
+    seconds: float | None = None
+    status: str = "ok"  # one of STATUSES
+    message: str = ""
+    reference_seconds: float | None = None
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "Outcome":
+        return Outcome(**json.loads(text))
+
+
+class Executor(Protocol):
+    def measure(self, trials: Sequence[Trial]) -> Iterable[tuple[Trial, Outcome]]:
+        """Each trial with its outcome, in any order, as they come in."""
+
+    def compare(self, trials: Sequence[Trial]) -> list[Outcome]:
+        """Time the finalists of one kernel with care, interleaved on one host."""
+
+    def close(self) -> None: ...
