@@ -20,7 +20,7 @@ MAY_IMPORT = {  # beyond itself, `errors` and the standard library
     "cpu": {"ir"},
     "ops": {"ir", *TORCH},
     "capture": {"ir", "ops", *TORCH},
-    "build": {"ir", "cpu", "llvmlite", "platformdirs", "tqdm"},
+    "build": {"ir", "cpu", "llvmlite", "platformdirs", "tqdm", "starlette", "prometheus_client"},
     "runtime": {"ir", "safetensors", *TORCH},
 }
 

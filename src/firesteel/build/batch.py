@@ -1,15 +1,20 @@
-"""Builds a list of jobs: from the cache where it can, and on the workers otherwise."""
+"""Builds a list of jobs: from the cache where it can, and on a compile server or the workers otherwise."""
 
+import os
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from firesteel.build import cache
 from firesteel.build.workers import Task, shared_pool
 from firesteel.errors import BuildError
 from firesteel.ir import serial
 from firesteel.ir.image import Image, Job
+
+if TYPE_CHECKING:
+    from firesteel.build.remote import Request
 
 Progress: TypeAlias = Callable[[int, int], None]  # told how many jobs are built, and of how many
 
@@ -36,16 +41,26 @@ class Batch:
         self._names = dict(zip(self._texts, names, strict=True))
         self._images = {text: image for text in self._names if (image := _cached(text))}
         self.misses = len(self._names) - len(self._images)
+        self._request: Request | None = None
+        if self.misses and (server := os.environ.get("FIRESTEEL_SERVER")):
+            from firesteel.build import remote
+
+            self._request = remote.ask(server, self._missing())
         self._queue()
+
+    def _missing(self) -> list[str]:
+        return [text for text in self._names if text not in self._images]
 
     def _queue(self) -> None:
         self._pool = shared_pool()
-        self._tasks = sorted(self._pool.submit([text for text in self._names if text not in self._images]))
+        self._tasks = sorted(self._pool.submit([] if self._request else self._missing()))
 
     def result(self, progress: Progress | None = None) -> list[Image]:
         """Wait for the images, and put the new ones in the cache. With no `progress`, a terminal gets a bar."""
+        if self._request:
+            self._receive(self._request, progress)
         if self._pool is not shared_pool() or (not self._tasks and len(self._images) < len(self._names)):
-            self._queue()  # the process has forked, or an earlier wait gave up
+            self._queue()  # the process has forked, an earlier wait gave up, or the server left some
         tasks, bar = self._tasks, _TerminalBar(self._started)
         try:
             for task in tasks:
@@ -64,9 +79,24 @@ class Batch:
 
     def cancel(self) -> None:
         """Stop whatever is being built for this batch alone."""
+        if self._request:
+            self._request.cancel()
+            self._request = None
         tasks, self._tasks = self._tasks, []
         if self._pool is shared_pool():
             self._pool.withdraw(tasks)
+
+    def _receive(self, request: "Request", progress: Progress | None) -> None:
+        self._request = None
+        if self._pool is not shared_pool():
+            return  # its thread did not survive the fork
+        with closing(_TerminalBar(self._started)) as bar:
+            images = request.images(progress or bar)
+        for text, image in images.items():
+            self._images[text] = image
+            cache.store(cache.key_of("image", text), cache.pack([image]))
+        if progress and len(images) == self.misses:
+            progress(self.misses, self.misses)
 
     def _keep(self, task: Task) -> None:
         if task.image is None:

@@ -7,7 +7,7 @@ import click
 
 from firesteel.errors import FiresteelError
 
-COMMANDS = ("run", "cache")
+COMMANDS = ("run", "cache", "serve")
 
 
 class BadInput(click.ClickException):

@@ -13,7 +13,7 @@ from firesteel.cpu.winograd import emit_winograd
 from firesteel.ir.kernel import Kernel, Schedule
 from firesteel.ir.target import Target
 
-_ALGORITHMS = {
+ALGORITHMS = {
     "loops": emit_loops,
     "window": emit_window,
     "transposing": emit_transposing,
@@ -29,5 +29,5 @@ _DEEPEST_STACK = 100_000  # evaluation recurses along a fused chain, and through
 def emit_kernel(kernel: Kernel, schedule: Schedule, target: Target) -> str:
     sys.setrecursionlimit(max(sys.getrecursionlimit(), _DEEPEST_STACK))
     frame = Frame(kernel, target)
-    _ALGORITHMS[schedule.algorithm](Point(frame), kernel, schedule)
+    ALGORITHMS[schedule.algorithm](Point(frame), kernel, schedule)
     return frame.code.module()

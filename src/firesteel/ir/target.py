@@ -24,3 +24,7 @@ TARGETS = {
     "avx2": Target("avx2", _X86, "x86-64-v3", "", 32, 16, l2_bytes=512 << 10),
     "neon": Target("neon", "aarch64-unknown-linux-gnu", "generic", "+neon", 16, 32, l1_bytes=64 << 10),
 }
+# What `host.py` may add to a row. A compile server accepts these and no others.
+OPTIONAL_FEATURES = {"avx512": ("+avx512bf16",)}
+_INTEL = ("skylake", "alderlake", "skylake-avx512", "icelake-server", "sapphirerapids")
+TUNINGS = {_X86: (*_INTEL, "znver1", "znver2", "znver4", "znver5")}
