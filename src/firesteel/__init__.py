@@ -6,16 +6,32 @@ Names load when first used, since a build worker imports this package and must n
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from firesteel.errors import BuildError, FallbackWarning, FiresteelError, UnsupportedError
+from firesteel.errors import BuildError, FallbackWarning, FiresteelError, FormatError, UnsupportedError
 
 if TYPE_CHECKING:
     from firesteel.backend import backend_report
     from firesteel.compiled import compile
     from firesteel.report import Report
+    from firesteel.saved.loading import load
 
-__all__ = ["BuildError", "FallbackWarning", "FiresteelError", "Report", "UnsupportedError", "backend_report", "compile"]
+__all__ = [
+    "BuildError",
+    "FallbackWarning",
+    "FiresteelError",
+    "FormatError",
+    "Report",
+    "UnsupportedError",
+    "backend_report",
+    "compile",
+    "load",
+]
 
-_HOMES = {"compile": "firesteel.compiled", "backend_report": "firesteel.backend", "Report": "firesteel.report"}
+_HOMES = {
+    "compile": "firesteel.compiled",
+    "backend_report": "firesteel.backend",
+    "Report": "firesteel.report",
+    "load": "firesteel.saved.loading",
+}
 
 
 def __getattr__(name: str) -> Any:

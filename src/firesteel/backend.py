@@ -13,7 +13,7 @@ from firesteel.capture.result import Untraceable
 from firesteel.dispatch import Dispatcher
 from firesteel.history import Call
 from firesteel.options import Options, resolve_options
-from firesteel.pipeline import Compilation, compile_variant
+from firesteel.pipeline import Traced, trace_variant
 from firesteel.report import Ledger, Report
 
 _MODES = (None, "default", "reduce-overhead")
@@ -63,10 +63,10 @@ class _Graph(Dispatcher):
     def _name(self) -> str:
         return "A graph of torch.compile"
 
-    def _compile(self, call: Call) -> Compilation:
+    def _trace(self, call: Call) -> Traced:
         if self._obstacle:
             raise Untraceable(self._obstacle)
-        return compile_variant(
+        return trace_variant(
             functools.partial(_interpret, self._program), call.args, {}, self._options, self._ledger,
             symbolic=lambda leaf, axis, _: (leaf, axis) in self._symbolic, weights=self._weights, trusted=True,
         )  # fmt: skip

@@ -1,6 +1,7 @@
 """The direct entry point, `firesteel.compile`."""
 
 import functools
+import os
 import sys
 import weakref
 from collections.abc import Callable, Mapping
@@ -10,10 +11,10 @@ import torch
 
 from firesteel.capture.result import Untraceable
 from firesteel.dispatch import Dispatcher
-from firesteel.errors import UnsupportedError
+from firesteel.errors import FiresteelError, UnsupportedError
 from firesteel.history import Call
 from firesteel.options import Options, resolve_options
-from firesteel.pipeline import Compilation, compile_variant
+from firesteel.pipeline import Traced, trace_variant
 from firesteel.report import Ledger, Report
 from firesteel.torch_private import in_dispatch_mode
 
@@ -26,7 +27,7 @@ def compile(model: Any = None, inputs: Any = None, **options: Any) -> Any:
     """Compile a function, module or method for inference. Also a decorator, with or without options.
 
     With `inputs`, a tuple of example arguments, it compiles now; otherwise at the first call. The
-    options are `dynamic`, `strict`, `freeze` and `target`.
+    options are `dynamic`, `strict`, `freeze`, `background`, `winograd` and `target`.
     """
     resolved = resolve_options(options)
     if model is None:
@@ -55,10 +56,33 @@ class Compiled(Dispatcher):
 
     def refresh(self) -> None:
         """Read the weights anew, after a change that the checks of a call cannot see."""
-        for variant, _ in self._variants:
-            variant.refresh()
+        if (building := self._building) is not None:
+            building.stale = True
+        for compilation in self._variants:
+            compilation.variant.refresh()
         for method in list(self._methods.values()):
             method.refresh()
+
+    def wait(self) -> None:
+        """Return once no code is being built in the background."""
+        if (building := self._building) is not None:
+            building.wait()
+            self._adopt(building)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the variants and their weights to one file, which `firesteel.load` opens without the model."""
+        from firesteel.saved.saving import save
+
+        self.wait()
+        sources = [x.source for x in self._variants if x.source is not None and x.is_current()]
+        if sources:
+            return save(path, self._name(), sources, self._options)
+        if self._variants:
+            reason = "its modules have changed since it was compiled. Call it once more, and then save it."
+        else:
+            advice = " ".join(self._ledger.fallbacks) or "Call it first, or give firesteel.compile example inputs."
+            reason = f"nothing has been compiled yet. {advice}"
+        raise FiresteelError(f"{self._name()} cannot be saved: {reason}")
 
     def _describe(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         call = super()._describe(args, kwargs)
@@ -71,11 +95,11 @@ class Compiled(Dispatcher):
                     )
         return call
 
-    def _compile(self, call: Call) -> Compilation:
+    def _trace(self, call: Call) -> Traced:
         if in_dispatch_mode():
             raise Untraceable("a TorchDispatchMode is active, and must see each operator")
         symbolic = functools.partial(self._history.is_symbolic, call)
-        return compile_variant(call.program, call.args, call.kwargs, self._options, self._ledger, symbolic=symbolic)
+        return trace_variant(call.program, call.args, call.kwargs, self._options, self._ledger, symbolic=symbolic)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None or not hasattr(type(self._program), "__get__"):

@@ -6,22 +6,30 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
 from firesteel.capture.result import Untraceable
+from firesteel.eager import dtype_name
 from firesteel.errors import FallbackWarning, UnsupportedError
 from firesteel.history import Call, History
 from firesteel.options import Options
-from firesteel.pipeline import Compilation
+from firesteel.pipeline import Compilation, Traced, build_variant, room_to_compile
 from firesteel.report import Ledger
+
+if TYPE_CHECKING:
+    from firesteel.background import Build
 
 VARIANT_LIMIT = 16
 
 # One for the process: programs may share modules, and compiling changes the interpreter's settings.
 _compiling = threading.RLock()
 _tracer = threading.local()
+
+
+def compiling() -> "threading.RLock":
+    return _compiling
 
 
 def _after_fork() -> None:
@@ -50,6 +58,7 @@ class Dispatcher(functools.partial[Any]):
         self._eager_kinds: set[Hashable] = set()
         self._warned: set[str] = set()
         self._first_callers: set[int] = set()  # threads whose call has just had a variant compiled for it
+        self._building: Build | None = None  # with background=True
         self._generation = 0
         self._link()
 
@@ -63,20 +72,22 @@ class Dispatcher(functools.partial[Any]):
     def _describe(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         return Call(self._callable(), args, kwargs)
 
-    def _compile(self, call: Call) -> Compilation:
+    def _trace(self, call: Call) -> Traced:
         raise NotImplementedError
 
     def _link(self) -> None:
         """Chain the variants. The chain refers back weakly, so dropping this object frees them at once."""
         self._generation += 1
         following: Any = functools.partial(_missed, weakref.ref(self), self._generation)
-        for variant, _ in reversed(self._variants):
+        for variant, *_ in reversed(self._variants):
             variant.on_miss = following
             following = variant.function
         self.__setstate__((following, (), None, self.__dict__))  # type: ignore[attr-defined]
 
     def _answer(self, generation: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call, thread = self._describe(args, kwargs), threading.get_ident()
+        if self._options.background:
+            return self._answer_without_waiting(generation, call)
         if call.kind not in self._eager_kinds:
             with _compiling:
                 compiled = False
@@ -92,6 +103,57 @@ class Dispatcher(functools.partial[Any]):
         self._ledger.counts["eager_calls"] += 1
         return call.program(*args, **kwargs)
 
+    def _answer_without_waiting(self, generation: int, call: Call) -> Any:
+        from firesteel import background
+
+        if (building := self._building) is not None and building.is_over:
+            self._adopt(building)
+        if generation != self._generation:
+            return self(*call.args, **call.kwargs)
+        if self._building is None and call.kind not in self._eager_kinds:
+            with background.alone() as alone:
+                if alone and _compiling.acquire(blocking=False):
+                    try:
+                        if self._building is None and generation == self._generation:
+                            self._add_variant(call)
+                    finally:
+                        _compiling.release()
+        # Compiled code records no gradients, so neither does a call that stands in for it.
+        recording = torch.is_grad_enabled() and self._building is None and call.kind in self._eager_kinds
+        try:
+            with background.eager_call(), torch.set_grad_enabled(recording):
+                self._ledger.counts["eager_calls"] += 1
+                return call.program(*call.args, **call.kwargs)
+        finally:
+            self._start_building()  # only now, so that the first call has the interpreter to itself
+
+    def _start_building(self) -> None:
+        if (building := self._building) is not None:
+            building.start()
+
+    def _adopt(self, building: "Build") -> None:
+        """Take up what a build in the background has come to."""
+        with _compiling:
+            if self._building is not building:
+                return
+            self._building = None
+            try:
+                added = building.result()
+            except Exception as error:
+                if self._options.strict:
+                    raise
+                self._eager_kinds.add(building.kind)
+                self._fall_back(f"building it raised {type(error).__name__}: {str(error).rstrip('.')}")
+                return
+            if added is not None:
+                if building.stale:
+                    added.variant.refresh()
+                self._keep(added)
+
+    def _keep(self, added: Compilation) -> None:
+        self._variants = [*(compilation for compilation in self._variants if not compilation.is_outdated()), added]
+        self._link()
+
     def _first_call(self, thread: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._first_callers.add(thread)
         try:
@@ -103,6 +165,7 @@ class Dispatcher(functools.partial[Any]):
         if not _is_traced():
             with _compiling:
                 self._add_variant(self._describe(args, {}))
+            self._start_building()
 
     def _add_variant(self, call: Call) -> bool:
         current = [compilation for compilation in self._variants if not compilation.is_outdated()]
@@ -111,15 +174,21 @@ class Dispatcher(functools.partial[Any]):
             return False
         _tracer.active = True
         try:
-            added = self._compile(call)
+            with room_to_compile():
+                traced = self._trace(call)
+                added = None if self._options.background else build_variant(traced, self._options, self._ledger)
         except Untraceable as error:
             self._give_up(call, str(error).rstrip("."))
             return False
         finally:
             _tracer.active = False
         self._history.record(call)
-        self._variants = [*current, added]
-        self._link()
+        if added is None:
+            from firesteel.background import Build
+
+            self._building = Build(functools.partial(_build_aside, traced, self._options, self._ledger), call.kind)
+        else:
+            self._keep(added)
         return True
 
     def _give_up(self, call: Call, reason: str) -> None:
@@ -135,6 +204,24 @@ class Dispatcher(functools.partial[Any]):
             self._ledger.add_fallbacks([message])
             warnings.warn(message, FallbackWarning, stacklevel=_depth_of_user())
             self._warned.add(reason)
+
+
+def _build_aside(
+    traced: Traced, options: Options, ledger: Ledger, checkpoint: Callable[..., None]
+) -> Compilation | None:
+    """Rules and recipes follow the default dtype. If the user changes it meanwhile, a later call starts again."""
+
+    def check(*_: object) -> None:
+        checkpoint()
+        if dtype_name(torch.get_default_dtype()) != traced.modes.default_dtype:
+            raise InterruptedError
+
+    try:
+        with room_to_compile(collect=True):
+            check()
+            return build_variant(traced, options, ledger, check)
+    except InterruptedError:
+        return None
 
 
 def _missed(owner: "weakref.ref[Dispatcher]", generation: int, /, *args: Any, **kwargs: Any) -> Any:

@@ -13,5 +13,9 @@ class BuildError(FiresteelError):
     """A kernel could not be turned into machine code."""
 
 
+class FormatError(FiresteelError):
+    """A file is not a saved program that this firesteel can open."""
+
+
 class FallbackWarning(UserWarning):
     """A whole call runs in PyTorch rather than in compiled code."""

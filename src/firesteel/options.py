@@ -15,6 +15,7 @@ class Options:
     freeze: bool = False  # a promise that the weights will not change
     target: str | None = None  # None: the host
     winograd: bool = True  # whether 3x3 convolutions may use Winograd's algorithm
+    background: bool = False  # calls run in PyTorch until a thread has built their code
 
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
@@ -23,6 +24,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "freeze": (True, False),
     "target": (None, *TARGETS),
     "winograd": (True, False),
+    "background": (True, False),
 }
 _SPELLINGS = {"1": True, "true": True, "0": False, "false": False, "none": None}
 

@@ -2,8 +2,10 @@
 
 import functools
 import gc
+import os
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,14 +14,18 @@ import torch
 
 from firesteel import build
 from firesteel.build import cache
+from firesteel.capture.record import Record
 from firesteel.capture.result import Capture
+from firesteel.eager import Sizes, dtype_name, shape_of
 from firesteel.host import resolve_target
 from firesteel.ir import serial
 from firesteel.ir.image import Image, Job
 from firesteel.ir.plan import Launch, Plan
+from firesteel.ir.signature import LENGTH, Container, InputSpec, Modes, Signature, Tensor
 from firesteel.ir.target import Target
 from firesteel.options import Options
 from firesteel.report import Ledger
+from firesteel.torch_private import plain_eager
 
 if TYPE_CHECKING:
     from firesteel.runtime.variant import Variant
@@ -28,10 +34,47 @@ if TYPE_CHECKING:
 _RECURSION_LIMIT = 20_000  # expressions are rewritten recursively
 _LARGE_GRAPH = 400  # nodes
 
+_limits: dict[object, int] = {}  # for each compilation under way, the recursion limit from before the first
+_limit_lock = threading.RLock()
+os.register_at_fork(before=_limit_lock.acquire, after_in_parent=_limit_lock.release, after_in_child=_limit_lock.release)
+
+
+class Traced(NamedTuple):
+    capture: Capture
+    modes: Modes
+    target: Target
+    trusted: bool = False  # Dynamo guards the calls
+    early_entry: "build.Batch | None" = None
+
+
+class Source(NamedTuple):
+    """All that saving a variant needs. Among `inputs`, each argument is a `stand_in`."""
+
+    signature: Signature
+    record: Record
+    inputs: tuple[torch.Tensor, ...]
+    modes: Modes
+    fallbacks: tuple[str, ...]
+    code: bytes | None  # the plan and the images
+
+    def held(self) -> dict[int, torch.Tensor]:
+        """The inputs that no argument supplies, by position."""
+        supplied = _supplied(self.signature)
+        return {at: x for at, x in enumerate(self.inputs) if at not in supplied}
+
 
 class Compilation(NamedTuple):
     variant: "Variant"
     state: tuple[tuple[dict[Any, Any], Any, Any], ...]  # as in `Capture`
+    source: Source | None  # a graph of Dynamo's cannot be saved
+
+    def is_current(self) -> bool:
+        """Whether the modules and their weights are as this variant needs them now."""
+        held = self.source.held() if self.source else {}
+        return all(
+            len(table) == expected if key is LENGTH else table.get(key) is expected
+            for table, key, expected in self.state
+        ) and (self.source is None or all(_fits(x, self.source.signature.inputs[at]) for at, x in held.items()))
 
     def is_outdated(self) -> bool:
         """Whether a weight or a child was replaced. A flag may well change back, and these seldom do."""
@@ -41,7 +84,11 @@ class Compilation(NamedTuple):
         )
 
 
-def compile_variant(
+def target_for(options: Options) -> Target:
+    return replace(resolve_target(options.target, torch.get_num_threads()), winograd=options.winograd)
+
+
+def trace_variant(
     program: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
@@ -51,49 +98,120 @@ def compile_variant(
     symbolic: Callable[[int, int | None, int], bool],
     weights: Collection[int] = (),
     trusted: bool = False,
+) -> Traced:
+    """The only part of compiling that touches the program. What it returns holds no argument but weights."""
+    with ledger.stage("capture"):
+        target = target_for(options)
+        early_entry = _start_workers_if_new(program, target)
+        from firesteel.capture.trace import capture
+        from firesteel.runtime.arguments import current_modes
+
+        found = capture(program, args, kwargs, symbolic=symbolic, weights=weights, strict=options.strict)
+        assert found.record is not None
+        specs, supplied, sizes = found.signature.inputs, _supplied(found.signature), dict(found.record.hints)
+        inputs = tuple(
+            stand_in(spec, sizes, type(x) is torch.nn.Parameter) if at in supplied and not spec.weight else x
+            for at, (spec, x) in enumerate(zip(specs, found.inputs, strict=True))
+        )
+        return Traced(replace(found, inputs=inputs), current_modes(), target, trusted, early_entry)
+
+
+def build_variant(
+    traced: Traced, options: Options, ledger: Ledger, checkpoint: Callable[..., None] | None = None
 ) -> Compilation:
-    with _room_to_compile():
-        with ledger.stage("capture"):
-            target = replace(resolve_target(options.target, torch.get_num_threads()), winograd=options.winograd)
-            early_entry = _start_workers_if_new(program, target)
-            from firesteel.capture.trace import capture
-
-            traced = capture(program, args, kwargs, symbolic=symbolic, weights=weights, strict=options.strict)
-        with ledger.stage("cache"):
-            key = cache.key_of("program", torch.__version__, traced.fingerprint, repr(target))
-            found = _fetch(key)
+    """Any thread may do this. `checkpoint` is called now and then, and may raise to end the work."""
+    capture, target = traced.capture, traced.target
+    with ledger.stage("cache"):
+        key = cache.key_of("program", torch.__version__, capture.fingerprint, repr(target))
+        code = found = cache.fetch(key)
         if found:
-            plan, images = found
-        else:
-            plan = _plan(traced, target, ledger)
-            with ledger.stage("build"):
-                images = _build(plan, target, early_entry)
-            with ledger.stage("cache"):
-                _store(key, plan, images)
-        prepared = _prepare(plan, traced.inputs, ledger)  # not beside the build: spinning threads would slow both
-        with ledger.stage("load"):
-            from firesteel.runtime.variant import Variant
+            plan, images = _unpack(found)
+    if not found:
+        plan = _plan(capture, target, ledger, checkpoint)
+        with ledger.stage("build"):
+            images = _build(plan, target, traced.early_entry, checkpoint)
+        with ledger.stage("cache"):
+            cache.store(key, code := _pack(plan, images))
+    if checkpoint:
+        checkpoint()
+    assert capture.record is not None
+    fallbacks = tuple(map(str, capture.fallbacks))
+    source = Source(capture.signature, capture.record, capture.inputs, traced.modes, fallbacks, code)
+    variant = _load(source, plan, images, capture.state, traced.trusted, options, ledger)
+    ledger.add_variant(len(images) - 1, fallbacks, capture.notes, cached=bool(found))
+    return Compilation(variant, capture.state, None if traced.trusted else source)
 
-            entry, *kernels = images
-            variant = Variant(
-                plan, traced.signature, kernels, entry, traced.inputs, traced.state,
-                trusted=trusted, freeze=options.freeze, weights=prepared,
-            )  # fmt: skip
-    ledger.add_variant(len(kernels), traced.fallbacks, traced.notes, cached=bool(found))
-    return Compilation(variant, traced.state)
+
+def from_code(source: Source, options: Options, ledger: Ledger) -> Compilation:
+    """A variant from a plan and images that were made for this firesteel and this CPU."""
+    assert source.code is not None
+    with ledger.stage("load"):
+        plan, images = _unpack(source.code)
+    variant = _load(source, plan, images, (), False, options, ledger)
+    ledger.add_variant(len(images) - 1, source.fallbacks, (), cached=True)
+    return Compilation(variant, (), source)
+
+
+def _load(
+    source: Source, plan: Plan, images: list[Image], state: Any, trusted: bool, options: Options, ledger: Ledger
+) -> "Variant":
+    prepared = _prepare(plan, source, ledger)  # not beside the build: spinning threads would slow both
+    with ledger.stage("load"):
+        from firesteel.runtime.variant import Variant
+
+        entry, *kernels = images
+        return Variant(
+            plan, source.signature, kernels, entry, source.inputs, state,
+            trusted=trusted, freeze=options.freeze, weights=prepared, modes=source.modes,
+        )  # fmt: skip
+
+
+def stand_in(spec: InputSpec, sizes: Sizes, parameter: bool) -> torch.Tensor:
+    """A tensor with an argument's class, dtype and shape, and the memory of one element."""
+    shape = shape_of(spec.shape, sizes)
+    with plain_eager():
+        x = torch.empty_strided(shape, [0] * len(shape), dtype=getattr(torch, spec.dtype), device="cpu")
+        return torch.nn.Parameter(x, requires_grad=False) if parameter else x
+
+
+def _supplied(signature: Signature) -> set[int]:
+    found, pending = set(), [*signature.args, *(pattern for _, pattern in signature.kwargs)]
+    while pending:
+        pattern = pending.pop()
+        if isinstance(pattern, Tensor):
+            found.add(pattern.position)
+        elif isinstance(pattern, Container):
+            pending += pattern.children
+    return found
+
+
+def _fits(x: torch.Tensor, spec: InputSpec) -> bool:
+    """Whether a weight is still as it was traced."""
+    if not x.is_cpu or dtype_name(x.dtype) != spec.dtype or x.shape != spec.shape:
+        return False
+    return all(size == 1 or a == b for size, a, b in zip(x.shape, x.stride(), spec.strides, strict=True))
 
 
 @contextmanager
-def _room_to_compile() -> Iterator[None]:
-    """Compiling makes many objects and little garbage, so the cycle collector would only cost time."""
-    collecting, limit = gc.isenabled(), sys.getrecursionlimit()
-    gc.disable()
-    sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
+def room_to_compile(collect: bool = False) -> Iterator[None]:
+    """Compiling makes many objects and little garbage, so the cycle collector would only cost time.
+
+    It must go on, with `collect`, while the user's code runs in another thread.
+    """
+    pausing, mine = gc.isenabled() and not collect, object()
+    if pausing:
+        gc.disable()
+    with _limit_lock:
+        _limits[mine] = next(iter(_limits.values()), sys.getrecursionlimit())
+        sys.setrecursionlimit(max(_limits[mine], _RECURSION_LIMIT))
     try:
         yield
     finally:
-        sys.setrecursionlimit(limit)
-        if collecting:
+        with _limit_lock:
+            limit = _limits.pop(mine)
+            if not _limits:
+                sys.setrecursionlimit(limit)
+        if pausing:
             gc.enable()
 
 
@@ -124,46 +242,49 @@ def _submit_entry() -> "build.Batch":
     return build.submit([Job(resolve_target(None, 1))], ["the entry point"])
 
 
-def _plan(traced: Capture, target: Target, ledger: Ledger) -> Plan:
+def _plan(traced: Capture, target: Target, ledger: Ledger, checkpoint: Callable[..., None] | None) -> Plan:
     with ledger.stage("lower"):
         graph = traced.lower()
         build.start_workers(large=len(graph.nodes) > _LARGE_GRAPH)
+    if checkpoint:
+        checkpoint()
     with ledger.stage("optimize"):
         from firesteel.passes.optimize import optimize
 
         return optimize(graph, target)
 
 
-def _build(plan: Plan, target: Target, entry: "build.Batch | None") -> list[Image]:
+def _build(
+    plan: Plan, target: Target, entry: "build.Batch | None", progress: Callable[..., None] | None
+) -> list[Image]:
     """The entry point, then the kernels."""
     origins = {step.kernel: step.origin for step in plan.steps if isinstance(step, Launch) and step.origin}
     names = [f"kernel {at} ({origins[at]})" if at in origins else f"kernel {at}" for at in range(len(plan.kernels))]
     entry = entry or _submit_entry()
     kernels = build.submit([Job(target, kernel, schedule) for kernel, schedule in plan.kernels], names)
     try:
-        return [*entry.result(), *kernels.result()]
+        return [*entry.result(progress), *kernels.result(progress)]
     finally:
         entry.cancel()
         kernels.cancel()
 
 
-def _prepare(plan: Plan, inputs: Sequence[torch.Tensor], ledger: Ledger) -> "Weights":
+def _prepare(plan: Plan, source: Source, ledger: Ledger) -> "Weights":
     with ledger.stage("prepare"):
         from firesteel.runtime.weights import Weights
 
         weights = Weights(plan)
-        weights.prepare(inputs)
+        # After a build in the background, they may be other than they were, and then no call matches.
+        if all(_fits(source.inputs[at], source.signature.inputs[at]) for at in weights.positions):
+            weights.prepare(source.inputs)
         return weights
 
 
-def _store(key: str, plan: Plan, images: list[Image]) -> None:
+def _pack(plan: Plan, images: list[Image]) -> bytes:
     """The images stand for the kernels, whose expressions would be slow to decode."""
-    cache.store(key, serial.dumps(replace(plan, kernels=())).encode() + b"\n" + cache.pack(images))
+    return serial.dumps(replace(plan, kernels=())).encode() + b"\n" + cache.pack(images)
 
 
-def _fetch(key: str) -> tuple[Plan, list[Image]] | None:
-    data = cache.fetch(key)
-    if data is None:
-        return None
+def _unpack(data: bytes) -> tuple[Plan, list[Image]]:
     plan, _, images = data.partition(b"\n")
     return serial.loads(plan), cache.unpack(images)

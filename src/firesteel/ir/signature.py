@@ -1,7 +1,7 @@
 """What a variant takes and gives: the calls that it may answer, and the form of its result."""
 
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index, Shape
@@ -71,6 +71,14 @@ class Container:
 
 
 Pattern: TypeAlias = Tensor | Size | Number | Plain | Container
+
+
+class Modes(NamedTuple):
+    """PyTorch's settings while a variant was traced."""
+
+    default_dtype: DType
+    autocast: DType | None
+    dual_level: int = -1  # of forward-mode differentiation
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,17 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
+
 from firesteel import torch_private
+from firesteel.eager import dtype_name
 from firesteel.errors import UnsupportedError
 from firesteel.ir import machine
 from firesteel.ir.index import Formula, Index
 from firesteel.ir.machine import Op
-from firesteel.ir.signature import LENGTH, Container, Pattern, Plain, Signature, Size, Tensor
+from firesteel.ir.signature import LENGTH, Container, Modes, Pattern, Plain, Signature, Size, Tensor
 from firesteel.runtime.assembler import BYTE, C_INT, Assembler
-from firesteel.runtime.native import mode_reader
+from firesteel.runtime.layout import dtype_code
 
 State = Sequence[tuple[dict[Any, Any], Any, Any]]
 
@@ -111,14 +114,22 @@ def _children(flatten: Any, context: Any, container: Any) -> tuple[Any, ...] | N
     return tuple(children) if found == context else None
 
 
-def check_modes(code: Assembler) -> None:
-    """The default dtype and autocast must be as they are now, and no dispatch mode may be waiting for operators."""
+def current_modes() -> Modes:
+    autocast = dtype_name(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else None
+    return Modes(dtype_name(torch.get_default_dtype()), autocast, torch_private.forward_grad_state()[2])
+
+
+def check_modes(code: Assembler, modes: Modes) -> None:
+    """The default dtype and autocast must be as `modes` says, and no dispatch mode may be waiting for operators."""
     code.require(code.native(torch_private.DISPATCH_MODES_SYMBOL), code.zero)
-    symbols = [torch_private.DEFAULT_DTYPE_SYMBOL, torch_private.AUTOCAST_SYMBOL]
-    if mode_reader(torch_private.AUTOCAST_SYMBOL)(0):
-        symbols.append(torch_private.AUTOCAST_DTYPE_SYMBOL)
-    for symbol in symbols:
-        code.require(code.native(symbol, mask=BYTE), code.number(mode_reader(symbol)(0)))
+    expected = {
+        torch_private.DEFAULT_DTYPE_SYMBOL: dtype_code(getattr(torch, modes.default_dtype)),
+        torch_private.AUTOCAST_SYMBOL: int(modes.autocast is not None),
+    }
+    if modes.autocast is not None:
+        expected[torch_private.AUTOCAST_DTYPE_SYMBOL] = dtype_code(getattr(torch, modes.autocast))
+    for symbol, value in expected.items():
+        code.require(code.native(symbol, mask=BYTE), code.number(value))
 
 
 def check_state(code: Assembler, state: State) -> None:

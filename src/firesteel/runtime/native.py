@@ -42,11 +42,6 @@ def function_address(name: str) -> int:
 
 
 @cache
-def mode_reader(symbol: str) -> Callable[[int], int]:
-    return ctypes.PYFUNCTYPE(ctypes.c_uint8, ctypes.c_int)(function_address(symbol))
-
-
-@cache
 def _definition(entry: Image) -> tuple[_MethodDef, Loaded]:
     symbols = {name: function_address(name) for _, name in entry.imports if name.startswith(("Py", "torch_"))}
     symbols |= layout()._asdict()

@@ -13,8 +13,8 @@ from firesteel.ir import machine
 from firesteel.ir.image import Image
 from firesteel.ir.machine import Op
 from firesteel.ir.plan import External, Invoke, Plan
-from firesteel.ir.signature import Signature
-from firesteel.runtime.arguments import State, check_modes, check_state
+from firesteel.ir.signature import Modes, Signature
+from firesteel.runtime.arguments import State, check_modes, check_state, current_modes
 from firesteel.runtime.assembler import Assembler
 from firesteel.runtime.inputs import Inputs
 from firesteel.runtime.loader import load
@@ -46,18 +46,20 @@ class Variant:
         trusted: bool = False,
         freeze: bool = False,
         weights: Weights | None = None,
+        modes: Modes | None = None,
     ) -> None:
+        modes = modes or current_modes()
         self._weights = weights or Weights(plan)
         self._step_count = len(plan.steps)
         code, kernels = Assembler(), load(images)
         frames = Frames(code.frame)
         given = Inputs(code, signature, inputs)
-        check_state(code, state if trusted else [*state, torch_private.forward_grad_state()])
+        check_state(code, state if trusted else [*state, (*torch_private.forward_grad_state()[:2], modes.dual_level)])
         assumed = _assumed(plan, given) if freeze else set()
         self._weights.relax(freeze, assumed)
         given.check([position for position in range(len(inputs)) if position not in assumed], plan.written)
         if not trusted:
-            check_modes(code)
+            check_modes(code, modes)
             given.require_distinct()
             given.require_no_grad()
         given.require_writable(plan.written)

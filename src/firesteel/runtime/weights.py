@@ -84,6 +84,7 @@ class Weights:
         storages = [x.untyped_storage() for x in sources]
         serials = [_serials.setdefault(storage, next(_counter)) for storage in storages]
         seen = [_look_at(x) for x in sources]
+        sources = [x.detach() for x in sources]  # another thread may give a weight new memory meanwhile
         stamps = [
             (serial, eager.dtype_name(x.dtype), tuple(x.shape), x.stride(), *(value for _, value in place + contents))
             for x, serial, (_, place, contents) in zip(sources, serials, seen, strict=True)

@@ -1,0 +1,166 @@
+"""Building a traced program in a thread, while its calls run in PyTorch."""
+
+import atexit
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+# Each eager operator lets go of the interpreter, and would wait the usual 5 ms to get it back from a build.
+_SWITCH_SECONDS = 5e-5
+
+
+class _Cancelled(BaseException):
+    pass
+
+
+class _Shared:
+    def __init__(self) -> None:
+        self.changed = threading.Condition()  # guards the next three
+        self.callers: list[int] = []  # the threads that are in an eager call
+        self.tracing = False
+        self.patience = 0.5  # seconds that tracing waits for eager calls to end
+        self.turn = threading.Lock()  # one build at a time
+        self.usual_switch: float | None = None  # while a build has changed it
+        self.threads: weakref.WeakSet[_Builder] = weakref.WeakSet()
+
+
+_shared = _Shared()
+
+
+@contextmanager
+def eager_call() -> Iterator[None]:
+    """Tracing changes the user's modules for a moment, so the two exclude each other."""
+    shared, thread = _shared, threading.get_ident()
+    with shared.changed:
+        while shared.tracing and thread not in shared.callers:
+            shared.changed.wait()
+        shared.callers.append(thread)
+    try:
+        yield
+    finally:
+        with shared.changed:
+            shared.callers.remove(thread)
+            if shared.tracing:
+                shared.changed.notify_all()
+
+
+@contextmanager
+def alone() -> Iterator[bool]:
+    """Keep new eager calls out, and say whether those under way have ended.
+
+    One of them may be waiting for this very thread, so the wait has a limit, which grows each time that it is met.
+    """
+    shared = _shared
+    with shared.changed:
+        mine = not shared.tracing and threading.get_ident() not in shared.callers
+        shared.tracing |= mine
+    if not mine:
+        yield False
+        return
+    try:
+        with shared.changed:
+            quiet = shared.changed.wait_for(lambda: not shared.callers, shared.patience)
+            shared.patience *= 1 if quiet else 2
+        yield quiet
+    finally:
+        with shared.changed:
+            shared.tracing = False
+            shared.changed.notify_all()
+
+
+class Build:
+    """`work(checkpoint)` in a thread. Once this object is dropped, `checkpoint` raises and so ends the work."""
+
+    def __init__(self, work: Callable[[Callable[..., None]], Any], kind: Any) -> None:
+        self.kind = kind  # of the call that was traced
+        self.stale = False  # whether the weights were refreshed meanwhile
+        self._thread = _Builder(work)
+        self._starting = threading.Lock()
+        weakref.finalize(self, self._thread.cancelled.set)
+
+    def start(self) -> None:
+        if self._starting.acquire(blocking=False):
+            _shared.threads.add(self._thread)
+            try:
+                self._thread.start()
+            except RuntimeError as error:  # the system has no thread to give, or the interpreter is ending
+                self._thread.error = error
+                self._thread.ended.set()
+
+    @property
+    def is_over(self) -> bool:
+        return self._thread.ended.is_set() or self._thread.shared is not _shared  # a fork leaves the thread behind
+
+    def wait(self) -> None:
+        if not self.is_over:
+            self.start()
+            self._thread.ended.wait()
+
+    def result(self) -> Any:
+        """What the work returned, or None if it was cut short. Its error is raised here."""
+        thread = self._thread
+        if thread.error is not None:
+            raise thread.error
+        return thread.result
+
+
+class _Builder(threading.Thread):
+    def __init__(self, work: Callable[[Callable[..., None]], Any]) -> None:
+        super().__init__(name="firesteel-background", daemon=True)
+        self.work, self.shared = [work], _shared
+        self.cancelled, self.ended = threading.Event(), threading.Event()
+        self.result: Any = None
+        self.error: Exception | None = None
+
+    def run(self) -> None:
+        try:
+            with suppress(_Cancelled), self.shared.turn, _switching_often():
+                self.checkpoint()
+                self.result = self.work.pop()(self.checkpoint)
+        except Exception as error:
+            self.error = error
+        finally:
+            self.ended.set()
+
+    def checkpoint(self, *_: object) -> None:
+        if self.cancelled.is_set():
+            raise _Cancelled
+
+
+@contextmanager
+def _switching_often() -> Iterator[None]:
+    _shared.usual_switch = sys.getswitchinterval()
+    sys.setswitchinterval(min(_shared.usual_switch, _SWITCH_SECONDS))
+    try:
+        yield
+    finally:
+        _restore_switching()
+
+
+def _restore_switching() -> None:
+    if _shared.usual_switch is not None:
+        sys.setswitchinterval(_shared.usual_switch + 1e-9)  # it is cut to whole microseconds
+        _shared.usual_switch = None
+
+
+def _stop_all() -> None:
+    """A thread that is inside PyTorch when the interpreter ends would abort the process."""
+    threads = list(_shared.threads)
+    for thread in threads:
+        thread.cancelled.set()
+    for thread in threads:
+        thread.ended.wait()
+
+
+def _after_fork() -> None:
+    global _shared
+    _restore_switching()
+    _shared = _Shared()
+
+
+atexit.register(_stop_all)
+os.register_at_fork(after_in_child=_after_fork)

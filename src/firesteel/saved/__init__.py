@@ -1,0 +1,1 @@
+"""Saved programs: `fast.save` and `firesteel.load`. docs/formats.md describes the file."""

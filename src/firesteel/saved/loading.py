@@ -1,0 +1,136 @@
+"""From a file to a program that can be called."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from firesteel import dispatch, pipeline
+from firesteel.capture.result import Untraceable
+from firesteel.eager import dtype_name, operator_named, shape_of
+from firesteel.errors import FormatError, UnsupportedError
+from firesteel.options import Options, resolve_options
+from firesteel.pipeline import Compilation, Source
+from firesteel.report import Ledger, Report
+from firesteel.saved import file, tensors
+from firesteel.saved.saving import save, stamp
+from firesteel.saved.variants import decode_variant
+
+_OPTIONS = ("strict", "freeze", "target")
+
+
+def load(path: str | os.PathLike[str], **options: Any) -> "Loaded":
+    """Open a program that `save` wrote. The options are `strict`, `freeze` and `target`.
+
+    The file holds native code, which calls then run: load only files that you would run as programs.
+    """
+    for name in options:
+        if name not in _OPTIONS:
+            raise TypeError(f"firesteel.load has no option {name!r}. The options are {', '.join(_OPTIONS)}.")
+    resolved, path = resolve_options(options), os.fspath(path)
+    try:
+        with torch.inference_mode(False), torch.device("cpu"):
+            program, code, blocks = file.read(path)
+            held = tensors.put_together(program["tensors"], blocks)
+        resolved = replace(resolved, winograd=program["winograd"])
+        code = code if program["built_for"] == stamp(resolved) else {}
+        sources = [decode_variant(x, held, code.get(f"code.{at}")) for at, x in enumerate(program["variants"])]
+    except (LookupError, TypeError, ValueError) as error:
+        raise FormatError(f"{path} is damaged: {type(error).__name__}: {error}.") from error
+    return Loaded(program["name"], sources, resolved)
+
+
+class Loaded(dispatch.Dispatcher):
+    """A saved program. It answers the calls that its variants match, and has no original to run for others."""
+
+    def __init__(self, name: str, sources: list[Source], options: Options) -> None:
+        super().__init__(_untraceable, options, Ledger())
+        self._title = name
+        self._waiting = sources
+        self._revive()
+
+    def report(self) -> Report:
+        """What has been loaded. `cached_variants` counts those that needed no building."""
+        return self._ledger.report()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the program again, with its buffers as they are now and with this machine's code."""
+        save(path, self._title, self._sources(), self._options)
+
+    def _sources(self) -> list[Source]:
+        return [*(x.source for x in self._variants if x.source is not None), *self._waiting]
+
+    def _revive(self) -> None:
+        """Rules and recipes follow the default dtype, so a variant for another one waits until that is set."""
+        default = dtype_name(torch.get_default_dtype())
+        with dispatch.compiling(), pipeline.room_to_compile():
+            ready = [x for x in self._waiting if x.modes.default_dtype == default]
+            if ready:
+                self._variants = [*self._variants, *(_revived(x, self._options, self._ledger) for x in ready)]
+                self._waiting = [x for x in self._waiting if x.modes.default_dtype != default]
+                self._link()
+
+    def _answer(self, generation: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._revive()
+        if generation != self._generation:
+            return self(*args, **kwargs)
+        from firesteel.saved.mismatch import differences, in_saved_order
+
+        sources = self._sources()
+        for source in sources:
+            ordered = in_saved_order(source.signature, kwargs)
+            if list(ordered) != list(kwargs):
+                return self(*args, **ordered)
+        reasons = [f"\n  variant {at}: {differences(x, args, kwargs)}" for at, x in enumerate(sources)]
+        raise UnsupportedError(
+            f"No saved variant of {self._title} answers this call.{''.join(reasons)}\n"
+            "Make such a call before saving; with dynamic=True, one variant takes many sizes."
+        )
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A loaded program cannot be pickled or copied. Load its file again.")
+
+    def __repr__(self) -> str:
+        return f"<firesteel.load of {self._title}>"
+
+
+def _untraceable(*args: Any, **kwargs: Any) -> Any:
+    raise UnsupportedError("A loaded program cannot be traced into another. Call it outside the compiled function.")
+
+
+def _revived(source: Source, options: Options, ledger: Ledger) -> Compilation:
+    for step in source.record.steps:
+        if step.layouts is not None:
+            operator_named(step.operator)  # one that is missing is an error now, and not at some call
+    if source.code is not None and not (options.strict and source.fallbacks):
+        return pipeline.from_code(source, options, ledger)
+    from firesteel.capture.replay import replay
+    from firesteel.ops import library  # noqa: F401  (registers the rules)
+
+    target = pipeline.target_for(options)
+    with ledger.stage("capture"), torch.no_grad():
+        try:
+            capture = replay(source.record, source.signature, _examples(source), options.strict)
+        except Untraceable as error:
+            raise UnsupportedError(f"The saved program cannot be rebuilt: {error}.") from error
+    traced = pipeline.Traced(replace(capture, inputs=source.inputs), source.modes, target)
+    return pipeline.build_variant(traced, options, ledger)
+
+
+def _examples(source: Source) -> list[torch.Tensor]:
+    """Zeros for the arguments, laid out and overlapping as those of the example were."""
+    specs, sizes, held = source.signature.inputs, dict(source.record.hints), source.held()
+    layouts = [(shape_of(spec.shape, sizes), shape_of(spec.strides, sizes)) for spec in specs]
+    places = [spec.anchor or (at, 0) for at, spec in enumerate(specs)]
+    ends: dict[int, int] = {}
+    for at, (x, (shape, strides), (first, skip)) in enumerate(zip(source.inputs, layouts, places, strict=True)):
+        if at not in held or specs[at].anchor:
+            span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
+            ends[first] = max(ends.get(first, 0), skip // x.itemsize + span)
+    rows: Mapping[int, torch.Tensor] = {at: source.inputs[at].new_zeros(end) for at, end in ends.items()}
+    return [
+        rows[first].as_strided(*layout, skip // x.itemsize) if first in rows else x
+        for x, layout, (first, skip) in zip(source.inputs, layouts, places, strict=True)
+    ]

@@ -1,0 +1,37 @@
+"""From a program's variants to a file."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from firesteel.build import cache
+from firesteel.host import resolve_target
+from firesteel.options import Options
+from firesteel.pipeline import Source, target_for
+from firesteel.saved import file, tensors
+from firesteel.saved.variants import encode_variant
+
+
+def save(path: str | os.PathLike[str], name: str, sources: Sequence[Source], options: Options) -> None:
+    held = {id(x): x for source in sources for x in source.held().values()}
+    numbers = {identity: number for number, identity in enumerate(held)}
+    views, blocks = tensors.take_apart(list(held.values()))
+    variants = [encode_variant(source, {at: numbers[id(x)] for at, x in source.held().items()}) for source in sources]
+    program = {
+        "name": name,
+        "built_for": stamp(options),
+        "winograd": options.winograd,
+        "tensors": views,
+        "variants": variants,
+    }
+    code = {f"code.{at}": source.code for at, source in enumerate(sources) if source.code is not None}
+    file.write(os.fspath(path), file.Contents(program, code, blocks))
+
+
+def stamp(options: Options) -> str:
+    """Equal wherever the same plans and code run. The entry point is built for the host, whatever the target."""
+    machines = replace(target_for(options), threads=1), resolve_target(None, threads=1)
+    return cache.key_of("saved", torch.__version__, sys.implementation.cache_tag, repr(machines))
