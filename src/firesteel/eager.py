@@ -1,6 +1,6 @@
 """Running the calls of a graph in eager PyTorch: between plain data and PyTorch's objects."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -149,7 +149,7 @@ def _clone_span(x: torch.Tensor) -> torch.Tensor:
 
 
 def run_recipes(
-    recipes: Sequence[EagerCall], known: dict[int, torch.Tensor], sizes: Sizes, wanted: Collection[int] | None = None
+    recipes: Sequence[EagerCall], known: dict[int, torch.Tensor], sizes: Sizes, wanted: Container[int] | None = None
 ) -> Any:
     """Run the calls in order, add their results to `known`, and return what the last one returned.
 
@@ -157,16 +157,17 @@ def run_recipes(
     value that the calls make is dropped after its last use. Grad mode and autocast are the caller's.
     """
     last_use = {} if wanted is None else {source: at for at, call in enumerate(recipes) for source in sources_of(call)}
-    given = set() if wanted is None else set(known)
+    new: set[int] = set()
     result = None
     for at, call in enumerate(recipes):
         operands = {source: known[source] for source in sources_of(call)}
         operands.update({old: _clone_span(known[old]) for old, _ in call.written})
         result = call_operator(call, operands, sizes)
-        made = new_results(call, result, sizes) | {new: operands[old] for old, new in call.written}
+        made = new_results(call, result, sizes) | {after: operands[old] for old, after in call.written}
+        new.update(value for value in made if value not in known)
         known.update(made)
         if wanted is not None:
             for value in {*operands, *made}:
-                if last_use.get(value, at) <= at and value not in wanted and value not in given:
+                if last_use.get(value, at) <= at and value in new and value not in wanted:
                     del known[value]
     return result

@@ -1,7 +1,10 @@
 import errno
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import llvmlite
 import pytest
 
 from firesteel.build import cache
@@ -90,6 +93,29 @@ def test_readers_never_see_half_of_a_write():
 
     with ThreadPoolExecutor(8) as threads:
         assert set(threads.map(write_and_read, values * 25)) <= set(values)
+
+
+def test_several_processes_write_read_and_evict_at_once(monkeypatch):
+    monkeypatch.setenv("FIRESTEEL_CACHE_MB", "1")
+    script = """if True:
+        from firesteel.build import cache
+        for turn in range(60):
+            key, value = f"{turn % 20:064x}", bytes([turn % 20]) * 100_000
+            cache.store(key, value)
+            assert cache.fetch(key) in (value, None)
+    """
+    processes = [subprocess.Popen([sys.executable, "-c", script]) for _ in range(4)]
+    assert [process.wait() for process in processes] == [0] * 4
+    kept = {number: cache.fetch(f"{number:064x}") for number in range(20)}
+    assert 0 < sum(value == bytes([number]) * 100_000 for number, value in kept.items()) == cache.usage().entries < 20
+
+
+@pytest.mark.parametrize("change", [(cache, "source_digest", lambda _: b"edited"), (llvmlite, "__version__", "0")])
+def test_keys_change_with_the_source_and_with_llvm(monkeypatch, change):
+    monkeypatch.setattr(cache, "_fingerprint", cache._fingerprint.__wrapped__)
+    before = cache.key_of("one")
+    monkeypatch.setattr(*change)
+    assert cache.key_of("one") != before
 
 
 def test_the_size_is_bounded_and_what_is_in_use_stays(monkeypatch):

@@ -1,6 +1,7 @@
 """Real worker processes and real LLVM, with an emitter that does what the name of a job's target says."""
 
 import ctypes
+import errno
 import io
 import os
 import signal
@@ -117,6 +118,26 @@ def test_the_cache_spares_workers_and_a_damaged_entry_is_rebuilt(bench, tmp_path
     assert built(job(1)) == built(job(1)) == [1] and len(bench.attempts()) == 2
 
 
+@pytest.mark.parametrize("field", ["cpu", "features", "tune", "triple"])
+def test_code_for_another_cpu_is_not_taken_from_the_cache(bench, field):
+    bench.pool()
+    built(job(1))
+    pending = submit([job(1), Job(replace(job(1).target, **{field: "other"}))], ["same", "other"])
+    pending.cancel()
+    assert pending.misses == 1
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_full_or_read_only_disk_only_loses_caching(bench, monkeypatch, code):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    bench.pool()
+    monkeypatch.setattr(os, "replace", refuse)
+    assert built(job(1)) == built(job(1)) == [1]
+    assert len(bench.attempts()) == 2 and cache.usage().entries == 0
+
+
 def test_eight_threads_share_the_workers(bench):
     pool = bench.pool(workers=2)
     wanted = [list(range(first, first + 60)) for first in range(8)]
@@ -143,7 +164,7 @@ def test_a_crash_costs_one_retry(bench):
 
 def test_a_hang_ends_in_an_error_that_names_the_kernel(bench):
     pool = bench.pool(job_seconds=0.5)
-    with pytest.raises(BuildError, match=r"kernel 7.*no answer in 0.5 s"):
+    with pytest.raises(BuildError, match=r"kernel 7: two workers failed.*no answer in 0.5 s"):
         built(job(7, "hang"))
     assert pool.pids == [] and all(gone(pid) for pid, _ in bench.attempts())
 

@@ -1,6 +1,6 @@
 """The example's values, which eager PyTorch computes when tracing cannot go on without them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from firesteel.ir.graph import Value
 from firesteel.ir.index import Formula
 from firesteel.ops.array import Array
 from firesteel.torch_private import plain_eager
+
+_FEW = 32  # known values for each dead one that may linger
 
 
 def recipes_for(wanted: Iterable[Value], makers: Mapping[Value, Application], known: Any) -> list[Application]:
@@ -26,11 +28,22 @@ def recipes_for(wanted: Iterable[Value], makers: Mapping[Value, Application], kn
     return sorted(found, key=lambda application: (application.last, -application.first))
 
 
+class _Wanted:
+    """The numbers that are asked for or live, without listing the live ones."""
+
+    def __init__(self, values: Iterable[Value], is_live: Callable[[int], bool]) -> None:
+        self.asked, self.is_live = {value.number for value in values}, is_live
+
+    def __contains__(self, number: Any) -> bool:
+        return number in self.asked or self.is_live(number)
+
+
 class Examples:
     def __init__(self, makers: Mapping[Value, Application], hints: Mapping[Formula, int]) -> None:
         self.makers, self.hints = makers, hints
         self.known: dict[int, torch.Tensor] = {}
         self.lasting: set[int] = set()  # inputs, and results that would not come out the same again
+        self._sweep_at = 0  # how many known values make it worth looking for dead ones
         self.seed = torch.initial_seed()
         self.first_state = self.state = torch.get_rng_state()
 
@@ -39,14 +52,16 @@ class Examples:
         if lasting:
             self.lasting.add(value.number)
 
-    def compute(self, values: list[Value], live: set[int]) -> None:
-        """Make `values` known. Of the others, only those whose numbers are `live` stay in memory."""
-        wanted = live | {value.number for value in values}
+    def compute(self, values: list[Value], is_live: Callable[[int], bool]) -> None:
+        """Make `values` known. Of the others, only those whose numbers are live stay in memory for long."""
+        wanted = _Wanted(values, is_live)
         calls = [call for x in recipes_for(values, self.makers, self.known) for call in x.recipes()]
         with plain_eager():
             eager.run_recipes(calls, self.known, self.hints, wanted)
-        for number in self.known.keys() - wanted - self.lasting:
-            del self.known[number]
+        if len(self.known) >= self._sweep_at:
+            for number in [number for number in self.known if number not in self.lasting and number not in wanted]:
+                del self.known[number]
+            self._sweep_at = len(self.known) + len(self.known) // _FEW  # so that sweeping stays linear in all
 
     def tensor(self, x: Array) -> torch.Tensor:
         with plain_eager():

@@ -54,18 +54,18 @@ class Lowering:
         return self.graph
 
     def _build(self) -> Graph:
-        nodes = self._live_nodes()
+        nodes, read = self._live_nodes()
         kept = [node.result for node in nodes if isinstance(node, Precomputed)]
         needed = recipes_for(kept, self.makers, {node.result.number for node in self.inputs})
-        read = {x.value for application in needed for x in application.operands}
-        read.update(value for node in nodes for value in operands_of(node))
+        read.update(x.value for application in needed for x in application.operands)
         read.update(self.draft.values[window.source] for window in self.outputs)
         inputs = [node for node in self.inputs if node.result in read]
         nodes, outputs = self._protected(nodes, set(kept))
         recipes = tuple(call for application in needed for call in application.recipes())
         return Graph((*inputs, *nodes), outputs, recipes, dict(self.draft.hints))
 
-    def _live_nodes(self) -> list[GraphNode]:
+    def _live_nodes(self) -> tuple[list[GraphNode], set[Value]]:
+        """The nodes, and the values that they read."""
         values = self.draft.values
         precomputed = {value for application in self.precomputed for value in application.made()}
         calls = {application.first: application for application in self.calls}
@@ -74,6 +74,7 @@ class Lowering:
             live.difference_update(values[application.first : application.last])
         live.update(self.written.values(), [values[window.source] for window in self.outputs])
         nodes: list[GraphNode] = []
+        read: set[Value] = set()
         for value in reversed(values):
             if value.number in calls:
                 nodes.append(_call_node(calls[value.number]))
@@ -83,8 +84,10 @@ class Lowering:
                 nodes.append(self.draft.definitions[value]())
             else:
                 continue
-            live.update(operands_of(nodes[-1]))
-        return nodes[::-1]
+            operands = set(operands_of(nodes[-1]))
+            live |= operands
+            read |= operands
+        return nodes[::-1], read
 
     def _protected(self, nodes: list[GraphNode], kept: set[Value]) -> tuple[list[GraphNode], tuple[Window, ...]]:
         """Write to copies of precomputed values, and of inputs while a branch may still reject the call."""

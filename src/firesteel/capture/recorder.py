@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -37,7 +37,7 @@ class Recorder:
         self.makers: dict[Value, Application] = {}
         self.depends: dict[Value, int] = {}  # for each value that eager can compute
         self.examples = Examples(self.makers, self.draft.hints)
-        self.cells: WeakSet[Cell] = WeakSet()  # other than those of unwritten inputs
+        self.cells: WeakValueDictionary[int, Cell] = WeakValueDictionary()  # by value; not those of unwritten inputs
         self.guards: list[Value] = []
         self.faults: dict[Application, Exception] = {}  # why a rule did not take a call
         self.place = ""  # the user's line
@@ -357,17 +357,20 @@ class Recorder:
     def _handle(self, view: Array, cell: Cell | None = None) -> Handle:
         if cell is None:
             cell = Cell(view.value, self.count)
-            self.cells.add(cell)
+            self.cells[view.value.number] = cell
         self.count += 1
         return Handle(self.count - 1, cell, view)
 
     def _change(self, cell: Cell, value: Value) -> None:
         cell.value = value
-        self.cells.add(cell)
+        self.cells[value.number] = cell
         self.changes.append(cell.owner)
 
     def _compute(self, values: list[Value]) -> None:
-        self.examples.compute(values, {cell.value.number for cell in self.cells})
+        self.examples.compute(values, self._is_live)
+
+    def _is_live(self, number: int) -> bool:
+        return (cell := self.cells.get(number)) is not None and cell.value.number == number
 
 
 def _require_computable(application: Application) -> None:

@@ -1,7 +1,7 @@
 """One arena for all intermediate values, in which a slot is used again once its value is dead."""
 
 from firesteel.ir.cost import Hints, guess
-from firesteel.ir.index import Index, ceildiv, most
+from firesteel.ir.index import Index, ceildiv, most, terms
 
 ALIGNMENT = 64
 CANDIDATES = 16  # of the slots freed last, which are the likeliest to be in cache
@@ -39,5 +39,12 @@ class Arena:
         """Where each slot starts, and then where the last one ends."""
         offsets: list[Index] = [0]
         for size in self._sizes:
-            offsets.append(offsets[-1] + ceildiv(size, ALIGNMENT) * ALIGNMENT)
+            offsets.append(offsets[-1] + _aligned(size))
         return offsets
+
+
+def _aligned(size: Index) -> Index:
+    """`size` rounded up. Whole lines are taken out first, so that many sizes share what is left to round."""
+    found, constant = terms(size)
+    rest = sum((term * (scale % ALIGNMENT) for term, scale in found.items()), constant % ALIGNMENT)
+    return size - rest + ceildiv(rest, ALIGNMENT) * ALIGNMENT
