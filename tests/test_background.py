@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 import threading
@@ -42,7 +43,7 @@ def release(monkeypatch):
 
 
 def test_calls_run_in_pytorch_until_the_code_is_ready(compile_with, release):
-    settings = sys.getswitchinterval(), sys.getrecursionlimit()
+    settings = sys.getswitchinterval(), sys.getrecursionlimit(), gc.get_threshold()
     model, x = small_model(), torch.randn(2, 64)
     fast = compile_with(model, background=True, strict=True)
     for _ in range(3):
@@ -51,7 +52,7 @@ def test_calls_run_in_pytorch_until_the_code_is_ready(compile_with, release):
     release()
     assert_calls_match(fast, model, x)
     assert (report_of(fast).eager_calls, report_of(fast).variants) == (3, 1)
-    assert (sys.getswitchinterval(), sys.getrecursionlimit()) == settings
+    assert (sys.getswitchinterval(), sys.getrecursionlimit(), gc.get_threshold()) == settings
 
 
 @pytest.mark.parametrize("change", [lambda model: model[0].weight.data.mul_(2), nn.Module.double, nn.Module.train])

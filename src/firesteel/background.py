@@ -1,6 +1,7 @@
 """Building a traced program in a thread, while its calls run in PyTorch."""
 
 import atexit
+import gc
 import os
 import sys
 import threading
@@ -11,6 +12,8 @@ from typing import Any
 
 # Each eager operator lets go of the interpreter, and would wait the usual 5 ms to get it back from a build.
 _SWITCH_SECONDS = 5e-5
+# A build makes enough objects to bring on a full collection, which would stop the callers for half a second.
+_YOUNG_OBJECTS = 200_000
 
 
 class _Cancelled(BaseException):
@@ -24,7 +27,7 @@ class _Shared:
         self.tracing = False
         self.patience = 0.5  # seconds that tracing waits for eager calls to end
         self.turn = threading.Lock()  # one build at a time
-        self.usual_switch: float | None = None  # while a build has changed it
+        self.usual: tuple[float, int] | None = None  # the two settings above, while a build has changed them
         self.threads: weakref.WeakSet[_Builder] = weakref.WeakSet()
 
 
@@ -118,7 +121,7 @@ class _Builder(threading.Thread):
 
     def run(self) -> None:
         try:
-            with suppress(_Cancelled), self.shared.turn, _switching_often():
+            with suppress(_Cancelled), self.shared.turn, _giving_way():
                 self.checkpoint()
                 self.result = self.work.pop()(self.checkpoint)
         except Exception as error:
@@ -132,19 +135,21 @@ class _Builder(threading.Thread):
 
 
 @contextmanager
-def _switching_often() -> Iterator[None]:
-    _shared.usual_switch = sys.getswitchinterval()
-    sys.setswitchinterval(min(_shared.usual_switch, _SWITCH_SECONDS))
+def _giving_way() -> Iterator[None]:
+    _shared.usual = seconds, objects = sys.getswitchinterval(), gc.get_threshold()[0]
+    sys.setswitchinterval(min(seconds, _SWITCH_SECONDS))
+    gc.set_threshold(objects and max(objects, _YOUNG_OBJECTS))
     try:
         yield
     finally:
-        _restore_switching()
+        _restore_settings()
 
 
-def _restore_switching() -> None:
-    if _shared.usual_switch is not None:
-        sys.setswitchinterval(_shared.usual_switch + 1e-9)  # it is cut to whole microseconds
-        _shared.usual_switch = None
+def _restore_settings() -> None:
+    if _shared.usual is not None:
+        (seconds, objects), _shared.usual = _shared.usual, None
+        sys.setswitchinterval(seconds + 1e-9)  # it is cut to whole microseconds
+        gc.set_threshold(objects)
 
 
 def _stop_all() -> None:
@@ -158,7 +163,7 @@ def _stop_all() -> None:
 
 def _after_fork() -> None:
     global _shared
-    _restore_switching()
+    _restore_settings()
     _shared = _Shared()
 
 

@@ -42,7 +42,8 @@ class _Comparison:
                 f"it takes {len(signature.args)} positional arguments and the keywords {names}, "
                 f"not {len(args)} and {list(kwargs)}"
             )
-        for key, pattern in (*enumerate(signature.args), *signature.kwargs):
+        expected: list[tuple[int | str, Pattern]] = [*enumerate(signature.args), *signature.kwargs]
+        for key, pattern in expected:
             given = kwargs[key] if isinstance(key, str) else args[key]
             yield from self.argument(f"argument {key!r}", pattern, patterns.pattern_of(given, Plain))
         yield from self.symbolic_sizes()
