@@ -27,7 +27,7 @@ from firesteel.cpu.tiles import (
     tile_heights,
 )
 from firesteel.ir import scalar
-from firesteel.ir.index import Formula, Index, ceildiv, least, product, stride_along, unflatten, var
+from firesteel.ir.index import Formula, Index, ceildiv, high, least, product, stride_along, unflatten, var
 from firesteel.ir.kernel import Kernel, Schedule, indices_in, walk_as_one
 from firesteel.ir.lanes import fitted
 from firesteel.ir.scalar import Scalar
@@ -64,7 +64,7 @@ class _Matmul:
                 self.left = self.staged_left(task, rows)
             for column_tile in frame.steps(self.column_tiles, columns.start, columns.start + columns.length):
                 for block in frame.steps(self.depth_blocks):
-                    size = schedule.depth_block if self.depth_blocks != 1 else first.extent
+                    size = min(schedule.depth_block, high(first.extent)) or first.extent
                     count = size if first.extent % size == 0 else least(size, first.extent - block * size)
                     depth = Span(first, block * size, count, size)  # type: ignore[arg-type]
                     right = self.right_operand(task, column_tile, depth)
