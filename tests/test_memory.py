@@ -100,7 +100,8 @@ def _falls_back(x):
 def test_a_program_holds_no_example_no_intermediate_and_no_result(compile_with, program, dynamic):
     def large_tensors():
         gc.collect()
-        return sum(type(x) is torch.Tensor and x.shape == (77, 64) for x in gc.get_objects())
+        alike = [x for x in gc.get_objects() if type(x) is torch.Tensor and x.shape == (77, 64)]
+        return sum(x.untyped_storage().nbytes() > x.itemsize for x in alike)  # a stand-in has one element
 
     before, fast, x = large_tensors(), compile_with(program, dynamic=dynamic), torch.randn(77, 64)
     storages = [weakref.ref(tensor.untyped_storage()) for tensor in (x, fast(x))]
