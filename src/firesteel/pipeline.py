@@ -17,6 +17,7 @@ from firesteel.build import cache
 from firesteel.capture.record import Record
 from firesteel.capture.result import Capture
 from firesteel.eager import Sizes, dtype_name, shape_of
+from firesteel.errors import BuildError
 from firesteel.host import resolve_target
 from firesteel.ir import serial
 from firesteel.ir.image import Image, Job
@@ -26,6 +27,7 @@ from firesteel.ir.target import Target
 from firesteel.options import Options
 from firesteel.report import Ledger
 from firesteel.torch_private import plain_eager
+from firesteel.tune.choices import Choices
 
 if TYPE_CHECKING:
     from firesteel.runtime.variant import Variant
@@ -122,14 +124,13 @@ def build_variant(
     """Any thread may do this. `checkpoint` is called now and then, and may raise to end the work."""
     capture, target = traced.capture, traced.target
     with ledger.stage("cache"):
-        key = cache.key_of("program", torch.__version__, capture.fingerprint, repr(target))
+        choices = Choices()
+        key = cache.key_of("program", torch.__version__, capture.fingerprint, repr(target), choices.revision)
         code = found = cache.fetch(key)
         if found:
             plan, images = _unpack(found)
     if not found:
-        plan = _plan(capture, target, ledger, checkpoint)
-        with ledger.stage("build"):
-            images = _build(plan, target, traced.early_entry, checkpoint)
+        plan, images = _plan_and_build(traced, choices, ledger, checkpoint)
         with ledger.stage("cache"):
             cache.store(key, code := _pack(plan, images))
     if checkpoint:
@@ -242,7 +243,24 @@ def _submit_entry() -> "build.Batch":
     return build.submit([Job(resolve_target(None, 1))], ["the entry point"])
 
 
-def _plan(traced: Capture, target: Target, ledger: Ledger, checkpoint: Callable[..., None] | None) -> Plan:
+def _plan_and_build(
+    traced: Traced, choices: Choices, ledger: Ledger, checkpoint: Callable[..., None] | None
+) -> tuple[Plan, list[Image]]:
+    plan = _plan(traced.capture, traced.target, choices, ledger, checkpoint)
+    try:
+        with ledger.stage("build"):
+            return plan, _build(plan, traced.target, traced.early_entry, checkpoint)
+    except BuildError as error:
+        if not choices.used:
+            raise
+        choices.abandon(f"The tuned ones did not build: {str(error).splitlines()[0]}")
+        choices.used = 0
+    return _plan_and_build(traced._replace(early_entry=None), choices, ledger, checkpoint)
+
+
+def _plan(
+    traced: Capture, target: Target, choices: Choices, ledger: Ledger, checkpoint: Callable[..., None] | None
+) -> Plan:
     with ledger.stage("lower"):
         graph = traced.lower()
         build.start_workers(large=len(graph.nodes) > _LARGE_GRAPH)
@@ -251,7 +269,7 @@ def _plan(traced: Capture, target: Target, ledger: Ledger, checkpoint: Callable[
     with ledger.stage("optimize"):
         from firesteel.passes.optimize import optimize
 
-        return optimize(graph, target)
+        return optimize(graph, target, choices)
 
 
 def _build(

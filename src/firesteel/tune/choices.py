@@ -48,7 +48,7 @@ def is_usable(kernel: Kernel, target: Target, schedule: Schedule) -> bool:
     plain = Schedule()
     if any(type(getattr(schedule, name)) is not type(getattr(plain, name)) for name in plain.__dataclass_fields__):
         return False
-    anchor = kernel.anchor and kernel.anchor.op
+    anchor = None if kernel.anchor is None else kernel.anchor.op
     if schedule.algorithm not in _ANY_KERNEL and _ANCHOR_OF.get(schedule.algorithm, "") != anchor:
         return False
     if (schedule.algorithm == "winograd" or schedule.winograd) and not target.winograd:
