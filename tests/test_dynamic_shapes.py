@@ -38,7 +38,7 @@ def test_bert_takes_any_batch_and_length(compile_with, dynamic, padded):
     compiled = compile_with(model, dynamic=dynamic, strict=True)
     for batch, length in SHAPES:
         assert_bert_matches(compiled, model, sentences(batch, length, padded))
-    assert variants_of(compiled) <= 4 + (dynamic is None)  # the first call is static
+    assert variants_of(compiled) <= 4
 
 
 @torch.no_grad()

@@ -65,3 +65,8 @@ def test_a_schedule_for_a_small_example_serves_large_sizes():
 
 def test_a_very_deep_product_fits_the_stack():
     assert_matches_eager(lambda x, w: x.relu() @ w.abs(), whole(7, 300_001), whole(300_001, 9))
+
+
+@on_each_target
+def test_a_tail_of_one_strided_element_loads_only_that(target):
+    assert_stays_inside(lambda x: x.diff() * 2, [(whole(91)[::3],)], target=target)

@@ -93,6 +93,7 @@ class Code:
         self._scopes = [_Scope("entry")]
         self._allocations: list[str] = []
         self._globals: dict[str, None] = {}
+        self._constants: set[str] = set()
         self._count = self._zeros = 0
 
     def module(self) -> str:
@@ -147,7 +148,13 @@ class Code:
             result = Reg(self._fresh("%v"), element, lanes, depth)
             self._scopes[depth].lines.append(f"{result.text} = {text}")
             self._scopes[depth].known[text] = result
+            if all(map(self.is_constant, operands)):
+                self._constants.add(result.text)
         return result
+
+    def is_constant(self, x: Reg) -> bool:
+        """Whether LLVM can work out `x` while compiling."""
+        return not x.text.startswith(("%", "@")) or x.text in self._constants
 
     @contextmanager
     def hoisted(self, depth: int) -> Iterator[None]:
