@@ -7,7 +7,7 @@ import click
 
 from firesteel.errors import FiresteelError
 
-COMMANDS = ("run", "cache", "serve")
+COMMANDS = ("run", "tune", "database", "cache", "serve")
 
 
 class BadInput(click.ClickException):

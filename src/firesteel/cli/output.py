@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import click
@@ -19,6 +19,15 @@ def print_json(facts: Mapping[str, Any]) -> None:
 def print_rows(rows: Iterable[tuple[str, object]]) -> None:
     for name, value in rows:
         click.echo(f"{name:14}{value}")
+
+
+def print_table(heads: Sequence[str], rows: Iterable[Sequence[object]], left: Sequence[int] = (0,)) -> None:
+    """The columns in `left` are aligned to the left, and the others to the right."""
+    lines = [[str(cell) for cell in row] for row in (heads, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = (x.ljust(widths[at]) if at in left else x.rjust(widths[at]) for at, x in enumerate(line))
+        click.echo("  ".join(cells).rstrip())
 
 
 def duration(seconds: float) -> str:

@@ -54,7 +54,7 @@ def is_usable(kernel: Kernel, target: Target, schedule: Schedule) -> bool:
     if (schedule.algorithm == "winograd" or schedule.winograd) and not target.winograd:
         return False
     counts = schedule.lanes, schedule.rows, schedule.vectors, schedule.row_block, schedule.column_block
-    if min(counts) < 1 or min(schedule.depth_block, schedule.task_axes) < 0:
+    if min(*counts, schedule.unroll) < 1 or min(schedule.depth_block, schedule.task_axes) < 0:
         return False
     if not -1 <= schedule.vector_axis < len(kernel.axes) or (schedule.paired and "bf16" not in target.features):
         return False

@@ -1,0 +1,216 @@
+"""`firesteel tune`: search for faster schedules of a model's kernels, and keep them for later compiles."""
+
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, redirect_stdout
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from firesteel.cli import BadInput
+from firesteel.cli.database import database_option
+from firesteel.cli.model_options import takes_model
+from firesteel.cli.output import duration, json_option, print_json, print_rows, print_table
+from firesteel.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from firesteel.bench.models import Workload
+    from firesteel.ir.kernel import Schedule
+    from firesteel.ir.target import Target
+    from firesteel.tune.session import Progress, TuningResult
+
+_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600}
+_PLOT_FORMATS = (".png", ".svg", ".pdf")
+_INTERRUPTED = 130
+_LONGEST_ORIGIN = 44
+
+
+def _parse_budget(ctx: click.Context, parameter: click.Parameter, text: str) -> float:
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([smh]?)", text)
+    if not match or not float(match[1]):
+        raise click.BadParameter(f"{text!r} is not a positive time, such as 90s, 2m or 1.5h.")
+    return float(match[1]) * _UNITS[match[2]]
+
+
+def _check_plot(ctx: click.Context, parameter: click.Parameter, path: str | None) -> str | None:
+    if path is None:
+        return None
+    if not path.lower().endswith(_PLOT_FORMATS):
+        raise click.BadParameter(f"{path} does not end in {', '.join(_PLOT_FORMATS)}.")
+    if not os.access(folder := os.path.dirname(path) or ".", os.W_OK) or not os.path.isdir(folder):
+        raise click.BadParameter(f"{folder} is not a folder that can be written.")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise click.BadParameter('drawing needs matplotlib: pip install "firesteel[tune]".')
+    return path
+
+
+@click.command("tune")
+@takes_model
+@click.option("--budget", default="2m", callback=_parse_budget, metavar="TIME", help="Such as 90s.  [default: 2m]")
+@click.option(
+    "--search-space",
+    type=click.IntRange(1, 2),
+    default=2,
+    metavar="1|2",
+    help="1: tens of trials a kernel. 2: a guided search.  [default: 2]",
+)
+@database_option
+@click.option("--plot", type=click.Path(dir_okay=False), callback=_check_plot, help="Draw latency against trials.")
+@click.option("--target", metavar="NAME", help="avx512, avx2 or neon.  [default: the best that this CPU runs]")
+@click.option("--cluster", metavar="ADDRESS", help="Build and measure on this Dask scheduler's workers.")
+@click.option("--cpu", metavar="TEXT", help="Tune for the workers whose CPU's description contains this.")
+@json_option
+def command(
+    load: Callable[[], "Workload"],
+    budget: float,
+    search_space: int,
+    path: str | None,
+    plot: str | None,
+    target: str | None,
+    cluster: str | None,
+    cpu: str | None,
+    as_json: bool,
+) -> None:
+    """Search for faster schedules, and keep them for later compiles.
+
+    MODEL is named as for `firesteel run`. Ctrl-C loses nothing, and the same command resumes.
+
+    \b
+    Examples:
+      firesteel tune timm/resnet50.a1_in1k --budget 2m --plot tuning.png
+      firesteel tune my_model.py:build --cluster tcp://10.0.0.1:8786
+    """
+    if cpu is not None and (cluster is None or target):
+        raise BadInput("--cpu chooses among a cluster's workers: it needs --cluster, and excludes --target.")
+    from firesteel.bench.models import describe_inputs
+    from firesteel.tune.database import Database, cpu_model
+
+    machine, database = _local_target(target), Database(path)
+    database.check()
+    with ExitStack() as stack:
+        executor = None
+        try:
+            if cluster is not None:
+                from firesteel.tune.cluster import ClusterExecutor
+
+                executor = stack.enter_context(closing(ClusterExecutor(cluster)))
+                if not target:
+                    threads = click.get_current_context().params["threads"]
+                    machine = replace(executor.target(machine, cpu, threads), winograd=machine.winograd)
+            workload = load()
+            database.check(writable=True)
+            settings = {"search_space": search_space, "database": database, "executor": executor}
+            with _progress_bar(budget) as progress, redirect_stdout(sys.stderr):
+                result = _tune(workload, machine, budget_seconds=budget, progress=progress, **settings)
+        except KeyboardInterrupt:
+            click.echo(f"\nStopped. What was measured is in {database.path}; the same command resumes.", err=True)
+            sys.exit(_INTERRUPTED)
+    facts = {"model": workload.name, "inputs": describe_inputs(workload), "cpu": cpu_model(machine)}
+    facts |= {"threads": machine.threads, "database": database.path}
+    if as_json:
+        kernels = [
+            row._asdict()
+            | {"default_schedule": asdict(row.default_schedule), "best_schedule": asdict(row.best_schedule)}
+            for row in result.kernels
+        ]
+        print_json(facts | result._asdict() | {"kernels": kernels})
+    else:
+        _print_result(facts, result)
+    if plot:
+        _draw(result, workload.name, plot)
+
+
+def _local_target(name: str | None) -> "Target":
+    from firesteel.options import resolve_options
+    from firesteel.pipeline import target_for
+
+    try:
+        return target_for(resolve_options({"target": name} if name else {}))
+    except (ValueError, UnsupportedError) as error:
+        raise BadInput(str(error)) from None
+
+
+def _tune(workload: "Workload", target: "Target", **settings: Any) -> "TuningResult":
+    import copy
+
+    import torch
+
+    from firesteel.bench.models import blaming, describe_inputs
+    from firesteel.tune.session import tune_program
+
+    with torch.no_grad(), blaming(f"{workload.name} fails in eager PyTorch on inputs {describe_inputs(workload)}"):
+        args, kwargs = copy.deepcopy((workload.args, workload.kwargs))
+        workload.model(*args, **kwargs)
+    return tune_program(workload.model, workload.args, workload.kwargs, target=target, **settings)
+
+
+@contextmanager
+def _progress_bar(budget: float) -> Iterator[Callable[["Progress"], None]]:
+    """Shown only on a terminal."""
+    from tqdm import tqdm
+
+    layout = "{desc} {bar} {n:.0f} of {total:.0f} s{postfix}"
+    with tqdm(total=budget, desc="tracing", bar_format=layout, disable=None, leave=False, miniters=0) as bar:
+
+        def show(now: "Progress") -> None:
+            bar.set_description_str(now.stage, refresh=False)
+            latency = f"{duration(now.default_seconds)} -> {duration(now.best_seconds)}"
+            bar.set_postfix_str(f"{now.trials} trials, {latency}", refresh=False)
+            bar.update(min(now.elapsed_seconds, budget) - bar.n)
+
+        yield show
+
+
+def _print_result(facts: dict[str, Any], result: "TuningResult") -> None:
+    rows = []
+    for row in result.kernels:
+        before, after = row.default_seconds, row.best_seconds
+        times = (duration(before), duration(after), f"{before / after:.2f}x") if before and after else ("-",) * 3
+        changes = _changes(row.default_schedule, row.best_schedule)
+        rows.append(((row.origin or "-")[-_LONGEST_ORIGIN:], row.uses, row.trials, *times, changes))
+    print_table(("kernel", "uses", "trials", "before", "after", "speed-up", "changes"), rows, left=(0, 6))
+    before = sum(row.uses * row.default_seconds for row in result.kernels)
+    after = sum(row.uses * row.best_seconds for row in result.kernels)
+    totals = [("all kernels", (before, after)), ("whole call", result.model_seconds)]
+    failures = "".join(f", {count} {status}" for status, count in result.failures.items())
+    click.echo()
+    print_rows(
+        [
+            ("model", facts["model"]),
+            ("inputs", facts["inputs"]),
+            ("machine", f"{facts['cpu']}, {facts['threads']} thread{'s' * (facts['threads'] > 1)}"),
+            ("trials", f"{result.trials} in {duration(result.seconds)}{failures}"),
+            *((name, f"{duration(x[0])} -> {duration(x[1])} ({x[0] / x[1]:.2f}x)") for name, x in totals if x and x[1]),
+            ("verdict", result.note),
+            ("database", facts["database"]),
+        ]
+    )
+
+
+def _changes(default: "Schedule", best: "Schedule") -> str:
+    before = asdict(default)
+    return " ".join(f"{name}={value}" for name, value in asdict(best).items() if value != before[name])
+
+
+def _draw(result: "TuningResult", title: str, path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    trials, seconds = zip(*result.history, strict=True) if result.history else ((), ())
+    axes.step(trials, [1e3 * x for x in seconds], where="post", label="best so far, as measured in the search")
+    default = sum(row.uses * row.default_seconds for row in result.kernels)
+    confirmed = sum(row.uses * row.best_seconds for row in result.kernels)
+    axes.axhline(1e3 * default, color="gray", linestyle=":", label="default")
+    axes.axhline(1e3 * confirmed, color="green", linestyle="--", label="confirmed")
+    axes.set(xlabel="trials", ylabel="latency of all kernels (ms)")
+    axes.set_title(title, parse_math=False)
+    axes.legend()
+    try:
+        figure.savefig(path)
+    except OSError as error:
+        raise click.ClickException(f"Cannot write {path}: {error.strerror}.") from None
