@@ -15,6 +15,7 @@ class Options:
     freeze: bool = False  # a promise that the weights will not change
     target: str | None = None  # None: the host
     winograd: bool = True  # whether 3x3 convolutions may use Winograd's algorithm
+    search_space: int = 0  # 0: no measuring; 1: tens of trials a kernel; 2: a guided search
     background: bool = False  # calls run in PyTorch until a thread has built their code
 
 
@@ -24,6 +25,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "freeze": (True, False),
     "target": (None, *TARGETS),
     "winograd": (True, False),
+    "search_space": (0, 1, 2),
     "background": (True, False),
 }
 _SPELLINGS = {"1": True, "true": True, "0": False, "false": False, "none": None}
@@ -39,7 +41,8 @@ def resolve_options(given: Mapping[str, Any]) -> Options:
     for name in _CHOICES:
         variable = f"FIRESTEEL_{name.upper()}"
         if name not in given and (text := os.environ.get(variable)):
-            values[name] = _checked(name, _SPELLINGS.get(text.lower(), text.lower()), f"{variable}={text}")
+            spellings = {str(choice): choice for choice in _CHOICES[name] if type(choice) is int} or _SPELLINGS
+            values[name] = _checked(name, spellings.get(text.lower(), text.lower()), f"{variable}={text}")
     return Options(**values)
 
 

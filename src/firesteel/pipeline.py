@@ -47,6 +47,7 @@ class Traced(NamedTuple):
     target: Target
     trusted: bool = False  # Dynamo guards the calls
     early_entry: "build.Batch | None" = None
+    example: Capture | None = None  # with the arguments themselves, for tuning to run
 
 
 class Source(NamedTuple):
@@ -101,7 +102,7 @@ def trace_variant(
     weights: Collection[int] = (),
     trusted: bool = False,
 ) -> Traced:
-    """The only part of compiling that touches the program. What it returns holds no argument but weights."""
+    """The only part of compiling that touches the program. Unless tuning, it keeps no argument but weights."""
     with ledger.stage("capture"):
         target = target_for(options)
         early_entry = _start_workers_if_new(program, target)
@@ -115,7 +116,8 @@ def trace_variant(
             stand_in(spec, sizes, type(x) is torch.nn.Parameter) if at in supplied and not spec.weight else x
             for at, (spec, x) in enumerate(zip(specs, found.inputs, strict=True))
         )
-        return Traced(replace(found, inputs=inputs), current_modes(), target, trusted, early_entry)
+        example = found if options.search_space and not options.background else None
+        return Traced(replace(found, inputs=inputs), current_modes(), target, trusted, early_entry, example)
 
 
 def build_variant(
@@ -123,6 +125,9 @@ def build_variant(
 ) -> Compilation:
     """Any thread may do this. `checkpoint` is called now and then, and may raise to end the work."""
     capture, target = traced.capture, traced.target
+    if options.search_space:
+        with ledger.stage("tune"):
+            _tune(traced, options.search_space, checkpoint)
     with ledger.stage("cache"):
         choices = Choices()
         key = cache.key_of("program", torch.__version__, capture.fingerprint, repr(target), choices.revision)
@@ -141,6 +146,26 @@ def build_variant(
     variant = _load(source, plan, images, capture.state, traced.trusted, options, ledger)
     ledger.add_variant(len(images) - 1, fallbacks, capture.notes, cached=bool(found))
     return Compilation(variant, capture.state, None if traced.trusted else source)
+
+
+def _tune(traced: Traced, search_space: int, checkpoint: Callable[..., None] | None) -> None:
+    """A note in the cache spares a program that is already tuned from being lowered to find that out."""
+    from firesteel.tune.database import Database
+
+    database, capture = Database(), traced.capture
+
+    def note() -> str:
+        state = database.path, database.revision(), str(search_space)
+        return cache.key_of("tuned", torch.__version__, capture.fingerprint, repr(traced.target), *state)
+
+    if cache.fetch(note()) is None:
+        from firesteel.tune.session import tune
+
+        tune(
+            capture.lower(), traced.example, traced.target, search_space=search_space, database=database,
+            progress=(lambda _: checkpoint()) if checkpoint else None, skip_settled=True,
+        )  # fmt: skip
+        cache.store(note(), b"")
 
 
 def from_code(source: Source, options: Options, ledger: Ledger) -> Compilation:

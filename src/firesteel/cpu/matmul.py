@@ -190,9 +190,11 @@ class _Matmul:
                 yield outer
                 return
             variable, most, start, count = loops[level]
-            stride = self.stride if level == len(loops) - 1 else 1
-            for at in self.frame.steps(most // stride, 0, count // stride, sums):
-                yield from nest(level + 1, outer | {variable: start + at * stride})
+            stride, turn = (self.stride, self.stride * self.schedule.unroll) if level == len(loops) - 1 else (1, 1)
+            turn = turn if count % turn == 0 else stride
+            for at in self.frame.steps(most // turn, 0, count // turn, sums):
+                for within in range(0, turn, stride):
+                    yield from nest(level + 1, outer | {variable: start + at * turn + within})
 
         return nest(0, step)
 

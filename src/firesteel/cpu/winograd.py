@@ -110,7 +110,8 @@ class _Winograd:
         assert load is not None
         first, weights = tile * self.schedule.rows, load.args[0]
         sums = [self.zero] * (height * len(starts))
-        for k in self.frame.steps(depth, carried=sums):
+        turn = self.schedule.unroll if depth % self.schedule.unroll == 0 else 1
+        for k in (at * turn + within for at in self.frame.steps(depth // turn, carried=sums) for within in range(turn)):
             columns = [get(task, weights, (block * depth + k) * self.panel + start, self.zero) for start in starts]
             if self.schedule.prefetch:
                 following = (block + 1) * depth * self.panel

@@ -68,6 +68,7 @@ class Schedule:
     prefetch: bool = False
     winograd: int = 0  # the side of an output tile
     parallel: bool = False
+    unroll: int = 1  # steps of a sum in one turn of its innermost loop, where that divides them
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,6 +35,7 @@ _SCHEDULE_RANGES = {  # these multiply the size of the code
     "rows": range(1, 1025),
     "vectors": range(1, 65),
     "winograd": range(7),
+    "unroll": range(1, 17),
 }
 _SETTING_RANGE = range(-1, 1 << 40)  # of any other number in a schedule or a target
 _MACHINE_FIELDS = ("triple", "cpu", "vector_bytes", "registers")

@@ -1,0 +1,78 @@
+"""Made-up buffers for one kernel, and the check of what a schedule writes to them."""
+
+from math import inf, sqrt
+
+import torch
+
+from firesteel.ir import dtypes
+from firesteel.ir.cost import Hints, points
+from firesteel.ir.index import high, low, with_sizes
+from firesteel.ir.kernel import Kernel
+from firesteel.ir.node import walk
+
+MARGIN = 1024  # elements on each side of a buffer: kernels may read a little beyond one, and must not write there
+_PERIOD = 262_139  # of a long buffer's random numbers; a prime, so that no stride lines up with it
+_LONGEST = 1 << 30
+# As a share of the result and of its typical size. The order of a sum differs between schedules.
+_TOLERANCES = {torch.float64: 1e-9, torch.float32: 3e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+class Operands:
+    """A flat tensor for each buffer, in which `starts` has the place of address 0."""
+
+    def __init__(self, kernel: Kernel, hints: Hints, positive: bool) -> None:
+        nodes, anchor = walk(kernel.expressions), kernel.anchor
+        self.written = sorted({store.buffer for store in kernel.stores})
+        reaches = _reaches(kernel, hints)
+        self.starts = [MARGIN - first // MARGIN * MARGIN for first, _ in reaches]
+        scales = [1.0] * len(reaches)
+        if anchor is not None and anchor.op == "dot":  # large sums would saturate the activation that follows
+            for load in [node for node in walk(anchor.args[1:2]) if node.op == "load"][:1]:
+                scales[load.args[0]] = 1 / sqrt(points(anchor.bound, hints))
+        indexes, generator = any(node.op == "indirect" for node in nodes), torch.Generator().manual_seed(0)
+        self.tensors = []
+        for dtype, start, (_, last), scale in zip(kernel.buffers, self.starts, reaches, scales, strict=True):
+            count = start + last + MARGIN
+            shape = (min(count, _PERIOD),)
+            if dtype in dtypes.FLOATS:
+                values = torch.randn(shape, generator=generator) * scale
+                values = values.abs() if positive else values
+            elif dtype == dtypes.BOOL:
+                values = torch.rand(shape, generator=generator) < 0.7
+            else:  # 0 is the one index that is always in range
+                values = torch.zeros(shape) if indexes else torch.randint(1, 8, shape, generator=generator)
+            self.tensors.append(values.to(getattr(torch, dtype)).repeat(-(-count // _PERIOD))[:count])
+
+
+class Expected:
+    """What the reference left in a buffer that held `before`."""
+
+    def __init__(self, before: torch.Tensor, after: torch.Tensor) -> None:
+        self.values, self.is_finite = after, bool(after.isfinite().all())
+        self._tolerance, self._typical = _TOLERANCES.get(after.dtype, 0.0), 0.0
+        if self._tolerance:
+            changed = after != before
+            sizes = after.double().abs().nan_to_num(0, 0, 0) * changed
+            self._typical = float(sizes.sum()) / max(1, int(changed.sum()))
+
+    def mismatch(self, found: torch.Tensor) -> str:
+        if torch.equal(found, self.values):
+            return ""
+        close = torch.isclose(found, self.values, self._tolerance, self._tolerance * self._typical, equal_nan=True)
+        if close.all():
+            return ""
+        at = int(close.logical_not().byte().argmax())
+        return f"{int((~close).sum())} elements differ, such as {found[at].item()} for {self.values[at].item()}"
+
+
+def _reaches(kernel: Kernel, hints: Hints) -> list[tuple[int, int]]:
+    """The lowest and the highest address of each buffer."""
+    accesses = [node.args[:2] for node in walk(kernel.expressions) if node.op == "load"]
+    reaches = [(0, 0)] * len(kernel.buffers)
+    for buffer, address in accesses + [(store.buffer, store.address) for store in kernel.stores]:
+        address = with_sizes(address, hints)
+        first, last = min(reaches[buffer][0], low(address)), max(reaches[buffer][1], high(address))
+        if last - first == inf or last - first > _LONGEST:
+            raise ValueError(f"buffer {buffer} is too large to make up")
+        reaches[buffer] = int(first), int(last)
+    return reaches

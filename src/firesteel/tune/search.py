@@ -1,0 +1,79 @@
+"""Which schedules of a kernel to measure next."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice, zip_longest
+from random import Random
+from typing import TYPE_CHECKING, TypeAlias
+
+from firesteel.ir.kernel import Schedule
+from firesteel.tune.postprocess import postprocess
+from firesteel.tune.space import Space
+
+if TYPE_CHECKING:
+    from firesteel.tune.cost_model import CostModel
+
+Ratios: TypeAlias = Mapping[Schedule, float]  # each measured time over the default's; infinite for a failure
+
+_PARENTS = 6
+_GENERATIONS, _CHILDREN = 3, 48
+_RANDOM_SHARE = 1 / 8  # of the trials, so that the model also learns what it would not have picked
+_ATTEMPTS = 40  # for each schedule that is wanted, before the space counts as exhausted
+
+
+def random_picks(space: Space, ratios: Ratios, count: int, random: Random) -> list[Schedule]:
+    return list(islice(_unseen(space, ratios, (space.sample(random) for _ in range(_ATTEMPTS * count))), count))
+
+
+def nearby(space: Space, ratios: Ratios, count: int, borrowed: Sequence[Schedule] = ()) -> list[Schedule]:
+    """Hill climbing: the winners of other kernels, then small changes to one field of the best so far."""
+    steps = chain.from_iterable(zip_longest(*space.neighbours(_fastest(space, ratios)[0])))
+    candidates = chain(map(space.adopted, borrowed), filter(None, steps))
+    return list(islice(_unseen(space, ratios, candidates), count))
+
+
+def evolved(
+    space: Space, ratios: Ratios, count: int, random: Random, model: "CostModel", borrowed: Sequence[Schedule] = ()
+) -> list[Schedule]:
+    """Breed from the fastest schedules for a few generations, in which the model stands in for measuring."""
+    scores: dict[Schedule, float] = {}
+    parents = measured = _fastest(space, ratios)[:_PARENTS]
+    newcomers = [*map(space.adopted, borrowed)]
+    for _ in range(_GENERATIONS):
+        newcomers += [_child(space, parents, random) for _ in range(_CHILDREN)]
+        children = [child for child in _unseen(space, ratios, newcomers) if child not in scores]
+        scores.update(zip(children, model.predict(space, children), strict=True))
+        parents, newcomers = measured[:2] + sorted(scores, key=scores.__getitem__)[:_PARENTS], []
+    picks = _varied(sorted(scores, key=scores.__getitem__), count - int(count * _RANDOM_SHARE))
+    return picks + random_picks(space, {**ratios, **dict.fromkeys(picks, 1.0)}, count - len(picks), random)
+
+
+def _child(space: Space, parents: Sequence[Schedule], random: Random) -> Schedule:
+    kind, parent = random.random(), random.choice(parents)
+    if kind < 0.15:
+        return space.sample(random)
+    return space.crossed(parent, random.choice(parents), random) if kind < 0.3 else space.mutated(parent, random)
+
+
+def _varied(ranked: list[Schedule], count: int) -> list[Schedule]:
+    """The first few, but those of one register tile last once it has had its share: they teach little more."""
+    seen: dict[tuple[int, ...], int] = {}
+
+    def turn(schedule: Schedule) -> int:
+        tile = schedule.winograd, schedule.rows, schedule.vectors, schedule.lanes
+        seen[tile] = seen.get(tile, -1) + 1
+        return seen[tile] // 3
+
+    return sorted(ranked[: 6 * count], key=turn)[:count]
+
+
+def _fastest(space: Space, ratios: Ratios) -> list[Schedule]:
+    working = {space.default: 1.0} | {schedule: ratio for schedule, ratio in ratios.items() if ratio < float("inf")}
+    return sorted(working, key=working.__getitem__)
+
+
+def _unseen(space: Space, ratios: Ratios, candidates: Iterable[Schedule]) -> Iterator[Schedule]:
+    seen = {None, space.default, postprocess(space, space.default), *ratios}
+    for candidate in candidates:
+        if (repaired := postprocess(space, candidate)) not in seen and repaired is not None:
+            seen.add(repaired)
+            yield repaired

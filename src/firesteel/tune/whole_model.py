@@ -1,0 +1,179 @@
+"""The last comparison: finalists run inside the whole program, whose caches no single kernel's timing can imitate."""
+
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from statistics import median
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from firesteel import build
+from firesteel.capture.result import Capture
+from firesteel.errors import BuildError
+from firesteel.host import resolve_target
+from firesteel.ir.graph import Graph
+from firesteel.ir.image import Image, Job
+from firesteel.ir.kernel import Kernel, Schedule
+from firesteel.ir.plan import Invoke, Launch, Plan
+from firesteel.ir.signature import Container, Size, Tensor
+from firesteel.ir.target import Target
+from firesteel.passes.optimize import optimize
+from firesteel.runtime.variant import Variant
+from firesteel.tune.builder import build_uncached
+
+Schedules: TypeAlias = Mapping[Kernel, Schedule]
+
+_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 100
+_KERNEL_GAIN, _MODEL_GAIN = 0.99, 0.997  # the ratios that count as faster
+_TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}  # of the norm
+
+
+class Verdict(NamedTuple):
+    winners: dict[Kernel, tuple[Schedule, float]]  # each with its time over that of the schedule that it replaces
+    note: str
+    seconds: tuple[float, float] | None = None  # of a whole call, before and after
+
+
+def can_run(plan: Plan, target: Target) -> bool:
+    """Not for another machine, and not where calling the program many times might have effects of its own."""
+    host = resolve_target(None, torch.get_num_threads())
+    calls = [step.call.operator for step in plan.steps if isinstance(step, Invoke)]
+    if target.triple != host.triple or target.vector_bytes > host.vector_bytes:
+        return False
+    same = replace(resolve_target(target.name, host.threads), winograd=target.winograd) == target
+    return same and all(name.startswith("aten.") for name in calls)
+
+
+def judge(
+    graph: Graph,
+    traced: Capture,
+    target: Target,
+    base: Schedules,
+    finalists: Mapping[Kernel, Sequence[Schedule]],
+    seconds: float,
+) -> Verdict | None:
+    """Which finalists to keep in the place of `base`. None if the program rejects its own example."""
+    deadline = time.monotonic() + seconds
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        example = _Example(graph, traced, target)
+        before = example.program(base)
+        try:
+            expected = example.results(before)
+        except Exception:
+            return None
+        places = range(max(map(len, finalists.values())))
+        teams = [{kernel: found[at] for kernel, found in finalists.items() if at < len(found)} for at in places]
+        programs = [example.program({**base, **team}) for team in teams]
+        rounds = example.rounds([before, *programs], (deadline - time.monotonic()) * 0.55)
+        winners: dict[Kernel, tuple[Schedule, float]] = {}
+        for at, team in enumerate(teams, 1):
+            for kernel, schedule in team.items():
+                ratio = median(row[at][kernel] / row[0][kernel] for row in rounds)
+                if ratio < (winners[kernel][1] if kernel in winners else _KERNEL_GAIN):
+                    winners[kernel] = schedule, ratio
+        if not winners:
+            return Verdict({}, "No finalist was faster inside the model.")
+        after = example.program({**base, **{kernel: schedule for kernel, (schedule, _) in winners.items()}})
+        del programs
+        if not example.agrees(after, expected):
+            return Verdict({}, "The tuned model's results differed from the default's.")
+        rounds = example.rounds([before, after], deadline - time.monotonic())
+    whole, ratio = median(row[0][None] for row in rounds), median(row[1][None] / row[0][None] for row in rounds)
+    if ratio > _MODEL_GAIN:
+        return Verdict({}, "The whole model was no faster with the finalists.", (whole, whole))
+    return Verdict(winners, "Confirmed in the whole model.", (whole, whole * ratio))
+
+
+class _Program(NamedTuple):
+    plan: Plan
+    variant: Variant
+
+
+class _Example:
+    """Runs the traced call under any schedules. What the program writes is a copy, and is put back for each run."""
+
+    def __init__(self, graph: Graph, traced: Capture, target: Target) -> None:
+        self._graph, self._traced, self._target = graph, traced, target
+        self._entry = build.build([Job(resolve_target(None, 1))], ["the entry point"])[0]
+        self._images: dict[tuple[Kernel, Schedule], Image] = {}
+        self._inputs: list[torch.Tensor] = []
+        self._copies: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+        self._random_state = torch.get_rng_state()
+
+    def program(self, schedules: Schedules) -> _Program:
+        plan = optimize(self._graph, self._target, lambda kernel, *_: schedules[kernel])
+        self._build([pair for pair in plan.kernels if pair not in self._images])
+        if not self._inputs:
+            written = [self._traced.inputs[position].untyped_storage() for position in plan.written]
+            self._copies = {storage: storage.clone() for storage in written}
+            self._inputs = [self._stand_in(x) for x in self._traced.inputs]
+        signature = replace(
+            self._traced.signature,
+            args=(*map(Tensor, range(len(self._inputs))), *map(Size, self._graph.hints)),
+            kwargs=(),
+            result=Container(tuple, tuple(map(Tensor, range(len(plan.outputs))))),
+        )
+        images = [self._images[pair] for pair in plan.kernels]
+        return _Program(plan, Variant(plan, signature, images, self._entry, self._inputs, (), trusted=True))
+
+    def results(self, program: _Program) -> list[torch.Tensor]:
+        self._reset()
+        outputs = program.variant.function(*self._inputs, *self._graph.hints.values())
+        return [x.clone() for x in (*outputs, *(self._inputs[position] for position in program.plan.written))]
+
+    def agrees(self, program: _Program, expected: Sequence[torch.Tensor]) -> bool:
+        try:
+            found = self.results(program)
+        except Exception:  # such as a branch that rounding has turned
+            return False
+        plan = program.plan
+        types = {getattr(torch, dtype) for kernel, _ in plan.kernels for dtype in kernel.buffers}
+        tolerance = max(_TOLERANCES.get(dtype, 0.0) for dtype in types)
+        return all(_is_close(a, b, tolerance) for a, b in zip(found, expected, strict=True))
+
+    def rounds(self, programs: Sequence[_Program], seconds: float) -> list[list[dict[Kernel | None, float]]]:
+        """For each round and program, the seconds in each kernel, and under None those of the whole call."""
+        deadline, rows = time.monotonic() + seconds, []  # type: ignore[var-annotated]
+        while len(rows) < _FEWEST_ROUNDS or (len(rows) < _MOST_ROUNDS and time.monotonic() < deadline):
+            order = -1 if len(rows) % 2 else 1
+            rows.append([self._profile(program) for program in programs[::order]][::order])
+        return rows
+
+    def _profile(self, program: _Program) -> dict[Kernel | None, float]:
+        arguments, plan = (*self._inputs, *self._graph.hints.values()), program.plan
+        self._reset()
+        program.variant.function(*arguments)  # the caches are then as this program leaves them
+        self._reset()
+        start = time.perf_counter()
+        spans = program.variant.profile(*arguments)
+        found: dict[Kernel | None, float] = defaultdict(lambda: 1e-9, {None: time.perf_counter() - start})
+        for at, span in spans.items():
+            if isinstance(step := plan.steps[at], Launch):
+                found[plan.kernels[step.kernel][0]] += span
+        return found
+
+    def _build(self, pairs: Sequence[tuple[Kernel, Schedule]]) -> None:
+        for pair, image in zip(pairs, build_uncached([Job(self._target, *pair) for pair in pairs]), strict=True):
+            if isinstance(image, str):
+                raise BuildError(f"Could not build a kernel for tuning's last comparison: {image}")
+            self._images[pair] = image
+
+    def _stand_in(self, x: torch.Tensor) -> torch.Tensor:
+        if (copy := self._copies.get(x.untyped_storage())) is None:
+            return x
+        return torch.empty(0, dtype=x.dtype, device="cpu").set_(copy, x.storage_offset(), x.shape, x.stride())
+
+    def _reset(self) -> None:
+        torch.set_rng_state(self._random_state)
+        for original, copy in self._copies.items():
+            copy.copy_(original)
+
+
+def _is_close(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+    if not found.is_floating_point():
+        return torch.equal(found, expected)
+    finite = expected.isfinite()
+    a, b = found.double().where(finite, 0), expected.double().where(finite, 0)
+    return torch.equal(found.isfinite(), finite) and bool((a - b).norm() <= tolerance * b.norm())
