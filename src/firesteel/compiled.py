@@ -27,7 +27,7 @@ def compile(model: Any = None, inputs: Any = None, **options: Any) -> Any:
     """Compile a function, module or method for inference. Also a decorator, with or without options.
 
     With `inputs`, a tuple of example arguments, it compiles now; otherwise at the first call. The
-    options are `dynamic`, `strict`, `freeze`, `background`, `winograd` and `target`.
+    options are `dynamic`, `strict`, `freeze`, `background`, `winograd`, `search_space` and `target`.
     """
     resolved = resolve_options(options)
     if model is None:

@@ -1,4 +1,4 @@
-"""Predicts how a schedule's time compares with the default's. One model serves all kernels, so each teaches the rest."""
+"""Predicts a schedule's time over the default's. One model serves all kernels, so each teaches the rest."""
 
 from collections.abc import Sequence
 from math import log
@@ -74,7 +74,7 @@ def _table(space: Space, schedules: Sequence[Schedule]) -> Any:
         len(kernel.buffers),
         *(points(p, space.hints) for p in (kernel.axes, *parts)),
     ]
-    return numpy.hstack([own[1:], own[1:] - own[0], numpy.tile(numpy.float32(facts), (len(schedules), 1))])
+    return numpy.hstack([own[1:], own[1:] - own[0], numpy.tile(numpy.array(facts, numpy.float32), (len(schedules), 1))])
 
 
 def _features(space: Space, schedule: Schedule) -> list[float]:

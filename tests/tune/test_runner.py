@@ -1,0 +1,110 @@
+import os
+import platform
+import re
+from contextlib import closing
+from dataclasses import replace
+from random import Random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from tuning import linear_task, only_task
+
+from firesteel.build import cache
+from firesteel.cpu.emit import emit_kernel
+from firesteel.ir.image import Image
+from firesteel.tune.builder import build
+from firesteel.tune.postprocess import stack_bytes
+from firesteel.tune.runner import LocalExecutor, Runner
+from firesteel.tune.search import random_picks
+from firesteel.tune.trials import Outcome, Trial
+
+SAMPLES = int(os.environ.get("TUNING_SAMPLES", "4"))
+X86 = platform.machine() == "x86_64"
+TRAP = Image(b"\x0f\x0b" if X86 else bytes(4), 0)
+SPIN = Image(b"\xeb\xfe" if X86 else b"\0\0\0\x14", 0)
+RETURN = Image(b"\xc3" if X86 else b"\xc0\x03\x5f\xd6", 0)
+
+
+def image(*shape):
+    return torch.randn(shape).contiguous(memory_format=torch.channels_last)
+
+
+PROGRAMS = {
+    "linear": lambda: (nn.Sequential(nn.Linear(130, 70), nn.Tanh()), torch.randn(37, 130)),
+    "bfloat16": lambda: (nn.Linear(132, 70).bfloat16(), torch.randn(19, 132).bfloat16()),
+    "product": lambda: (lambda a, b: a @ b.mT, torch.randn(2, 21, 70), torch.randn(2, 45, 70)),
+    "3x3": lambda: (nn.Sequential(nn.ReLU(), nn.Conv2d(24, 40, 3, padding=1)), image(1, 24, 11, 13)),
+    "depthwise": lambda: (nn.Conv2d(40, 40, 3, padding=1, groups=40), image(1, 40, 13, 13)),
+    "attention": lambda: (
+        lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True),
+        *torch.randn(3, 1, 2, 50, 24),
+    ),
+    "softmax": lambda: (lambda x: x.softmax(1), torch.randn(9, 50, 7)),
+    "logarithm": lambda: (torch.log, torch.rand(30, 70)),
+    "transposing": lambda: (lambda x: x.t().contiguous(), torch.randn(70, 90)),
+    "lookup": lambda: (nn.Embedding(50, 40), torch.randint(50, (3, 11))),
+}
+
+
+@pytest.fixture(scope="module")
+def executor():
+    with closing(LocalExecutor()) as made:
+        yield made
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_random_schedules_build_and_agree_with_the_default(name, executor):
+    task = only_task(*PROGRAMS[name]())
+    trials = [task.trial(schedule) for schedule in random_picks(task.space, {}, SAMPLES, Random(0))]
+    assert len(trials) >= 4
+    for trial, outcome in executor.measure(trials):
+        assert outcome.status == "ok" and outcome.seconds > 0 < outcome.reference_seconds, (trial.schedule, outcome)
+
+
+@pytest.mark.parametrize("name", ["linear", "product", "3x3", "attention", "transposing"])
+def test_the_estimate_of_the_stack_covers_what_the_emitter_takes(name):
+    space = only_task(*PROGRAMS[name]()).space
+    for schedule in random_picks(space, {}, 6, Random(1)):
+        blocks = re.findall(r"alloca float, i64 (\d+)", emit_kernel(space.kernel, schedule, space.target))
+        assert 0 < 4 * sum(map(int, blocks)) <= stack_bytes(space, schedule) + 8192, schedule
+
+
+def test_candidates_that_fail_are_named_and_the_rest_are_still_measured():
+    trial = linear_task().baseline
+    (good,) = build([trial])
+    images = [good._replace(candidate=code) for code in (RETURN, SPIN, TRAP)]
+    with closing(Runner(hang_seconds=0.2)) as runner:
+        outcomes = runner.run([trial] * 4, [*images, good])
+        pid = runner.pid
+        finals = runner.compare([trial] * 2, [images[0], good])
+        assert runner.pid == pid
+    assert [outcome.status for outcome in outcomes] == ["wrong", "hung", "crashed", "ok"]
+    assert [outcome.status for outcome in finals] == ["wrong", "ok"]
+    assert "differ" in outcomes[0].message and "signal" in outcomes[2].message
+
+
+def test_a_kernel_that_is_slightly_off_is_wrong(executor):
+    right, off = (only_task(lambda x, by=by: x * by, torch.randn(40, 40)).baseline for by in (1e-6, 1.01e-6))
+    ours, theirs = build([right, off])
+    assert executor.runner.run([right], [ours._replace(candidate=theirs.candidate)])[0].status == "wrong"
+
+
+def test_a_schedule_that_no_emitter_takes_is_unbuildable(executor):
+    task = linear_task()
+    ((_, outcome),) = executor.measure([task.trial(replace(task.space.default, algorithm="attention"))])
+    assert outcome.status == "unbuildable" and outcome.seconds is None
+
+
+def test_candidates_stay_out_of_the_disk_cache():
+    task = linear_task()
+    build([task.baseline])
+    before = sorted(os.walk(cache.directory()))
+    assert all(x.candidate for x in build([task.trial(s) for s in random_picks(task.space, {}, 2, Random(2))]))
+    assert sorted(os.walk(cache.directory())) == before
+
+
+def test_trials_and_outcomes_survive_json():
+    trial, outcome = linear_task().baseline, Outcome(1e-3, "ok", "", 2e-3)
+    assert (Trial.from_json(trial.to_json()), Outcome.from_json(outcome.to_json())) == (trial, outcome)
