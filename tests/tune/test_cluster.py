@@ -122,6 +122,14 @@ def test_another_release_is_a_clear_error(cluster, monkeypatch):
     assert result.exit_code == 1 and "this machine has firesteel 0.0.1" in result.stderr
 
 
+def test_a_worker_without_firesteel_is_a_clear_error(cluster, tmp_path, monkeypatch):
+    (tmp_path / "only_here.py").write_text("def describe(): ...")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(worker_tasks, "describe", __import__("only_here").describe)
+    with pytest.raises(ClusterError, match=r"has no usable firesteel \(.*No module named 'only_here'"):
+        ClusterExecutor(cluster.scheduler.address)
+
+
 def test_the_target_comes_from_the_workers_unless_they_have_ours(executor):
     assert executor.target(TARGET) == TARGET
     assert executor.target(replace(TARGET, tune="another"), threads=1) == TARGET
@@ -174,7 +182,7 @@ def test_the_work_of_a_killed_worker_goes_to_the_other(cluster, executor, monkey
     def killing_the_first_to_measure(task, *args, workers, **kwargs):
         future = submit(task, *args, workers=workers, **kwargs)
         if task is worker_tasks.run and not killed:
-            eventually(lambda: future.done() or cluster.processing()[workers[0]])
+            eventually(future.done)  # the hardest moment: the result is announced, and goes with the worker
             os.kill(pids[workers[0]], 9)
             killed.extend(workers)
         return future

@@ -1,6 +1,7 @@
 """`firesteel tune`: search for faster schedules of a model's kernels, and keep them for later compiles."""
 
 import importlib.util
+import logging
 import os
 import re
 import sys
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600}
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 _INTERRUPTED = 130
-_LONGEST_ORIGIN = 44
 
 
 def _parse_budget(ctx: click.Context, parameter: click.Parameter, text: str) -> float:
@@ -98,6 +98,7 @@ def command(
                 from firesteel.tune.cluster import ClusterExecutor
 
                 executor = stack.enter_context(closing(ClusterExecutor(cluster)))
+                logging.getLogger("distributed.client").setLevel(logging.CRITICAL)  # our error says it in one line
                 if not target:
                     threads = click.get_current_context().params["threads"]
                     machine = replace(executor.target(machine, cpu, threads), winograd=machine.winograd)
@@ -109,7 +110,7 @@ def command(
         except KeyboardInterrupt:
             click.echo(f"\nStopped. What was measured is in {database.path}; the same command resumes.", err=True)
             sys.exit(_INTERRUPTED)
-    facts = {"model": workload.name, "inputs": describe_inputs(workload), "cpu": cpu_model(machine)}
+    facts: dict[str, Any] = {"model": workload.name, "inputs": describe_inputs(workload), "cpu": cpu_model(machine)}
     facts |= {"threads": machine.threads, "database": database.path}
     if as_json:
         kernels = [
@@ -171,7 +172,7 @@ def _print_result(facts: dict[str, Any], result: "TuningResult") -> None:
         before, after = row.default_seconds, row.best_seconds
         times = (duration(before), duration(after), f"{before / after:.2f}x") if before and after else ("-",) * 3
         changes = _changes(row.default_schedule, row.best_schedule)
-        rows.append(((row.origin or "-")[-_LONGEST_ORIGIN:], row.uses, row.trials, *times, changes))
+        rows.append((re.sub(r", in [^)]*", "", row.origin) or "-", row.uses, row.trials, *times, changes))
     print_table(("kernel", "uses", "trials", "before", "after", "speed-up", "changes"), rows, left=(0, 6))
     before = sum(row.uses * row.default_seconds for row in result.kernels)
     after = sum(row.uses * row.best_seconds for row in result.kernels)

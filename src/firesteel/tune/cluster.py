@@ -140,14 +140,18 @@ class ClusterExecutor:
 
     def _result(self, address: str, future: Any) -> Any:
         """None if it is not ready, or went with its worker."""
-        if not future.done():
-            return None
-        try:
-            return future.result(timeout=self.patience)
-        except (TimeoutError, CancelledError):
-            return None
-        except Exception as error:
-            raise ClusterError(f"Worker {address} failed: {type(error).__name__}: {error}") from error
+        timeout = _POLL_SECONDS
+        while future.done() and address in self.workers:
+            try:
+                return future.result(timeout=timeout)
+            except TimeoutError:  # the network is slow, or the worker died while it held the result
+                timeout *= 2
+                self._meet_workers()
+            except CancelledError:
+                break
+            except Exception as error:
+                raise ClusterError(f"Worker {address} failed: {type(error).__name__}: {error}") from error
+        return None
 
     def _wait_for_worker(self, target: Target | None) -> None:
         deadline = time.monotonic() + self.patience

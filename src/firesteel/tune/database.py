@@ -95,7 +95,7 @@ class Database:
     def choose(self, kernel: Kernel, target: Target, schedule: Schedule | None) -> None:
         """Have compiles use `schedule`, or with None the default."""
         with self._writing() as connection:
-            _set_choice(connection, _key(kernel, target), schedule and _encode(schedule), time.time_ns())
+            _set_choice(connection, _key(kernel, target), _encode(schedule) if schedule else None, time.time_ns())
 
     def chosen(self, kernel: Kernel, target: Target) -> Schedule | None:
         """A choice that was made with Winograd allowed also serves without, unless it is Winograd."""
