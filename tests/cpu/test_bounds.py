@@ -70,3 +70,12 @@ def test_a_very_deep_product_fits_the_stack():
 @on_each_target
 def test_a_tail_of_one_strided_element_loads_only_that(target):
     assert_stays_inside(lambda x: x.diff() * 2, [(whole(91)[::3],)], target=target)
+
+
+@on_each_target
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int16, torch.int8])
+def test_a_narrowed_tail_of_one_element_stores_only_that(target, dtype):
+    def fill(rows, x):
+        rows[:, :33] = x
+
+    assert_matches_eager(fill, torch.ones(600, 40, dtype=dtype), whole(600, 33), target=target)

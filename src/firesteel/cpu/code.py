@@ -94,6 +94,7 @@ class Code:
         self._allocations: list[str] = []
         self._globals: dict[str, None] = {}
         self._constants: set[str] = set()
+        self.hides_masks = False
         self._count = self._zeros = 0
 
     def module(self) -> str:
@@ -148,11 +149,11 @@ class Code:
             result = Reg(self._fresh("%v"), element, lanes, depth)
             self._scopes[depth].lines.append(f"{result.text} = {text}")
             self._scopes[depth].known[text] = result
-            if all(map(self.is_constant, operands)):
+            if all(map(self._is_constant, operands)):
                 self._constants.add(result.text)
         return result
 
-    def is_constant(self, x: Reg) -> bool:
+    def _is_constant(self, x: Reg) -> bool:
         """Whether LLVM can work out `x` while compiling."""
         return not x.text.startswith(("%", "@")) or x.text in self._constants
 
@@ -308,6 +309,13 @@ class Code:
         text = f"getelementptr {element}, {pointer}, {step}"
         return self.pure("ptr", max(pointer.lanes, step.lanes), text, pointer, step)
 
+    def _mask(self, mask: Reg | None, pointer: Reg, lanes: int) -> Reg:
+        """On x86, LLVM 22 rewrites an access under a constant mask, and at times reaches past the mask."""
+        if mask is None or pointer.lanes > 1 or not (self.hides_masks and self._is_constant(mask)):
+            return mask or constant(1, "i1", lanes)
+        hidden = self.intrinsic("arithmetic.fence", self.reinterpret(self.convert("sext", mask, "i32"), "float"))
+        return self.compare("slt", self.reinterpret(hidden, "i32"), 0)
+
     def load(self, pointer: Reg, element: str, lanes: int = 1, mask: Reg | None = None, fixed: bool = False) -> Reg:
         """Lanes outside `mask` read as zero. `fixed` promises that the function never writes this memory."""
         kind, operands = type_of(element, lanes), [pointer]
@@ -315,7 +323,7 @@ class Code:
             text = f"load {kind}, {pointer}, align {bytes_of(element)}"
         else:
             name = "masked.load" if pointer.lanes == 1 else "masked.gather"
-            operands += [constant(1, "i32"), mask or constant(1, "i1", lanes), constant(0, element, lanes)]
+            operands += [constant(1, "i32"), self._mask(mask, pointer, lanes), constant(0, element, lanes)]
             text = self._declared(f"{name}.{_suffix(element, lanes)}.{_suffix('ptr', pointer.lanes)}", kind, operands)
         return self.pure(element, lanes, text, *operands) if fixed else self.here(element, lanes, text)
 
@@ -325,7 +333,7 @@ class Code:
             return
         name = "masked.store" if pointer.lanes == 1 else "masked.scatter"
         name += f".{_suffix(value.element, value.lanes)}.{_suffix('ptr', pointer.lanes)}"
-        operands = [value, pointer, constant(1, "i32"), mask or constant(1, "i1", value.lanes)]
+        operands = [value, pointer, constant(1, "i32"), self._mask(mask, pointer, value.lanes)]
         self.statement(self._declared(name, "void", operands))
 
     def prefetch(self, pointer: Reg, level: int = 2, write: bool = False) -> None:

@@ -1,7 +1,5 @@
 """A kernel and its schedule as LLVM IR."""
 
-import sys
-
 from firesteel.cpu.attention import emit_attention
 from firesteel.cpu.frame import Frame
 from firesteel.cpu.loops import emit_loops, emit_scan, emit_window
@@ -23,11 +21,9 @@ ALGORITHMS = {
     "winograd": emit_winograd,
     "attention": emit_attention,
 }
-_DEEPEST_STACK = 100_000  # evaluation recurses along a fused chain, and through each function in it
 
 
 def emit_kernel(kernel: Kernel, schedule: Schedule, target: Target) -> str:
-    sys.setrecursionlimit(max(sys.getrecursionlimit(), _DEEPEST_STACK))
     frame = Frame(kernel, target)
     ALGORITHMS[schedule.algorithm](Point(frame), kernel, schedule)
     return frame.code.module()

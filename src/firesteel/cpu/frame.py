@@ -23,7 +23,7 @@ MOST_TURNS = 64  # that a loop is expected to take; deep nests would overflow LL
 class Frame:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.code = code = Code("kernel", ("i64", "i64", "ptr"))
-        self.target = target
+        self.target, code.hides_masks = target, target.triple.startswith("x86")
         # Masking every turn of a loop halves its code, but masked loads come from memory at half the speed.
         self.is_small = prod(axis.high + 1 for axis in kernel.axes) <= SMALL_KERNEL
         begin, end, arguments = code.parameters

@@ -96,32 +96,21 @@ def load(point: "Point", buffer: int, dtype: DType, address: Index) -> Reg:
         valid = conjoin(code, point.guard, point.lane_guard and any_lane(code, mask))  # type: ignore[arg-type]
         x = code.load(pointer_to(point, buffer, element, shared, valid), element, fixed=fixed)
     elif varying is point.lane:
-        x = code.load(
-            pointer_to(point, buffer, element, shared, point.guard, lanes), element, lanes, _opaque(point, mask), fixed
-        )
+        x = code.load(pointer_to(point, buffer, element, shared, point.guard, lanes), element, lanes, mask, fixed)
         x = _kept_masked(point, x) if mask else x
     # A tail that keeps a lane keeps the earlier ones too, which a guard need not.
     elif (run := _run_of(point, varying)) and not (run.repeats and point.lane_guard):
         pointer = pointer_to(point, buffer, element, shared + run.start, point.guard, len(run.sources))
-        x = code.load(pointer, element, len(run.sources), _opaque(point, run.mask(code, mask)), fixed)
+        x = code.load(pointer, element, len(run.sources), run.mask(code, mask), fixed)
         x = code.shuffle(x, x, run.picks)
     else:
         pointer, offsets = pointer_to(point, buffer, element, shared), point.lane_integer(varying)
         mask = conjoin(code, mask, point.guard and code.splat(point.guard, lanes))
         if is_mostly_local(varying, point.lane) and bytes_of(element) * lanes == point.frame.target.vector_bytes:
-            x = _load_if_near(point, pointer, element, offsets, mask)
+            x = _load_if_near(code, pointer, element, offsets, mask)
         else:
             x = code.load(code.offset(pointer, element, offsets), element, lanes, mask, fixed)
     return from_memory(code, x, dtype)
-
-
-def _opaque(point: "Point", mask: Reg | None) -> Reg | None:
-    """On x86, LLVM 22 may turn a load under a constant mask into a narrow one, and then widen that past the mask."""
-    code = point.code
-    if mask is None or not code.is_constant(mask) or not point.frame.target.triple.startswith("x86"):
-        return mask
-    hidden = code.intrinsic("arithmetic.fence", code.reinterpret(code.convert("sext", mask, "i32"), "float"))
-    return code.compare("slt", code.reinterpret(hidden, "i32"), 0)
 
 
 def _kept_masked(point: "Point", x: Reg) -> Reg:
@@ -134,9 +123,8 @@ def _kept_masked(point: "Point", x: Reg) -> Reg:
     return code.reinterpret(code.intrinsic("arithmetic.fence", code.reinterpret(x, "float")), x.element)
 
 
-def _load_if_near(point: "Point", pointer: Reg, element: str, offsets: Reg, mask: Reg | None) -> Reg:
+def _load_if_near(code: Code, pointer: Reg, element: str, offsets: Reg, mask: Reg | None) -> Reg:
     """One load and a shuffle if the lanes turn out to lie within a vector, and a gather if not."""
-    code = point.code
     lanes, ends = offsets.lanes, (code.lane(offsets, 0), code.lane(offsets, offsets.lanes - 1))
     start = code.intrinsic("smin", *ends)
     last = code.intrinsic("smin", code.binary("sub", code.intrinsic("smax", *ends), start), lanes - 1)
@@ -148,7 +136,7 @@ def _load_if_near(point: "Point", pointer: Reg, element: str, offsets: Reg, mask
         code.store(slot, code.load(code.offset(pointer, element, offsets), element, lanes, mask))
     with code.when(code.binary("xor", far, 1)):
         wanted = code.compare("ule", constants(range(lanes), offsets.element), last)
-        run = code.load(code.offset(pointer, element, start), element, lanes, _opaque(point, wanted))
+        run = code.load(code.offset(pointer, element, start), element, lanes, wanted)
         parts = [code.here(element, 1, f"extractelement {run}, {code.lane(picks, at)}") for at in range(lanes)]
         code.store(slot, code.vector(parts))
     return code.load(slot, element, lanes)
