@@ -1,5 +1,7 @@
 """What runs inside the runner's process: check a kernel's schedules, and time them through the real runtime."""
 
+import ctypes
+import gc
 import json
 import signal
 import time
@@ -38,6 +40,7 @@ def main(descriptor: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     channel, bench = Connection(descriptor), None
     _entry()
+    gc.freeze()  # collections then pass over PyTorch
     channel.send_bytes(b"ready")
     while True:
         try:
@@ -48,7 +51,8 @@ def main(descriptor: int) -> None:
         trials = [Trial.from_json(text) for text in request["trials"]]
         try:
             if bench is None or bench.subject != _subject(trials[0]):
-                bench = None  # its memory goes first
+                bench = None
+                _return_memory()
                 bench = _Bench(trials[0], reference, request["limit"])
             outcomes = bench.measure([trial.schedule for trial in trials], images, request["rounds"])
         except Exception:
@@ -56,6 +60,13 @@ def main(descriptor: int) -> None:
         if any(outcome.status != "ok" for outcome in outcomes):
             bench = None  # a wrong kernel may have written anywhere in it
         channel.send_bytes(json.dumps([outcome.to_json() for outcome in outcomes]).encode())
+
+
+def _return_memory() -> None:
+    """Operands of many sizes leave holes in the heap, which glibc keeps unless it is asked."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _subject(trial: Trial) -> tuple[object, ...]:
