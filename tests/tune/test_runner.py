@@ -18,7 +18,7 @@ from firesteel.tune.builder import build
 from firesteel.tune.postprocess import stack_bytes
 from firesteel.tune.runner import LocalExecutor, Runner
 from firesteel.tune.search import random_picks
-from firesteel.tune.trials import Outcome, Trial
+from firesteel.tune.trials import Outcome, Trial, time_ratio
 
 SAMPLES = int(os.environ.get("TUNING_SAMPLES", "4"))
 X86 = platform.machine() == "x86_64"
@@ -108,3 +108,9 @@ def test_candidates_stay_out_of_the_disk_cache():
 def test_trials_and_outcomes_survive_json():
     trial, outcome = linear_task().baseline, Outcome(1e-3, "ok", "", 2e-3)
     assert (Trial.from_json(trial.to_json()), Outcome.from_json(outcome.to_json())) == (trial, outcome)
+
+
+def test_neither_drift_nor_an_interrupted_reference_flatters_a_candidate():
+    assert time_ratio([(0.9, 1), (1.8, 2), (1.35, 1.5)]) == pytest.approx(0.9)
+    assert time_ratio([(1.5, 1), (1.5, 9), (1.5, 7)]) == 1.5
+    assert time_ratio([(1, 2), (2, 2), (2, 2)]) == 1

@@ -28,7 +28,7 @@ from firesteel.runtime.memory import Block
 from firesteel.runtime.packing import pack, packed_shape
 from firesteel.runtime.variant import Variant
 from firesteel.tune.operands import MARGIN, Expected, Operands
-from firesteel.tune.trials import Outcome, Trial
+from firesteel.tune.trials import Outcome, Trial, time_ratio
 
 _CALL_SECONDS = 0.001  # short kernels are launched many times in a call, which hides the waking of threads
 _MOST_LAUNCHES = 48
@@ -141,7 +141,7 @@ class _Bench:
             if len(samples) == 2 and all(min(row[1:]) > _HOPELESS * row[0] for row in samples):
                 break
         base = median([row[0] for row in samples] or [0.0])
-        ratios = (median(row[at] / row[0] for row in samples) for at in range(1, len(timers)))
+        ratios = (time_ratio([(row[at], row[0]) for row in samples]) for at in range(1, len(timers)))
         return [Outcome(None, "wrong", x) if x else Outcome(next(ratios) * base, "ok", "", base) for x in faults]
 
     def _is_weight(self, at: int) -> bool:

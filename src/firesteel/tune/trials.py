@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
+from statistics import median
 from typing import Protocol
 
 from firesteel.ir import serial
@@ -57,3 +58,13 @@ class Executor(Protocol):
         """Time the finalists of one kernel with care, interleaved on one host."""
 
     def close(self) -> None: ...
+
+
+def time_ratio(rounds: Sequence[tuple[float, float]]) -> float:
+    """A candidate's time over the reference's, from a pair of times for each round.
+
+    The median ratio ignores a drift in speed, and the ratio of the best times ignores interruptions.
+    A search would pick out whatever either one flatters, so the worse of the two counts.
+    """
+    ours, theirs = zip(*rounds, strict=True)
+    return max(median(a / b for a, b in rounds), min(ours) / min(theirs))
