@@ -64,7 +64,7 @@ class _Matmul:
                 self.left = self.staged_left(task, rows)
             for column_tile in frame.steps(self.column_tiles, columns.start, columns.start + columns.length):
                 for block in frame.steps(self.depth_blocks):
-                    size = min(schedule.depth_block, high(first.extent)) or first.extent
+                    size = int(min(schedule.depth_block, high(first.extent))) or first.extent
                     count = size if first.extent % size == 0 else least(size, first.extent - block * size)
                     depth = Span(first, block * size, count, size)  # type: ignore[arg-type]
                     right = self.right_operand(task, column_tile, depth)

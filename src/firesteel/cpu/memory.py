@@ -148,8 +148,8 @@ def store_interleaved(point: "Point", buffer: int, address: Index, values: Seque
     assert point.lane is not None
     parts = [code.splat(to_memory(code, value), lanes) for value in values]
     if count == 4:
-        parts = [code.shuffle(*parts[at : at + 2], range(2 * lanes)) for at in (0, 2)]
-    whole = code.shuffle(*parts, [at % count * lanes + at // count for at in range(count * lanes)])
+        parts = [code.shuffle(parts[at], parts[at + 1], range(2 * lanes)) for at in (0, 2)]
+    whole = code.shuffle(parts[0], parts[1], [at % count * lanes + at // count for at in range(count * lanes)])
     mask = point.tail and code.shuffle(point.tail, point.tail, [at // count for at in range(count * lanes)])
     code.store(pointer_to(point, buffer, whole.element, split_by_lane(address, point.lane)[0]), whole, mask)
 
