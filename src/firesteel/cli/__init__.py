@@ -7,7 +7,7 @@ import click
 
 from firesteel.errors import FiresteelError
 
-COMMANDS = ("run", "tune", "database", "cache", "serve")
+COMMANDS = ("run", "bench", "bisect", "compare", "profile", "explain", "tune", "database", "cache", "serve")
 
 
 class BadInput(click.ClickException):

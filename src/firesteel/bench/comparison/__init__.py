@@ -1,0 +1,1 @@
+"""Two files of benchmark results: reading them, judging what changed, and reporting it."""
