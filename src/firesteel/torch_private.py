@@ -207,3 +207,36 @@ def forward_grad_state() -> tuple[dict[str, Any], str, Any]:
     """A state triple that holds until a level of forward-mode differentiation is entered or left."""
     table = vars(torch.autograd.forward_ad)
     return table, "_current_level", table["_current_level"]
+
+
+def dynamo_counts() -> dict[str, int]:
+    """What Dynamo has done in this process, under the names of PyTorch's benchmark files."""
+    from torch._dynamo.utils import counters
+
+    return {
+        "calls_captured": counters["stats"]["calls_captured"],
+        "unique_graphs": counters["stats"]["unique_graphs"],
+        "graph_breaks": sum(counters["graph_break"].values()),
+        "unique_graph_breaks": len(counters["graph_break"]),
+        "autograd_captures": counters["compiled_autograd"]["captures"],
+        "autograd_compiles": counters["compiled_autograd"]["compiles"],
+    }
+
+
+def tune_inductor_for_inference() -> None:
+    """Frozen weights and the C++ wrapper, for the whole process."""
+    from torch._inductor import config
+
+    config.freezing = config.cpp_wrapper = True
+
+
+# Profiling
+
+PROFILING_SYMBOL = "_ZN5torch8profiler4impl15profilerEnabledEv"  # takes nothing, and returns one byte
+
+
+def open_profiler_range(name: str) -> object:
+    """A range in `torch.profiler`'s record, which lasts until the result is dropped."""
+    opened = torch._C._profiler._RecordFunctionFast(name)
+    opened.__enter__()
+    return opened

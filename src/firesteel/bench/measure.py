@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy
 import torch
 
 _TURNS = 5
@@ -17,13 +18,27 @@ def latencies(calls: Sequence[Callable[[], object]], seconds: float) -> list[flo
     samples: list[list[float]] = [[] for _ in calls]
     for _ in range(_TURNS):
         for call, own in zip(calls, samples, strict=True):
-            deadline = time.perf_counter() + seconds / _TURNS / len(calls)
-            warming = _timed(call, 1)
-            repeats = max(1, int(_BATCH_SECONDS / warming))
-            own.append(_timed(call, repeats))
-            while time.perf_counter() < deadline:
-                own.append(_timed(call, repeats))
+            own += turn(call, seconds / _TURNS / len(calls))
     return [statistics.median(own) for own in samples]
+
+
+def turn(call: Callable[[], object], seconds: float) -> list[float]:
+    """The seconds a call in each batch of calls that fits the time, after a call to warm up. There is at least one."""
+    deadline = time.perf_counter() + seconds
+    samples = [_timed(call, 1)]
+    while len(samples) < 2 or time.perf_counter() < deadline:
+        samples.append(_timed(call, max(1, int(_BATCH_SECONDS / samples[-1]))))
+    return samples[1:]
+
+
+def median_interval(samples: Sequence[float]) -> tuple[float, float]:
+    """Holds the true median 95 times in 100, for any distribution, given at least six independent samples."""
+    ordered, count = sorted(samples), len(samples)
+    dropped, tail = 0, 1 + count
+    while 40 * tail <= 2**count:
+        dropped += 1
+        tail += math.comb(count, dropped + 1)
+    return ordered[dropped], ordered[-1 - dropped]
 
 
 def _timed(call: Callable[[], object], repeats: int) -> float:
@@ -35,7 +50,7 @@ def _timed(call: Callable[[], object], repeats: int) -> float:
 
 def difference(got: Any, want: Any) -> float:
     """The largest error in any output, over that output's largest finite value. Infinite for a mismatch in kind."""
-    ours, theirs = list(_tensors(got)), list(_tensors(want))
+    ours, theirs = list(tensors_in(got)), list(tensors_in(want))
     if [(x.shape, x.dtype) for x in ours] != [(x.shape, x.dtype) for x in theirs]:
         return math.inf
     worst = 0.0
@@ -49,11 +64,14 @@ def difference(got: Any, want: Any) -> float:
     return worst
 
 
-def _tensors(tree: Any) -> Iterator[torch.Tensor]:
+def tensors_in(tree: Any, only_own: bool = False) -> Iterator[torch.Tensor]:
+    """Numbers and arrays become tensors, or are left out if `only_own`."""
     if isinstance(tree, torch.Tensor):
         yield tree
-    elif isinstance(tree, bool | int | float):
+    elif isinstance(tree, numpy.ndarray) and not only_own:
+        yield torch.tensor(tree)
+    elif isinstance(tree, bool | int | float) and not only_own:
         yield torch.tensor(tree, dtype=torch.float64)
     elif isinstance(tree, Mapping | tuple | list):
         for part in tree.values() if isinstance(tree, Mapping) else tree:
-            yield from _tensors(part)
+            yield from tensors_in(part, only_own)

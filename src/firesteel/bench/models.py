@@ -1,4 +1,4 @@
-"""The one way in which every command names a model: a timm or Hugging Face name, or `file.py:function`."""
+"""How every command names a model: a suite, timm or Hugging Face name, or `file.py:function`."""
 
 import importlib
 import importlib.util
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from firesteel.bench.suite import GROUPS, SUITE
 from firesteel.errors import FiresteelError
 
 _TEXT_LENGTH = 128
@@ -46,6 +47,10 @@ def load_model(name: str, sizes: Sizes | None = None, dtype: torch.dtype | None 
         torch.manual_seed(0)
         if name.endswith(".py") or ".py:" in name:
             workload = _from_file(name, sizes)
+        elif name in SUITE:
+            workload = _from_suite(name, sizes)
+        elif name in GROUPS:
+            raise ModelError(f"{name} is a group of programs. Name one of {', '.join(GROUPS[name])}.")
         elif name.startswith("timm/") or _is_timm_architecture(name):
             workload = _from_timm(name, sizes)
         else:
@@ -101,6 +106,17 @@ def _library(module: str) -> Any:
         return importlib.import_module(module)
 
 
+def _from_suite(name: str, sizes: Sizes) -> Workload:
+    build = SUITE[name]
+    _refuse(name, sizes, *(option for option in sizes._fields if option not in inspect.signature(build).parameters))
+    for group, library in (("vision", "torchvision"), ("language", "transformers")):
+        if name in GROUPS[group]:
+            _library(library)
+    with blaming(f"Could not build {name}"):
+        model, inputs = build(**{option: size for option, size in sizes._asdict().items() if size is not None})
+    return Workload(name, model, inputs, {})
+
+
 def _from_file(name: str, sizes: Sizes) -> Workload:
     path, _, function_name = name.rpartition(":") if ".py:" in name else (name, "", "")
     if not os.path.isfile(path):
@@ -140,7 +156,8 @@ def _downloading(name: str) -> Iterator[None]:
             if getattr(getattr(cause, "response", None), "status_code", None) in (401, 403, 404):
                 raise ModelError(
                     f"Found no model {name!r}, or no access to it. "
-                    "Give a timm or Hugging Face name, a model's folder, or file.py:function."
+                    "Give a timm or Hugging Face name, a model's folder, or file.py:function. "
+                    "`firesteel bench --list` names the suite."
                 ) from error
             cause = cause.__cause__ or cause.__context__
         raise

@@ -23,15 +23,25 @@ def _parse_shape(ctx: click.Context, parameter: click.Parameter, text: str | Non
     return None if text is None else tuple(map(int, re.split("[x,]", text)))
 
 
+_MODEL_OPTIONS = (
+    click.option("--batch", type=_POSITIVE, metavar="N", help="Batch size.  [default: 1]"),
+    click.option("--shape", callback=_parse_shape, metavar="[Cx]HxW", help="Image size.  [default: the model's]"),
+    click.option("--length", type=_POSITIVE, metavar="N", help="Tokens of text or samples of audio."),
+    click.option("--dtype", type=click.Choice(_DTYPES), help="Convert the weights and inputs."),
+    click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="Threads.  [default: PyTorch's]"),
+)
+
+
+def model_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give `command` the options `batch`, `shape`, `length`, `dtype` and `threads`."""
+    return functools.reduce(lambda inner, option: option(inner), reversed(_MODEL_OPTIONS), command)
+
+
 def takes_model(command: Callable[..., None]) -> Callable[..., None]:
     """Give `command` a first argument that loads the `Workload`, so that it can check its own options first."""
 
     @click.argument("model", default=DEFAULT_MODEL)
-    @click.option("--batch", type=_POSITIVE, metavar="N", help="Batch size.  [default: 1]")
-    @click.option("--shape", callback=_parse_shape, metavar="[Cx]HxW", help="Image size.  [default: the model's]")
-    @click.option("--length", type=_POSITIVE, metavar="N", help="Tokens of text or samples of audio.")
-    @click.option("--dtype", type=click.Choice(_DTYPES), help="Convert the weights and inputs.")
-    @click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="Threads.  [default: PyTorch's]")
+    @model_options
     @functools.wraps(command)
     def with_model(model: str, dtype: str | None, threads: int | None, **options: Any) -> None:
         import torch
@@ -42,9 +52,9 @@ def takes_model(command: Callable[..., None]) -> Callable[..., None]:
         if threads:
             torch.set_num_threads(threads)
 
-        def load() -> Workload:
+        def load(**other_sizes: Any) -> Workload:
             with redirect_stdout(sys.stderr):  # what a model prints must not spoil --json
-                return load_model(model, sizes, getattr(torch, dtype) if dtype else None)
+                return load_model(model, sizes._replace(**other_sizes), getattr(torch, dtype) if dtype else None)
 
         try:
             command(load, **options)

@@ -32,8 +32,8 @@ def command(
 ) -> None:
     """Compile a model and compare it with eager PyTorch.
 
-    MODEL is a timm or Hugging Face name, a model's folder, or file.py:function where the function
-    returns (model, inputs). The default is timm/resnet50.a1_in1k.
+    MODEL is a timm or Hugging Face name, a model's folder, a name from `firesteel bench --list`, or
+    file.py:function where the function returns (model, inputs). The default is timm/resnet50.a1_in1k.
 
     \b
     Examples:

@@ -1,0 +1,101 @@
+"""Measures one model on several engines, as rows in the columns of PyTorch's dynamo benchmarks."""
+
+import csv
+import os
+import platform
+import re
+import statistics
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import firesteel
+from firesteel.bench.measure import median_interval
+from firesteel.bench.runner import Runner, Settings, take_turns
+
+Row = dict[str, Any]
+
+COLUMNS = (
+    "dev", "name", "batch_size", "speedup", "abs_latency", "compilation_latency", "compression_ratio",
+    "eager_peak_mem", "dynamo_peak_mem", "calls_captured", "unique_graphs", "graph_breaks", "unique_graph_breaks",
+    "autograd_captures", "autograd_compiles",
+    "engine", "eager_latency", "latency_low", "latency_high", "eager_latency_low", "eager_latency_high", "accuracy",
+    "error", "warm_latency", "threads", "dtype", "dynamic", "firesteel_version", "torch_version", "cpu",
+)  # fmt: skip
+
+
+def benchmark(
+    model: str, engines: Sequence[str], settings: Settings, warm: bool, progress: Callable[[str], None]
+) -> list[Row]:
+    """A row for each engine, whatever becomes of it."""
+    with tempfile.TemporaryDirectory(prefix="firesteel-bench-") as caches, ExitStack() as stack:
+
+        def started(name: str | None, engine: str) -> Runner:
+            cache = os.path.join(caches, re.sub(r"\W", "-", engine))
+            runner = stack.enter_context(closing(Runner(name, engine, settings, cache)))
+            runner.load()
+            runner.first_call(counting=True)
+            return runner
+
+        progress(f"{model}: eager")
+        eager = started(model, "eager")
+        if eager.failure:
+            return [_row(model, engine, settings, eager, eager) for engine in engines]
+        runners = {}
+        for engine in engines:
+            progress(f"{model}: {engine}")
+            if "inductor" in engine:  # it probes the toolchain once for each cache, which is no cost of this model
+                started(None, engine).finish()
+            runners[engine] = started(model, engine)
+        progress(f"{model}: timing")
+        take_turns([eager, *runners.values()], settings)
+        for engine, runner in runners.items():
+            if warm and not runner.failure:
+                progress(f"{model}: {engine}, warm")
+                runner.finish()
+                again = started(model, engine)
+                again.close()
+                if again.failure:
+                    runner.failure = again.failure._replace(reason=f"on a warm cache, {again.failure.reason}")
+                else:
+                    runner.facts["warm_latency"] = again.facts["first_seconds"]
+        return [_row(model, engine, settings, runner, eager) for engine, runner in runners.items()]
+
+
+def _row(model: str, engine: str, settings: Settings, runner: Runner, eager: Runner) -> Row:
+    facts = eager.facts | {"error": None} | runner.facts
+    row: Row = {column: facts.get(column, getattr(settings, column, None)) for column in COLUMNS}
+    row |= {"dev": "cpu", "name": model, "engine": engine, "accuracy": "pass", "speedup": 0.0}
+    row |= {"firesteel_version": firesteel.__version__, "torch_version": str(torch.__version__), "cpu": _cpu_name()}
+    row["fallbacks"] = facts.get("fallbacks", [])
+    if not eager.failure:
+        row["eager_latency"], row["eager_latency_low"], row["eager_latency_high"] = _milliseconds(eager)
+        row["eager_peak_mem"] = eager.facts["peak_bytes"] / 1e9
+    if failure := runner.failure or eager.failure:
+        return row | {"accuracy": ": ".join(failure)}
+    row["abs_latency"], row["latency_low"], row["latency_high"] = _milliseconds(runner)
+    row["compilation_latency"], row["dynamo_peak_mem"] = facts["first_seconds"], facts["peak_bytes"] / 1e9
+    row["speedup"] = row["eager_latency"] / row["abs_latency"]
+    row["compression_ratio"] = row["eager_peak_mem"] / row["dynamo_peak_mem"]
+    return row
+
+
+def _milliseconds(runner: Runner) -> list[float]:
+    return [1e3 * x for x in (statistics.median(runner.latencies), *median_interval(runner.latencies))]
+
+
+def _cpu_name() -> str:
+    named = re.search(r"^model name\s*: (?!unknown)(.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return named[1] if named else str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
+
+
+def write_csv(path: str, rows: Iterable[Row]) -> None:
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(COLUMNS)
+        for row in rows:
+            writer.writerow(f"{x:.6g}" if isinstance(x, float) else x for x in map(row.get, COLUMNS))

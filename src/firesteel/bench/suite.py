@@ -1,0 +1,51 @@
+"""The benchmark suite: each program's name, size and group."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from firesteel.bench.programs import (
+    Program,
+    chain,
+    equation_of_state,
+    isoneutral_mixing,
+    language,
+    lennard_jones,
+    vision,
+)
+
+_OCEAN = (204, 204, 26)  # about a million cells
+
+
+def _on_grid(build: Callable[..., Program], *grid: int) -> Callable[..., Program]:
+    """A grid has no batch axis, so a batch is that many grids end to end."""
+    return lambda batch=1: build((batch * grid[0], *grid[1:]))
+
+
+_BY_GROUP: dict[str, dict[str, Callable[..., Program]]] = {
+    "overhead": {
+        "lennard_jones": lennard_jones,
+        "lennard_jones_1000": partial(lennard_jones, batch=1000),
+        "equation_of_state": _on_grid(equation_of_state, 2, 2, 1),
+        "isoneutral_mixing": _on_grid(isoneutral_mixing, 6, 6, 2),
+    },
+    "stencil": {
+        "equation_of_state_1m": _on_grid(equation_of_state, *_OCEAN),
+        "isoneutral_mixing_1m": _on_grid(isoneutral_mixing, *_OCEAN),
+    },
+    "vision": {
+        "resnet50": partial(vision, "resnet50"),
+        "resnet50_b16": partial(vision, "resnet50", batch=16),
+        "densenet121": partial(vision, "densenet121"),
+        "mobilenet_v2": partial(vision, "mobilenet_v2"),
+    },
+    "language": {"bert": partial(language, "Bert"), "gpt2": partial(language, "GPT2")},
+    "chains": {"chain_600": partial(chain, 600), "chain_6000": partial(chain, 6000)},
+}
+
+SUITE = {name: build for group in _BY_GROUP.values() for name, build in group.items()}
+GROUPS = {group: list(programs) for group, programs in _BY_GROUP.items()} | {"all": list(SUITE)}
+
+
+def expand_groups(names: Iterable[str]) -> list[str]:
+    """Each model once, with a group's members in its place."""
+    return list(dict.fromkeys(member for name in names for member in GROUPS.get(name, [name])))

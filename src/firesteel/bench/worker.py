@@ -1,0 +1,106 @@
+"""The process in which one engine runs one model. `runner` starts this file by its path."""
+
+import importlib.util
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from copy import deepcopy
+from multiprocessing.connection import Connection
+from typing import Any
+
+_TOLERANCES = {"float64": 1e-6, "float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
+
+
+def _serve(pipe: Connection) -> None:
+    """Answer in steps, each on request: load the model, make the first call, check it, and then time turns."""
+    import torch
+
+    from firesteel.bench import engines
+    from firesteel.bench.measure import difference, tensors_in, turn
+    from firesteel.bench.models import Sizes, Workload, blaming, describe_inputs, load_model
+
+    job = pipe.recv()
+    torch.set_grad_enabled(False)
+    if job["threads"]:
+        torch.set_num_threads(job["threads"])
+    if job["model"] is None:
+        workload = Workload("primer", lambda x: x.sin() + 1, (torch.ones(64),), {})
+    else:
+        sizes = Sizes(*(job[name] for name in Sizes._fields))
+        workload = load_model(job["model"], sizes, job["dtype"] and getattr(torch, job["dtype"]))
+    inputs = workload.args, workload.kwargs
+    tensors = list(tensors_in(inputs, only_own=True))
+    buffers = list(workload.model.buffers()) if isinstance(workload.model, torch.nn.Module) else []
+    original = [(x, x.clone()) for x in (*tensors, *buffers)]
+
+    def reset(varied: bool = False) -> None:
+        """Inputs and buffers as they were loaded, or with other inputs, which a stored answer would not match."""
+        for x, values in original:
+            if not torch.equal(x, values):
+                x.copy_(values)
+        for x in tensors if varied else ():
+            if x.is_floating_point() and 0 not in x.stride():
+                x.mul_(0.75)
+            elif len(tensors) == 1 and 0 not in x.stride():
+                x.copy_(x.roll(1))
+        torch.manual_seed(0)
+
+    def eager_answer(varied: bool) -> list[torch.Tensor]:
+        reset(varied)
+        args, kwargs = deepcopy(inputs)
+        return [x.clone() for x in tensors_in((workload.model(*args, **kwargs), args, kwargs))]
+
+    with blaming(f"{workload.name} fails in eager PyTorch on inputs {describe_inputs(workload)}"):
+        want, want_varied = eager_answer(False), eager_answer(True)
+    reset()
+    weights = workload.model.parameters() if isinstance(workload.model, torch.nn.Module) else ()
+    dtypes = {str(x.dtype).removeprefix("torch.") for x in (*tensors, *weights)}
+    dtype = max(dtypes & set(_TOLERANCES), key=_TOLERANCES.__getitem__, default="float32")
+    batch = job["batch"] or next((len(x) for x in tensors if x.dim()), 1)
+    pipe.send({"batch_size": batch, "dtype": dtype, "threads": torch.get_num_threads()})
+
+    pipe.recv()
+    start = time.perf_counter()
+    call: Callable[[], Any] = engines.prepare(job["engine"], workload, job["dynamic"])
+    got = call()
+    pipe.send({"seconds": time.perf_counter() - start})
+
+    counting = pipe.recv()
+    error = difference((got, inputs), want)
+    reset(varied=True)
+    error = max(error, difference((call(), inputs), want_varied))
+    reset()
+    tolerance = _TOLERANCES[dtype] if job["tolerance"] is None else job["tolerance"]
+    counts = engines.counts(job["engine"], call) if counting else {}
+    pipe.send({"error": error, "tolerance": tolerance, **counts})
+
+    while seconds := pipe.recv():
+        pipe.send({"seconds": statistics.median(turn(call, seconds))})
+
+
+def _use_this_harness() -> None:
+    """A bisection may put an older firesteel on the path. This folder must measure it, not that one's own."""
+    import firesteel
+
+    spec = importlib.util.spec_from_file_location(
+        "firesteel.bench", os.path.join(os.path.dirname(__file__), "__init__.py")
+    )
+    assert spec is not None
+    vars(firesteel)["bench"] = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+
+
+def _main() -> None:
+    pipe = Connection(int(sys.argv[1]))
+    os.set_inheritable(pipe.fileno(), False)  # or a child would keep it open, and hide a crash
+    try:
+        _use_this_harness()
+        _serve(pipe)
+    except Exception as error:
+        kind = "" if type(error).__name__ == "ModelError" else f"{type(error).__name__}: "
+        pipe.send({"failure": kind + next(iter(str(error).strip().splitlines()), "")})
+
+
+if __name__ == "__main__":
+    _main()
