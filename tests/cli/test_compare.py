@@ -9,7 +9,7 @@ from firesteel.cli import main
 
 TIMES = "name,abs_latency,eager_latency,latency_low,latency_high,eager_latency_low,eager_latency_high\n"
 COSTS = "name,abs_latency,eager_latency,compilation_latency,dynamo_peak_mem,eager_peak_mem\n"
-ENGINES = "name,engine,abs_latency\na,eager,20\na,firesteel,5\na,inductor,10\n"
+ENGINES = "name,engine,abs_latency\na,firesteel,5\na,inductor,10\n"
 HOSTILE = "<script>x</script> | `a` *b* [c](d) \x1b[31m"
 
 
@@ -90,8 +90,9 @@ def test_a_file_without_engines_pairs_with_the_chosen_one(compare):
     assert verdicts(compare(pytorch, ENGINES.removesuffix("a,inductor,10\n"), "--json")) == {"a": "improvement"}
 
 
-def test_eager_never_regresses(compare):
-    assert verdicts(compare(ENGINES, ENGINES.replace("20", "40"), "--json"))["a (eager)"] == "slower machine"
+def test_each_engine_is_judged_apart(compare):
+    result = compare(ENGINES, ENGINES.replace("10", "20"), "--json")
+    assert verdicts(result) == {"a (firesteel)": "steady", "a (inductor)": "regression"}
 
 
 @pytest.mark.parametrize(("column", "old", "new"), [("cpu", "A", "B"), ("threads", "2", "8"), ("dtype", "f32", "f16")])

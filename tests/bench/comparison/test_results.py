@@ -8,6 +8,7 @@ import pytest
 
 from firesteel.bench.comparison.results import read_results
 from firesteel.bench.comparison.sheet import ResultsError
+from firesteel.bench.results import COLUMNS
 
 FIXTURE = Path(__file__).with_name("results_1.csv")
 TEXT = FIXTURE.read_text()
@@ -34,11 +35,15 @@ def resaved(separator, mark=".", group="", **options):
 
 
 def test_the_first_format_is_still_read():
-    eager, tiny, vision, broken = read_results(FIXTURE)
-    assert (eager.engine, tiny.engine) == ("eager", "firesteel")
+    rival, tiny, vision, broken = read_results(FIXTURE)
+    assert (rival.engine, tiny.engine, tiny.failure) == ("inductor", "firesteel", None)
     assert (tiny.speedup, tiny.latency, tiny.eager_latency, tiny.interval) == (5, 0.004, 0.02, (0.0039, 0.0041))
     assert (vision.latency, vision.compile_time, vision.memory, vision.facts["batch_size"]) == (1250.5, 1.5, 0.8, "8")
-    assert broken.failure == "RuntimeError: one, two"
+    assert broken.failure == "fail_to_run: RuntimeError: one, two"
+
+
+def test_bench_still_writes_the_columns_of_the_first_format():
+    assert set(HEAD.split(",")) <= set(COLUMNS)
 
 
 SAVED = {

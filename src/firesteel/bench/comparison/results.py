@@ -52,7 +52,7 @@ class Result:
 
 
 def read_results(path: Path) -> list[Result]:
-    sheet = read_sheet(path, ("name", "engine", "accuracy", "error", *SETTINGS, *VERSIONS, *_FIGURES))
+    sheet = read_sheet(path, ("name", "engine", "accuracy", *SETTINGS, *VERSIONS, *_FIGURES))
     if sheet.columns.isdisjoint((*_MEASURES, "accuracy")):
         raise ResultsError(f"{path} has none of the columns {', '.join(_MEASURES)} and accuracy.")
     figures = ((row.line, _bare(row, column)) for row in sheet.rows for column in _FIGURES)
@@ -97,15 +97,12 @@ def _result(path: Path, row: Row, mark: str) -> Result:
             problem = "is negative" if text[0] == "-" and number(text[1:], mark) else "is not a number"
             raise ResultsError(f"{path}, line {row.line}: {column} {row.cells[column]!r} {problem}.")
 
-    engine = _bare(row, "engine")
-    named = Result(row.cells["name"], engine, _facts(row, mark), row.line)
+    named = Result(row.cells["name"], _bare(row, "engine"), _facts(row, mark), row.line)
     if failure := _failure(row, values, statuses):
         return replace(named, failure=failure)
 
     given = {column: value for column, value in values.items() if value}  # PyTorch pads short rows with zeros
     speedup, latency, eager = given.get("speedup"), given.get("abs_latency"), given.get("eager_latency")
-    if engine == "eager":
-        eager = eager or latency
     if latency and eager:
         speedup = speedup or eager / latency
     elif speedup and latency:
@@ -129,8 +126,6 @@ def _result(path: Path, row: Row, mark: str) -> Result:
 
 def _failure(row: Row, values: dict[str, float], statuses: list[str]) -> str | None:
     accuracy = _bare(row, "accuracy")
-    if _bare(row, "error") not in _BLANK | {"0"}:
-        return row.cells["error"]
     if accuracy not in _BLANK and not accuracy.startswith("pass"):
         return row.cells["accuracy"]
     if statuses:

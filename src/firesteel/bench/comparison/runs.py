@@ -36,9 +36,9 @@ def compare(old_path: Path, new_path: Path, limits: Limits, engine: str | None =
     if engine is not None:
         old, new = _only(old_path, old, engine.casefold()), _only(new_path, new, engine.casefold())
     elif _engines(old) and not _engines(new):
-        old, new = _only_compiler(old_path, old, new_path, new)
+        old, new = _only_engine(old_path, old, new_path, new)
     elif _engines(new) and not _engines(old):
-        new, old = _only_compiler(new_path, new, old_path, old)
+        new, old = _only_engine(new_path, new, old_path, old)
 
     changes = [judge(label, before, after, limits) for label, before, after in _pairs(old, new)]
     if not any(change.old and change.new for change in changes):
@@ -69,15 +69,13 @@ def _only(path: Path, results: list[Result], engine: str) -> list[Result]:
     return [result for result in results if result.engine == engine]
 
 
-def _only_compiler(
+def _only_engine(
     path: Path, results: list[Result], other_path: Path, others: list[Result]
 ) -> tuple[list[Result], list[Result]]:
-    compilers = [engine for engine in _engines(results) if engine != "eager"] or ["eager"]
-    if len(compilers) > 1:
-        raise ResultsError(
-            f"{other_path} names no engine, and {path} has {', '.join(compilers)}. Choose with --engine."
-        )
-    return _only(path, results, compilers[0]), _only(other_path, others, compilers[0])
+    engines = _engines(results)
+    if len(engines) > 1:
+        raise ResultsError(f"{other_path} names no engine, and {path} has {', '.join(engines)}. Choose with --engine.")
+    return _only(path, results, engines[0]), _only(other_path, others, engines[0])
 
 
 def _pairs(old: list[Result], new: list[Result]) -> Iterator[tuple[str, Result | None, Result | None]]:

@@ -81,7 +81,7 @@ def judge(label: str, old: Result | None, new: Result | None, limits: Limits) ->
     settings = [key for key in old.differences(new) if key not in ("cpu", "tag")]
     if settings and verdict in (Verdict.SLOWER_MACHINE, Verdict.FASTER_MACHINE):
         verdict, reason = Verdict.OTHER_SETTINGS, f"{reason}; {', '.join(settings)} changed"
-    if new.engine != "eager" and (costs := _costs(old, new, ratios, limits)):
+    if costs := _costs(old, new, ratios, limits):
         verdict, reason = Verdict.REGRESSION, "; ".join([reason, *costs] if verdict is Verdict.REGRESSION else costs)
     return Change(label, old, new, verdict, reason, ratios)
 
