@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import pty
@@ -90,7 +91,8 @@ def test_a_stopped_tuner_loses_nothing_and_the_next_resumes(model, executor, end
     termios.tcsetwinsize(theirs, (24, 100))
     command = [sys.executable, "-m", "firesteel", "tune", model, "--budget", "1h"]
     command += ["--threads", str(torch.get_num_threads())]
-    process, shown = subprocess.Popen(command, stderr=theirs, start_new_session=True), b""
+    listen = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits it ignored
+    process, shown = subprocess.Popen(command, stderr=theirs, start_new_session=True, preexec_fn=listen), b""
 
     def watch():
         return os.read(terminal, 4096) if select.select([terminal], [], [], 0.02)[0] else b""
