@@ -151,6 +151,7 @@ class Dispatcher(functools.partial[Any]):
                 self._keep(added)
 
     def _keep(self, added: Compilation) -> None:
+        added.variant.name_range(f"firesteel: {self._name()}")
         self._variants = [*(compilation for compilation in self._variants if not compilation.is_outdated()), added]
         self._link()
 
@@ -172,6 +173,7 @@ class Dispatcher(functools.partial[Any]):
         if len(current) >= VARIANT_LIMIT:
             self._fall_back(f"it has reached the limit of {VARIANT_LIMIT} variants, as {self._history.blame(call)}")
             return False
+        reason = self._why_another(call) if self._variants else ""  # before tracing can change the modules
         _tracer.active = True
         try:
             with room_to_compile():
@@ -182,6 +184,8 @@ class Dispatcher(functools.partial[Any]):
             return False
         finally:
             _tracer.active = False
+        if self._variants:
+            self._ledger.recompiles.append(reason)
         self._history.record(call)
         if added is None:
             from firesteel.background import Build
@@ -190,6 +194,14 @@ class Dispatcher(functools.partial[Any]):
         else:
             self._keep(added)
         return True
+
+    def _why_another(self, call: Call) -> str:
+        changes = [compilation.changed_state() for compilation in self._variants]
+        reasons = [changes[-1] if all(changes) else "", self._history.difference(call)]
+        return "; ".join(filter(None, reasons)) or (
+            "the arguments are of a kind already seen, so a branch on a tensor's value went another way, "
+            "or containers, overlaps or a weight's form changed"
+        )
 
     def _give_up(self, call: Call, reason: str) -> None:
         self._fall_back(reason)

@@ -1,12 +1,20 @@
 """What the calls of a program have looked like: which sizes change, and which argument is the cause."""
 
+import reprlib
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
 
 from firesteel.capture.patterns import leaves_of
+from firesteel.eager import dtype_name
 from firesteel.torch_private import in_dispatch_mode, marked_dynamic
+
+Facts = dict[tuple[int | str | None, int, str], str]  # by argument (None for PyTorch's modes), leaf and aspect
+
+_CALLS_KEPT = 16
+_DIFFERENCES_SHOWN = 3
 
 
 class Call:
@@ -45,6 +53,7 @@ class History:
         self._dynamic = dynamic
         self._sizes: dict[Hashable, set[int]] = {}
         self._forms: dict[int | str, set[str]] = {}
+        self._recent: deque[Facts] = deque(maxlen=_CALLS_KEPT)
 
     def is_symbolic(self, call: Call, leaf: int, axis: int | None, size: int) -> bool:
         """Whether the next variant should take any size at `axis` of a tensor, or any int if `axis` is None."""
@@ -56,7 +65,24 @@ class History:
             return self._dynamic
         return bool(self._sizes.get(_place(x, leaf, axis), set()) - {size})
 
+    def difference(self, call: Call) -> str:
+        """How `call` differs from the recorded call that is most like it. Empty if it does not."""
+        now = _facts(call)
+        changes = [[key for key in now | old if old.get(key) != now.get(key)] for old in self._recent]
+        keys, old = min(
+            zip(changes[::-1], reversed(self._recent), strict=True), key=lambda x: len(x[0]), default=([], {})
+        )
+        found: dict[Hashable, str] = {}  # only the first aspect of each leaf, since the later ones follow from it
+        for key in keys:
+            argument, leaf, aspect = key
+            subject = aspect if argument is None else f"the {aspect} of {call.name(argument)}"
+            if argument is not None and len(call.groups.get(argument, ())) > 1:
+                subject += f" (item {leaf})"
+            found.setdefault(key[:2], f"{subject} is {now.get(key, 'absent')}, and was {old.get(key, 'absent')}")
+        return "; ".join(list(found.values())[:_DIFFERENCES_SHOWN])
+
     def record(self, call: Call) -> None:
+        self._recent.append(_facts(call))
         for leaf, x in enumerate(call.leaves):
             if isinstance(x, torch.Tensor):
                 for axis, size in enumerate(x.shape):
@@ -72,6 +98,22 @@ class History:
         if key is None or len(self._forms[key]) < 3:
             return "its branches on tensors' values or the state of its modules keep changing"
         return f"{call.name(key)} keeps changing"
+
+
+def _facts(call: Call) -> Facts:
+    autocast = dtype_name(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else "off"
+    facts: Facts = {
+        (None, 0, "autocast"): autocast,
+        (None, 1, "the default dtype"): dtype_name(torch.get_default_dtype()),
+    }
+    for key, group in call.groups.items():
+        for leaf, x in enumerate(group):
+            if isinstance(x, torch.Tensor):
+                aspects = {"dtype": dtype_name(x.dtype), "shape": str(list(x.shape)), "layout": f"strides {x.stride()}"}
+            else:
+                aspects = {"value": reprlib.repr(x)}
+            facts |= {(key, leaf, aspect): text for aspect, text in aspects.items()}
+    return facts
 
 
 def _place(x: Any, leaf: int, axis: int | None) -> Hashable:

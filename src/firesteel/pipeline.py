@@ -79,6 +79,17 @@ class Compilation(NamedTuple):
             for table, key, expected in self.state
         ) and (self.source is None or all(_fits(x, self.source.signature.inputs[at]) for at, x in held.items()))
 
+    def changed_state(self) -> str:
+        """The first thing about the modules that is not as this variant needs it. Empty if there is none."""
+        for table, key, expected in self.state:
+            if key is LENGTH:
+                if len(table) != expected:
+                    return "a module has gained or lost a hook, a child or a weight"
+            elif (now := table.get(key)) is not expected:
+                plain = all(isinstance(x, (int, float, str)) for x in (now, expected))
+                return f"a module's {key!r} " + (f"is {now!r}, and was {expected!r}" if plain else "was replaced")
+        return ""
+
     def is_outdated(self) -> bool:
         """Whether a weight or a child was replaced. A flag may well change back, and these seldom do."""
         return any(

@@ -1,10 +1,12 @@
 """What was compiled, how long it took, and what was left to PyTorch."""
 
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
+
+_REASONS_KEPT = 100  # a program whose weights keep being replaced compiles without end
 
 
 class Report(NamedTuple):
@@ -16,6 +18,7 @@ class Report(NamedTuple):
     cached_variants: int  # those whose code was found on disk
     eager_calls: int  # calls that ran wholly in PyTorch
     notes: tuple[str, ...] = ()  # why a variant has fixed sizes where symbolic ones were wanted
+    recompiles: tuple[str, ...] = ()  # for each variant after a program's first, why the earlier ones would not do
 
     def __repr__(self) -> str:
         stages = ", ".join(f"{name} {seconds:.2f}" for name, seconds in self.stage_seconds.items())
@@ -27,6 +30,7 @@ class Report(NamedTuple):
             *[("", fallback) for fallback in self.fallbacks],
             *[("eager calls", f"{self.eager_calls}")] * bool(self.eager_calls),
             *[("note", note) for note in self.notes],
+            *[("recompiled", reason) for reason in self.recompiles],
         ]
         return "\n".join(f"{name:14}{value}" for name, value in rows)
 
@@ -42,6 +46,7 @@ class Ledger:
         self.seconds: dict[str, float] = {}
         self.fallbacks: dict[str, None] = {}
         self.notes: dict[str, None] = {}
+        self.recompiles: deque[str] = deque(maxlen=_REASONS_KEPT)
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -70,4 +75,5 @@ class Ledger:
             cached_variants=self.counts["cached"],
             eager_calls=self.counts["eager_calls"],
             notes=tuple(self.notes),
+            recompiles=tuple(self.recompiles),
         )

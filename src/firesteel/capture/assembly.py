@@ -115,7 +115,7 @@ class Assembly:
         default_dtype = dtype_name(torch.get_default_dtype())
         record = Record(specs, tuple(recorder.steps), numbers, tuple(sketch.hints.items()), default_dtype)
         signature = Signature(args, kwargs, specs, tuple(sketch.conditions), result)
-        fallbacks = tuple(Fallback(x.operator.family, x.place) for x in calls)
+        fallbacks = tuple(Fallback(x.operator.family, x.place, f"it {self._lack(x)}") for x in calls)
         return Capture(signature, tuple(self.tensors), state, record.fingerprint(), lower, fallbacks, record)
 
     def _window(self, handle: Handle, position: int | None, nodes: list[Input]) -> Window:
@@ -126,11 +126,14 @@ class Assembly:
         window = handle.array().window
         return window if handle.number == handle.cell.owner else replace(window, whole=False)
 
-    def _refusal(self, call: Application) -> UnsupportedError:
+    def _lack(self, call: Application) -> str:
         fault = self.recorder.faults.get(call)
         reason = "" if fault is None else " for these arguments"
         if isinstance(fault, draft.Decline) and str(fault):
             reason += f": {fault}"
+        return f"has no kernel{reason}"
+
+    def _refusal(self, call: Application) -> UnsupportedError:
         return UnsupportedError(
-            f"{call.operator.family} ({call.place}) has no kernel{reason}.\nLeave strict=False to run it in PyTorch."
+            f"{call.operator.family} ({call.place}) {self._lack(call)}.\nLeave strict=False to run it in PyTorch."
         )

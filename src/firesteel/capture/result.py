@@ -20,6 +20,7 @@ class Fallback(NamedTuple):
 
     operator: str
     origin: str  # the user's line
+    reason: str
 
     def __str__(self) -> str:
         return f"{self.operator} ({self.origin})"

@@ -44,6 +44,7 @@ class Group:
         self.roots: tuple[Any, ...] = ()  # the node's expressions
         self.definitions: dict[Scalar, Scalar] = {}  # of each read that is computed in place
         self.origin = node.result.origin  # of its weightiest part
+        self.parts = [node.result]  # the values that it computes
         self.size = 0
         self.anchored = self.reduces = False
         self._bound = 0
@@ -65,6 +66,7 @@ class Group:
         mapping = dict(zip(axes_of(node.result.shape), read.args[1:], strict=True))
         if facts.anchor is not None or (facts.reduces and not self.reduces):
             self.origin = node.result.origin
+        self.parts.append(node.result)
         (self.definitions[read],) = self.adopt([node.body], facts, mapping)
         return self.definitions[read]
 

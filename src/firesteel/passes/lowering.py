@@ -21,6 +21,7 @@ class Lowered(NamedTuple):
     arguments: list[Argument]
     failure: Failure | None
     origin: str
+    parts: tuple[Value, ...] = ()  # the values that it computes, stored or not
 
 
 def lower(group: Group, places: dict[Value, Place], weights: set[Value]) -> Lowered:
@@ -60,4 +61,5 @@ def lower(group: Group, places: dict[Value, Place], weights: set[Value]) -> Lowe
     buffers = tuple(I64 if owner is None else owner.dtype for owner, _ in numbers)
     constant = tuple(number for (owner, _), number in numbers.items() if owner in weights)
     kernel = Kernel(group.loops, tuple(stores), buffers, (), ordered, constant)
-    return Lowered(kernel, list(numbers), node.failure if isinstance(node, Check) else None, group.origin)
+    failure = node.failure if isinstance(node, Check) else None
+    return Lowered(kernel, list(numbers), failure, group.origin, tuple(group.parts))

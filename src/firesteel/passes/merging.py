@@ -56,7 +56,7 @@ class _Cluster:
         self.size = sum(isinstance(node, Scalar) and node.op != "const" for node in self.nodes)
         self.binders = [node for node in self.nodes if node.op in BINDERS]
         self.simple = not kernel.ordered and all(store.combiner is None for store in kernel.stores)
-        self.count = 1
+        self.count, self.parts = 1, first.parts
         self.loaded = self.accesses(node.args for node in self.nodes if node.op == "load")
         self.stored = self.accesses(self.stores)
 
@@ -92,6 +92,7 @@ class _Cluster:
             return False
         self.stores |= stores
         self.weights |= new.weights
+        self.parts += new.parts
         self.size, self.count = self.size + new.size, self.count + 1
         for table, more in ((self.loaded, loaded), (self.stored, stored)):
             for owner, positions in more.items():
@@ -112,7 +113,7 @@ class _Cluster:
             buffers=tuple(owner.dtype for owner, _ in arguments if owner),
             weights=tuple(at for at, argument in enumerate(arguments) if argument in self.weights),
         )
-        return self.first._replace(kernel=kernel, arguments=arguments)
+        return self.first._replace(kernel=kernel, arguments=arguments, parts=self.parts)
 
 
 def _moved(

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 from firesteel.ir.cost import Hints
 from firesteel.ir.graph import Call, Graph, Input, Precomputed, Value, overwritten_by
@@ -23,17 +24,20 @@ from firesteel.passes.splitting import split_reductions
 from firesteel.passes.writes import isolate_writes
 
 Choose = Callable[[Kernel, Target, Hints], Schedule]
+Watch = Callable[[str, Any], object]  # is told each stage's name and result
 
 
-def optimize(graph: Graph, target: Target, choose: Choose = default_schedule) -> Plan:
-    graph = split_reductions(isolate_writes(graph), target)
+def optimize(graph: Graph, target: Target, choose: Choose = default_schedule, watch: Watch = lambda *_: None) -> Plan:
+    watch("writes", graph := isolate_writes(graph))
+    watch("splitting", graph := split_reductions(graph, target))
     visible = visible_values(graph)
     places = place_values(graph, choose_layouts(graph, visible), visible)
+    watch("layout", places)
     weights = _constant_values(graph)
     known: dict[Kernel, tuple[Scheduled, list[int]]] = {}
 
     def scheduled(lowered: Lowered) -> Run:
-        raw, arguments, failure, origin = lowered
+        raw, arguments, failure, origin, _ = lowered
         if raw not in known:
             kernel, shifts = canonical(raw)
             schedule = choose(kernel, target, graph.hints)
@@ -46,9 +50,12 @@ def optimize(graph: Graph, target: Target, choose: Choose = default_schedule) ->
     kernels = [
         step if isinstance(step, Call) else lower(step, places, weights) for step in fuse(graph, places, visible)
     ]
+    watch("fusion", kernels)
     seen = {places[value].owner for value in visible} | {node.result for node in graph.nodes if isinstance(node, Input)}
     kernels = merge_uneven(merge_kernels(kernels, seen), graph.hints)
+    watch("merging", kernels)
     work = [step if isinstance(step, Call) else scheduled(step) for step in kernels]
+    watch("schedules", work)
     return make_plan(graph, work, places, visible)
 
 

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
+from time import CLOCK_MONOTONIC
 from typing import Any
 
 from firesteel.errors import FiresteelError
@@ -18,7 +19,8 @@ _JUMP_WORDS = 5
 
 
 class Assembler:
-    def __init__(self) -> None:
+    def __init__(self, timed: bool = False) -> None:
+        self.marks: list[tuple[str, int | None, array[int]]] | None = [] if timed else None
         self.words = array("q", [0] * machine.FIRST_INSTRUCTION)
         self.frame = array("q", [0] * machine.FIRST_FREE_SLOT)  # what each frame starts as
         self.kept: list[Any] = []  # the objects whose addresses the program holds
@@ -36,6 +38,16 @@ class Assembler:
         self.words[machine.OWNED] = len(self.words)
         self.emit(len(self._owned), *self._owned)
         return self.words
+
+    def mark(self, phase: str, step: int | None = None) -> None:
+        """In a timed program, note in a timespec when `phase` begins. Other programs get no instruction."""
+        if self.marks is not None:
+            self.marks.append((phase, step, moment := array("q", [0, 0])))
+            self.native("clock_gettime", self.number(CLOCK_MONOTONIC), self.number(self.address_of_words(moment)))
+
+    def address_of_words(self, words: "array[int]") -> int:
+        self.kept.append(words)
+        return words.buffer_info()[0]
 
     # Slots
 

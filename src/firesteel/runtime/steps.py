@@ -41,9 +41,11 @@ class Steps:
         waiting: list[tuple[int, Step]] = []
         for at, step in enumerate(steps):
             if isinstance(step, Allocate):
+                self._code.mark("allocation", at)
                 self._allocate(step.buffer)
             elif isinstance(step, Invoke):
                 self._flush(waiting)
+                self._code.mark("PyTorch", at)
                 if step.call.random and self._random_state is None and branches and at < branches[-1]:
                     self._random_state = self._code.apply(torch.default_generator.get_state)
                 self._invoke(step.call)
@@ -53,6 +55,7 @@ class Steps:
 
     def _flush(self, waiting: list[tuple[int, Step]]) -> None:
         if launches := [(at, step) for at, step in waiting if isinstance(step, Launch)]:
+            self._code.mark("launching")
             self._run(launches)
         for _, step in waiting:
             if isinstance(step, Release):

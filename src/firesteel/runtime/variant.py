@@ -1,9 +1,11 @@
 """A plan and its code, as a builtin function."""
 
 import struct
+import time
 from array import array
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,7 +17,7 @@ from firesteel.ir.machine import Op
 from firesteel.ir.plan import External, Invoke, Plan
 from firesteel.ir.signature import Modes, Signature
 from firesteel.runtime.arguments import State, check_modes, check_state, current_modes
-from firesteel.runtime.assembler import Assembler
+from firesteel.runtime.assembler import BYTE, Assembler
 from firesteel.runtime.inputs import Inputs
 from firesteel.runtime.loader import load
 from firesteel.runtime.memory import Frames
@@ -28,10 +30,20 @@ _LONG_CALL_ELEMENTS = 1 << 18  # with inputs this large, even one thread is wort
 _TIMESTAMPS = struct.Struct("4q")
 
 
+class Span(NamedTuple):
+    """A part of one call, in nanoseconds of the monotonic clock. `step` is a position in the plan's steps."""
+
+    phase: str
+    step: int | None
+    begin: int
+    end: int
+
+
 class Variant:
     """`function` answers the calls that match the signature, and passes the others to `on_miss`.
 
     `trusted` says that Dynamo has guarded the call already. `weights` may be made, and prepared, ahead of the images.
+    A `timed` variant reads the clock between the phases of each call, for `timeline`.
     """
 
     def __init__(
@@ -47,11 +59,16 @@ class Variant:
         freeze: bool = False,
         weights: Weights | None = None,
         modes: Modes | None = None,
+        timed: bool = False,
     ) -> None:
         modes = modes or current_modes()
         self._weights = weights or Weights(plan)
         self._step_count = len(plan.steps)
-        code, kernels = Assembler(), load(images)
+        self._stamps: array[int] | None = None
+        self._range_name = ["firesteel"]
+        code, kernels = Assembler(timed), load(images)
+        self._marks = code.marks
+        code.mark("argument checks")
         frames = Frames(code.frame)
         given = Inputs(code, signature, inputs)
         check_state(code, state if trusted else [*state, (*torch_private.forward_grad_state()[:2], modes.dual_level)])
@@ -63,15 +80,20 @@ class Variant:
             given.require_distinct()
             given.require_no_grad()
         given.require_writable(plan.written)
+        with code.when(code.native(torch_private.PROFILING_SYMBOL, mask=BYTE), code.zero, equal=False):
+            code.apply(partial(_open_range, self._range_name))  # the call's end drops it, however that comes
 
         steps = Steps(code, plan, given, kernels.addresses, sum(x.numel() for x in inputs) >= _LONG_CALL_ELEMENTS)
         if self._weights.buffers:
+            code.mark("weight checks")
             _find_prepared(code, plan, self._weights, given, steps, assumed)
         if plan.arena_bytes != 0:
+            code.mark("allocation")
             needed = code.size(plan.arena_bytes)
             with code.when(code.compute(Op.LEAST, needed, machine.ARENA_BYTES), needed, equal=False):
                 code.apply(frames.grow_arena, code.box(machine.FRAME), code.box(needed))
         steps.write()
+        code.mark("result")
         given.count_writes(plan.written)
         return_result(code, plan, steps, signature.result)
 
@@ -86,6 +108,10 @@ class Variant:
     def on_miss(self, following: Callable[..., Any]) -> None:
         self._owner[machine.ON_MISS] = following
 
+    def name_range(self, name: str) -> None:
+        """What `torch.profiler` calls a call."""
+        self._range_name[0] = name
+
     def prepare(self, inputs: Sequence[torch.Tensor]) -> None:
         """Prepare the weights now rather than in the first call. `inputs` are as the signature lists them."""
         self._weights.prepare(inputs)
@@ -96,15 +122,38 @@ class Variant:
 
     def profile(self, *args: Any, **kwargs: Any) -> dict[int, float]:
         """Make one call, and give the seconds of each launch by its position in the plan's steps."""
-        stamps = array("q", bytes(_TIMESTAMPS.size * self._step_count))
-        self._owner.append(stamps)  # a call on another thread may go on writing to it
+        return {span.step: (span.end - span.begin) / 1e9 for span in self._stamped(args, kwargs)[0]}  # type: ignore[misc]
+
+    def timeline(self, *args: Any, **kwargs: Any) -> list[Span]:
+        """Make one call of a timed variant. The phases follow one another, and kernels lie inside "launching"."""
+        assert self._marks is not None
+        launches, end = self._stamped(args, kwargs)
+        starts = [seconds * 10**9 + nanoseconds for *_, (seconds, nanoseconds) in self._marks]
+        spans = zip(self._marks, starts, [*starts[1:], end], strict=True)
+        return [*(Span(phase, step, begin, end) for (phase, step, _), begin, end in spans), *launches]
+
+    def _stamped(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Span], int]:
+        """The launches of one call, and when it ended."""
+        if self._stamps is None:  # kept with the program, since a call on another thread may go on writing to it
+            self._stamps = array("q", bytes(_TIMESTAMPS.size * self._step_count))
+            self._owner.append(self._stamps)
+        stamps = self._stamps
         self._owner[machine.PROGRAM][machine.CLOCK] = stamps.buffer_info()[0]
         try:
-            self.function(*args, **kwargs)
+            start = time.monotonic_ns()
+            _result = self.function(*args, **kwargs)  # freeing it is no part of the call
+            finish = time.monotonic_ns()
         finally:
             self._owner[machine.PROGRAM][machine.CLOCK] = 0
-        spans = enumerate(_TIMESTAMPS.iter_unpack(stamps))
-        return {at: end - begin + (end_ns - begin_ns) / 1e9 for at, (begin, begin_ns, end, end_ns) in spans if end}
+        spans = (
+            Span("kernel", at, begin * 10**9 + begin_ns, end * 10**9 + end_ns)
+            for at, (begin, begin_ns, end, end_ns) in enumerate(_TIMESTAMPS.iter_unpack(stamps))
+        )
+        return [span for span in spans if span.begin >= start], finish
+
+
+def _open_range(name: list[str]) -> object:
+    return torch_private.open_profiler_range(name[0])
 
 
 def _no_variant(*args: Any, **kwargs: Any) -> None:

@@ -1,0 +1,102 @@
+"""A program compiled with all that its stages made, which an ordinary compile throws away."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from firesteel import build
+from firesteel.host import resolve_target
+from firesteel.ir.graph import Call
+from firesteel.ir.image import Job
+from firesteel.ir.plan import Invoke, Launch, Plan
+from firesteel.options import Options
+from firesteel.passes.lowering import Lowered
+from firesteel.passes.optimize import optimize
+from firesteel.pipeline import Traced, room_to_compile, trace_variant
+from firesteel.report import Ledger
+from firesteel.runtime.variant import Span, Variant
+from firesteel.runtime.weights import Weights
+from firesteel.tune.choices import Choices
+
+
+class Stopwatch(Ledger):
+    """A ledger that also keeps when each stage ran."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.spans: list[Span] = []
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        begin = time.monotonic_ns()
+        with super().stage(name):
+            yield
+        self.spans.append(Span(name, None, begin, time.monotonic_ns()))
+
+
+class Piece(NamedTuple):
+    """A launch of a kernel, or a call to PyTorch."""
+
+    number: int  # in the order of running; the commands show it
+    position: int  # in the plan's steps
+    step: Launch | Invoke
+    source: Lowered | Call
+
+    @property
+    def operators(self) -> list[str]:
+        """Each with its line, in the program's order."""
+        if isinstance(self.source, Call):
+            return [f"{self.source.call.operator} ({self.source.call.origin})"]
+        parts = sorted(self.source.parts, key=lambda value: value.number)
+        return list(dict.fromkeys(value.origin for value in parts if value.origin))
+
+    @property
+    def origin(self) -> str:
+        """Its weightiest operator."""
+        return self.operators[0] if isinstance(self.source, Call) else self.source.origin or "copy"
+
+
+class Program(NamedTuple):
+    traced: Traced
+    stages: Mapping[str, Any]  # what each stage made
+    plan: Plan
+    pieces: list[Piece]
+    stopwatch: Stopwatch
+
+    def algorithm(self, piece: Piece) -> str:
+        return self.plan.kernels[piece.step.kernel][1].algorithm if isinstance(piece.step, Launch) else "PyTorch"
+
+
+def plan_program(
+    model: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], options: Options
+) -> Program:
+    """The plan of a first call, with fixed sizes. A plan from the cache would lack its kernels' expressions."""
+    stopwatch, stages = Stopwatch(), dict[str, Any]()
+    with room_to_compile():
+        traced = trace_variant(model, args, kwargs, options, stopwatch, symbolic=lambda *_: False)
+        stages["capture"] = traced.capture.record
+        with stopwatch.stage("lower"):
+            stages["graph"] = traced.capture.lower()
+        with stopwatch.stage("optimize"):
+            plan = stages["plan"] = optimize(stages["graph"], traced.target, Choices(), stages.__setitem__)
+    steps = [(at, step) for at, step in enumerate(plan.steps) if isinstance(step, Launch | Invoke)]
+    pairs = enumerate(zip(steps, stages["merging"], strict=True))
+    return Program(traced, stages, plan, [Piece(number, *step, source) for number, (step, source) in pairs], stopwatch)
+
+
+def timed_variant(program: Program, options: Options) -> Variant:
+    capture, plan, stage = program.traced.capture, program.plan, program.stopwatch.stage
+    with room_to_compile():
+        with stage("build"):
+            jobs = [Job(resolve_target(None, 1)), *(Job(program.traced.target, *pair) for pair in plan.kernels)]
+            names = ["the entry point", *(f"kernel {at}" for at in range(len(plan.kernels)))]
+            entry, *images = build.submit(jobs, names).result()
+        with stage("prepare"):
+            weights = Weights(plan)
+            weights.prepare(capture.inputs)
+        with stage("load"):
+            return Variant(
+                plan, capture.signature, images, entry, capture.inputs, capture.state,
+                freeze=options.freeze, weights=weights, modes=program.traced.modes, timed=True,
+            )  # fmt: skip

@@ -1,0 +1,126 @@
+"""What this machine can do at best, measured with two small kernels. Making them loads LLVM in this process."""
+
+import ctypes
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+
+from firesteel.build.codegen import image_from_text
+from firesteel.cpu.code import Code, Reg, constant
+from firesteel.inspection.work import Work
+from firesteel.ir.target import Target
+from firesteel.runtime.loader import load
+from firesteel.runtime.native import function_address
+
+WORKING_SETS = tuple(32 << 10 << 2 * step for step in range(7))  # bytes, from 32 KiB to 128 MiB
+
+_MULTIPLY_TURNS = 30_000
+_LEAST_BYTES_READ = 16 << 20  # so that starting the threads does not count
+_STREAMS, _VECTORS = 4, 2  # of each turn of reading
+_DATA, _TURNS, _PASSES = range(3)  # the words of a probe's argument
+_ParallelFor = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_p)
+
+
+class Roofline(NamedTuple):
+    flops: float  # a second, in float32 multiply-adds on all threads
+    bandwidths: Mapping[int, float]  # bytes a second, when so many bytes are read again and again
+
+    def bandwidth(self, size: int) -> float:
+        """No less than the speed of the nearest memory that holds `size` bytes."""
+        floor = max((each for each in self.bandwidths if each <= size), default=0)
+        return max(speed for each, speed in self.bandwidths.items() if each >= floor)
+
+    def limit(self, work: Work, all_weight_bytes: int) -> tuple[float, str]:
+        """The least seconds that `work` can take, and what sets them. Between two uses of a weight, all others pass."""
+        computing = work.real_flops / (self.flops * work.peak_ratio)
+        reading = max(work.bytes / self.bandwidth(work.bytes), work.weight_bytes / self.bandwidth(all_weight_bytes))
+        return (computing, "compute") if computing > reading else (reading, "memory")
+
+
+class Probes:
+    """Call `sample` between the calls of a model, so that both meet the machine in the same state."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        texts = _multiplying(target), _reading(target)
+        self._code = load([image_from_text(text, "probe", target) for text in texts])
+        self._parallel_for = _ParallelFor(function_address("torch_parallel_for"))
+        self._data = torch.full((WORKING_SETS[-1] // 4,), 0.5, dtype=torch.float32)
+        self._flops: list[float] = []
+        self._bandwidths: dict[int, list[float]] = {size: [] for size in WORKING_SETS}
+
+    def sample(self) -> None:
+        target, (multiplying, reading) = self._target, self._code.addresses
+        flops = 2 * _MULTIPLY_TURNS * _accumulators(target) * target.vector_bytes // 4 * target.threads
+        self._flops.append(flops / self._seconds(multiplying, _MULTIPLY_TURNS, 1))
+        turn = _STREAMS * _VECTORS * target.vector_bytes * target.threads
+        for size, samples in self._bandwidths.items():
+            turns, passes = max(1, size // turn), max(1, _LEAST_BYTES_READ // size)
+            samples.append(turns * turn * passes / self._seconds(reading, turns, passes))
+
+    def roofline(self) -> Roofline:
+        bandwidths = {size: _upper_quartile(samples) for size, samples in self._bandwidths.items()}
+        return Roofline(_upper_quartile(self._flops), bandwidths)
+
+    def _seconds(self, probe: int, turns: int, passes: int) -> float:
+        """The best of three runs, the first of which also fills the caches."""
+        words = (ctypes.c_int64 * 3)(self._data.data_ptr(), turns, passes)
+        return min(_timed(lambda: self._parallel_for(0, self._target.threads, 1, probe, words)) for _ in range(3))
+
+
+def _upper_quartile(speeds: list[float]) -> float:
+    """Other processes can only slow a probe."""
+    return sorted(speeds)[len(speeds) * 3 // 4]
+
+
+def _timed(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def _accumulators(target: Target) -> int:
+    return target.registers - 4
+
+
+def _start() -> tuple[Code, Reg, Reg, Reg]:
+    """`probe(first, last, words)` does those shares of the work."""
+    code = Code("probe", ["i64", "i64", "ptr"])
+    places = [code.offset(code.parameters[2], "i64", word) for word in (_DATA, _TURNS, _PASSES)]
+    return code, code.load(places[0], "ptr"), code.load(places[1], "i64"), code.load(places[2], "i64")
+
+
+def _keep(code: Code, values: list[Reg]) -> None:
+    """Store results where LLVM must believe that they matter."""
+    place = code.allocate(values[0].element, values[0].lanes)
+    for value in values:
+        code.statement(f"store volatile {value}, {place}, align 4")
+
+
+def _multiplying(target: Target) -> str:
+    """Independent multiply-adds that stay in registers."""
+    (code, data, turns, _), lanes = _start(), target.vector_bytes // 4
+    a, b, *sums = (code.load(code.offset(data, "float", at), "float", lanes) for at in range(_accumulators(target) + 2))
+    with code.loop(*code.parameters[:2]):
+        with code.loop(0, turns, sums, maybe_empty=False, turns=1000) as loop:
+            loop.carried = [code.intrinsic("fma", a, b, total) for total in loop.carried]
+        _keep(code, loop.carried)
+    return code.module()
+
+
+def _reading(target: Target) -> str:
+    """Each share reads its own part of the data, as a few streams for the prefetcher to follow."""
+    (code, data, turns, passes), lanes = _start(), target.vector_bytes // 4
+    length = code.binary("mul", turns, _VECTORS * lanes)
+    with code.loop(*code.parameters[:2]) as share, code.loop(0, passes, maybe_empty=False):
+        own = code.offset(data, "i32", code.binary("mul", share.counter, code.binary("mul", length, _STREAMS)))
+        streams = [code.offset(own, "i32", code.binary("mul", length, at)) for at in range(_STREAMS)]
+        starts = [code.offset(stream, "i32", at * lanes) for stream in streams for at in range(_VECTORS)]
+        with code.loop(0, turns, [constant(0, "i32", lanes)] * len(starts), maybe_empty=False, turns=1000) as loop:
+            step = code.binary("mul", loop.counter, _VECTORS * lanes)
+            loaded = [code.load(code.offset(start, "i32", step), "i32", lanes) for start in starts]
+            loop.carried = [code.binary("xor", *pair) for pair in zip(loop.carried, loaded, strict=True)]
+        _keep(code, loop.carried)
+    return code.module()
