@@ -43,7 +43,7 @@ def verdicts(result):
         (TIMES, "10,20", "10,14", "eager faster"),
         (TIMES, "10,20,8,12", "12,20,11,14", "noise"),
         (TIMES, "10,20,9.9,10.1", "12,20,11,14", "regression"),
-        (COSTS, "10,20,2,1,1", "10,20,4,1,1", "regression"),
+        (COSTS, "10,20,2,1,1", "10,20,4,1,1", "slower compile"),
         (COSTS, "10,20,0.1,1,1", "10,20,0.3,1,1", "steady"),
         (COSTS, "10,20,2,1,1", "20,40,4,1,1", "slower machine"),
         (COSTS, "10,20,2,1,1", "10,20,2,1.3,1", "regression"),
@@ -70,6 +70,11 @@ def test_the_table_has_all_five_ratios_and_the_threshold_decides(compare):
     result = compare(*files)
     assert result.stdout.splitlines()[1].split()[:7] == ["a", "0.88", "1.05", "1.20", "0.50", "0.90", "regression"]
     assert (result.exit_code, compare(*files, "--threshold", "25%").exit_code) == (1, 0)
+
+
+def test_compile_time_fails_only_past_its_own_threshold(compare):
+    files = f"{COSTS}a,10,20,2,1,1\n", f"{COSTS}a,10,20,4,1,1\n"
+    assert [compare(*files, "--compile-threshold", limit).exit_code for limit in ("50%", "150%")] == [1, 0]
 
 
 def test_missing_models_are_listed_and_fail_on_request(compare):

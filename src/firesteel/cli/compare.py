@@ -9,7 +9,9 @@ from firesteel.cli import BadInput
 from firesteel.cli.output import json_option, print_json, print_table
 
 
-def _share(_context: click.Context, _option: click.Parameter, text: str) -> float:
+def _share(_context: click.Context, _option: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
     try:
         percent = float(text.removesuffix("%"))
     except ValueError:
@@ -34,11 +36,9 @@ def _share(_context: click.Context, _option: click.Parameter, text: str) -> floa
 )
 @click.option(
     "--compile-threshold",
-    default="50%",
-    show_default=True,
     metavar="PERCENT",
     callback=_share,
-    help="How far compile time may grow.",
+    help="How far compile time may grow.  [default: no limit]",
 )
 @click.option("--engine", metavar="NAME", help="Compare this engine's rows alone.")
 @click.option("--fail-on-missing", is_flag=True, help="Count a model that NEW lacks as a regression.")
@@ -49,7 +49,7 @@ def command(
     old: Path,
     new: Path,
     threshold: float,
-    compile_threshold: float,
+    compile_threshold: float | None,
     engine: str | None,
     fail_on_missing: bool,
     as_markdown: bool,

@@ -48,7 +48,7 @@ def page(comparison: Comparison) -> str:
     ratios = _section(
         "Each model, new over old",
         f"{_LEGEND} &ensp; &#9675; eager. A model's verdict colours its row; the shade is the threshold.",
-        ratio_plot(changes, limits.threshold, limits.compile_threshold),
+        ratio_plot(changes, limits.threshold, limits.compile_threshold or limits.threshold),
     )
     parts = [
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">',

@@ -17,6 +17,7 @@ class Verdict(StrEnum):
     NEWLY_FAILING = "newly failing"
     REGRESSION = "regression"
     MISSING = "missing"
+    SLOWER_COMPILE = "slower compile"
     SLOWER_MACHINE = "slower machine"
     OTHER_SETTINGS = "other settings"
     NOISE = "noise"
@@ -33,7 +34,7 @@ class Verdict(StrEnum):
 @dataclass(frozen=True)
 class Limits:
     threshold: float = 0.10
-    compile_threshold: float = 0.50
+    compile_threshold: float | None = None  # one compile can take twice as long as the next, so it is opt-in
     fail_on_missing: bool = False
 
 
@@ -81,8 +82,11 @@ def judge(label: str, old: Result | None, new: Result | None, limits: Limits) ->
     settings = [key for key in old.differences(new) if key not in ("cpu", "tag")]
     if settings and verdict in (Verdict.SLOWER_MACHINE, Verdict.FASTER_MACHINE):
         verdict, reason = Verdict.OTHER_SETTINGS, f"{reason}; {', '.join(settings)} changed"
-    if costs := _costs(old, new, ratios, limits):
+    costs = [] if limits.compile_threshold is None else _compile_time(old, new, ratios, limits.compile_threshold)
+    if costs := costs + _memory(old, new, ratios, limits.threshold):
         verdict, reason = Verdict.REGRESSION, "; ".join([reason, *costs] if verdict is Verdict.REGRESSION else costs)
+    elif verdict is Verdict.STEADY and (slower := _compile_time(old, new, ratios, limits.threshold)):
+        verdict, reason = Verdict.SLOWER_COMPILE, f"{slower[0]}, in one sample"
     return Change(label, old, new, verdict, reason, ratios)
 
 
@@ -112,18 +116,18 @@ def _speed(old: Result, new: Result, ratios: Ratios, threshold: float) -> tuple[
     return Verdict.REGRESSION if slower else Verdict.IMPROVEMENT, moved
 
 
-def _costs(old: Result, new: Result, ratios: Ratios, limits: Limits) -> list[str]:
-    """The regressions in compile time and memory."""
-    costs = []
-    if ratios.compile_time and _grew(old.compile_time, new.compile_time, LEAST_COMPILE_SECONDS):
-        machine = max(1.0, ratios.eager_latency or 1.0)
-        if _past(ratios.compile_time / machine, limits.compile_threshold):
-            costs.append(f"compile time {percent(ratios.compile_time)}")
-    if ratios.memory and _grew(old.memory, new.memory, LEAST_MEMORY_GB):
-        beyond_eager = _ratio(old.compression, new.compression) or ratios.memory
-        if _past(min(ratios.memory, beyond_eager), limits.threshold):
-            costs.append(f"memory {percent(ratios.memory)}")
-    return costs
+def _compile_time(old: Result, new: Result, ratios: Ratios, threshold: float) -> list[str]:
+    if not ratios.compile_time or not _grew(old.compile_time, new.compile_time, LEAST_COMPILE_SECONDS):
+        return []
+    machine = max(1.0, ratios.eager_latency or 1.0)
+    return [f"compile time {percent(ratios.compile_time)}"] if _past(ratios.compile_time / machine, threshold) else []
+
+
+def _memory(old: Result, new: Result, ratios: Ratios, threshold: float) -> list[str]:
+    if not ratios.memory or not _grew(old.memory, new.memory, LEAST_MEMORY_GB):
+        return []
+    beyond_eager = _ratio(old.compression, new.compression) or ratios.memory
+    return [f"memory {percent(ratios.memory)}"] if _past(min(ratios.memory, beyond_eager), threshold) else []
 
 
 def percent(ratio: float) -> str:
