@@ -67,7 +67,7 @@ def benchmark(
 
 
 def _row(model: str, engine: str, settings: Settings, runner: Runner, eager: Runner) -> Row:
-    facts = eager.facts | {"error": None} | runner.facts
+    facts: Row = {**eager.facts, "error": None, **runner.facts}
     row: Row = {column: facts.get(column, getattr(settings, column, None)) for column in COLUMNS}
     row |= {"dev": "cpu", "name": model, "engine": engine, "accuracy": "pass", "speedup": 0.0}
     row |= {"firesteel_version": firesteel.__version__, "torch_version": str(torch.__version__), "cpu": _cpu_name()}
