@@ -1,8 +1,10 @@
 """What this machine can do at best, measured with two small kernels. Making them loads LLVM in this process."""
 
 import ctypes
+import struct
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -17,9 +19,9 @@ from firesteel.runtime.native import function_address
 WORKING_SETS = tuple(32 << 10 << 2 * step for step in range(7))  # bytes, from 32 KiB to 128 MiB
 
 _MULTIPLY_TURNS = 30_000
-_LEAST_BYTES_READ = 16 << 20  # so that starting the threads does not count
+_LEAST_BYTES_READ = 16 << 20  # so that reading the clock does not count
 _STREAMS, _VECTORS = 4, 2  # of each turn of reading
-_DATA, _TURNS, _PASSES = range(3)  # the words of a probe's argument
+_DATA, _TURNS, _PASSES, _STAMPS = range(4)  # the words of a probe's argument; each share then has two timespecs
 _ParallelFor = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_p)
 
 
@@ -65,9 +67,17 @@ class Probes:
         return Roofline(_upper_quartile(self._flops), bandwidths)
 
     def _seconds(self, probe: int, turns: int, passes: int) -> float:
-        """The best of three runs, the first of which also fills the caches."""
-        words = (ctypes.c_int64 * 3)(self._data.data_ptr(), turns, passes)
-        return min(_timed(lambda: self._parallel_for(0, self._target.threads, 1, probe, words)) for _ in range(3))
+        """The best of three runs, the first of which also fills the caches.
+
+        Each thread times its own share, so waiting for a core that another process holds does not count.
+        """
+        threads, runs = self._target.threads, []
+        words = (ctypes.c_int64 * (_STAMPS + 4 * threads))(self._data.data_ptr(), turns, passes)
+        for _ in range(3):
+            self._parallel_for(0, threads, 1, probe, words)
+            stamps = struct.iter_unpack("4q", bytes(words)[8 * _STAMPS :])
+            runs.append(sum(end - begin + (end_ns - begin_ns) / 1e9 for begin, begin_ns, end, end_ns in stamps))
+        return max(min(runs) / threads, 1e-9)
 
 
 def _upper_quartile(speeds: list[float]) -> float:
@@ -75,10 +85,18 @@ def _upper_quartile(speeds: list[float]) -> float:
     return sorted(speeds)[len(speeds) * 3 // 4]
 
 
-def _timed(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
+@contextmanager
+def _timed_shares(code: Code) -> Iterator[Reg]:
+    first, last, words = code.parameters
+
+    def stamp(share: Reg, word: int) -> None:
+        place = code.offset(words, "i64", code.binary("add", code.binary("mul", share, 4), word))
+        code.call(code.imported("clock_gettime"), "i32", constant(time.CLOCK_MONOTONIC, "i32"), place)
+
+    with code.loop(first, last) as loop:
+        stamp(loop.counter, _STAMPS)
+        yield loop.counter
+        stamp(loop.counter, _STAMPS + 2)
 
 
 def _accumulators(target: Target) -> int:
@@ -103,7 +121,7 @@ def _multiplying(target: Target) -> str:
     """Independent multiply-adds that stay in registers."""
     (code, data, turns, _), lanes = _start(), target.vector_bytes // 4
     a, b, *sums = (code.load(code.offset(data, "float", at), "float", lanes) for at in range(_accumulators(target) + 2))
-    with code.loop(*code.parameters[:2]):
+    with _timed_shares(code):
         with code.loop(0, turns, sums, maybe_empty=False, turns=1000) as loop:
             loop.carried = [code.intrinsic("fma", a, b, total) for total in loop.carried]
         _keep(code, loop.carried)
@@ -114,8 +132,8 @@ def _reading(target: Target) -> str:
     """Each share reads its own part of the data, as a few streams for the prefetcher to follow."""
     (code, data, turns, passes), lanes = _start(), target.vector_bytes // 4
     length = code.binary("mul", turns, _VECTORS * lanes)
-    with code.loop(*code.parameters[:2]) as share, code.loop(0, passes, maybe_empty=False):
-        own = code.offset(data, "i32", code.binary("mul", share.counter, code.binary("mul", length, _STREAMS)))
+    with _timed_shares(code) as share, code.loop(0, passes, maybe_empty=False):
+        own = code.offset(data, "i32", code.binary("mul", share, code.binary("mul", length, _STREAMS)))
         streams = [code.offset(own, "i32", code.binary("mul", length, at)) for at in range(_STREAMS)]
         starts = [code.offset(stream, "i32", at * lanes) for stream in streams for at in range(_VECTORS)]
         with code.loop(0, turns, [constant(0, "i32", lanes)] * len(starts), maybe_empty=False, turns=1000) as loop:
