@@ -61,7 +61,9 @@ def test_imports_point_one_way(folder):
 def test_the_dependencies_are_what_the_source_imports():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = [line for lines in project["optional-dependencies"].values() for line in lines]
-    required, optional = ({re.split(r"\W", line)[0] for line in lines} for lines in (project["dependencies"], extras))
+    required, optional = (
+        {re.split(r"\W", line.replace("-", "_"))[0] for line in lines} for lines in (project["dependencies"], extras)
+    )
     own = {path.stem for path in SOURCE.iterdir()} | {"firesteel"}
     imported = {name for path in SOURCE.rglob("*.py") for name in imports_of(path)} - own - sys.stdlib_module_names
     assert imported <= required | optional

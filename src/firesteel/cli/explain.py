@@ -75,7 +75,7 @@ def command(
     from firesteel.inspection.program import plan_program
 
     options, workload = inspecting.options_for(target), load()
-    facts = inspecting.setting_of(workload, options) | {"steps": [], "untraceable": None}
+    facts: dict[str, Any] = inspecting.setting_of(workload, options) | {"steps": [], "untraceable": None}
     with torch.no_grad(), redirect_stdout(sys.stderr):
         inspecting.check_in_eager(workload)
         try:
