@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 
 from firesteel.capture.result import Untraceable
+from firesteel.compilation import Compilation
 from firesteel.eager import dtype_name
 from firesteel.errors import FallbackWarning, UnsupportedError
+from firesteel.headroom import room_to_compile
 from firesteel.history import Call, History
 from firesteel.options import Options
-from firesteel.pipeline import Compilation, Traced, build_variant, room_to_compile
+from firesteel.pipeline import Traced, build_variant
 from firesteel.report import Ledger
 
 if TYPE_CHECKING:

@@ -1,12 +1,7 @@
 """From a Python callable and example arguments to a variant that can be called."""
 
 import functools
-import gc
-import os
-import sys
-import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,31 +9,24 @@ import torch
 
 from firesteel import build
 from firesteel.build import cache
-from firesteel.capture.record import Record
 from firesteel.capture.result import Capture
-from firesteel.eager import Sizes, dtype_name, shape_of
+from firesteel.compilation import Compilation, Source, fits, stand_in, supplied_positions
 from firesteel.errors import BuildError
 from firesteel.host import resolve_target
 from firesteel.ir import serial
 from firesteel.ir.image import Image, Job
 from firesteel.ir.plan import Launch, Plan
-from firesteel.ir.signature import LENGTH, Container, InputSpec, Modes, Signature, Tensor
+from firesteel.ir.signature import Modes
 from firesteel.ir.target import Target
 from firesteel.options import Options
 from firesteel.report import Ledger
-from firesteel.torch_private import plain_eager
 from firesteel.tune.choices import Choices
 
 if TYPE_CHECKING:
     from firesteel.runtime.variant import Variant
     from firesteel.runtime.weights import Weights
 
-_RECURSION_LIMIT = 20_000  # expressions are rewritten recursively
 _LARGE_GRAPH = 400  # nodes
-
-_limits: dict[object, int] = {}  # for each compilation under way, the recursion limit from before the first
-_limit_lock = threading.RLock()
-os.register_at_fork(before=_limit_lock.acquire, after_in_parent=_limit_lock.release, after_in_child=_limit_lock.release)
 
 
 class Traced(NamedTuple):
@@ -48,54 +36,6 @@ class Traced(NamedTuple):
     trusted: bool = False  # Dynamo guards the calls
     early_entry: "build.Batch | None" = None
     example: Capture | None = None  # with the arguments themselves, for tuning to run
-
-
-class Source(NamedTuple):
-    """All that saving a variant needs. Among `inputs`, each argument is a `stand_in`."""
-
-    signature: Signature
-    record: Record
-    inputs: tuple[torch.Tensor, ...]
-    modes: Modes
-    fallbacks: tuple[str, ...]
-    code: bytes | None  # the plan and the images
-
-    def held(self) -> dict[int, torch.Tensor]:
-        """The inputs that no argument supplies, by position."""
-        supplied = _supplied(self.signature)
-        return {at: x for at, x in enumerate(self.inputs) if at not in supplied}
-
-
-class Compilation(NamedTuple):
-    variant: "Variant"
-    state: tuple[tuple[dict[Any, Any], Any, Any], ...]  # as in `Capture`
-    source: Source | None  # a graph of Dynamo's cannot be saved
-
-    def is_current(self) -> bool:
-        """Whether the modules and their weights are as this variant needs them now."""
-        held = self.source.held() if self.source else {}
-        return all(
-            len(table) == expected if key is LENGTH else table.get(key) is expected
-            for table, key, expected in self.state
-        ) and (self.source is None or all(_fits(x, self.source.signature.inputs[at]) for at, x in held.items()))
-
-    def changed_state(self) -> str:
-        """The first thing about the modules that is not as this variant needs it. Empty if there is none."""
-        for table, key, expected in self.state:
-            if key is LENGTH:
-                if len(table) != expected:
-                    return "a module has gained or lost a hook, a child or a weight"
-            elif (now := table.get(key)) is not expected:
-                plain = all(isinstance(x, (int, float, str)) for x in (now, expected))
-                return f"a module's {key!r} " + (f"is {now!r}, and was {expected!r}" if plain else "was replaced")
-        return ""
-
-    def is_outdated(self) -> bool:
-        """Whether a weight or a child was replaced. A flag may well change back, and these seldom do."""
-        return any(
-            table.get(key) is not expected and isinstance(expected, (torch.Tensor, torch.nn.Module))
-            for table, key, expected in self.state
-        )
 
 
 def target_for(options: Options) -> Target:
@@ -122,7 +62,7 @@ def trace_variant(
 
         found = capture(program, args, kwargs, symbolic=symbolic, weights=weights, strict=options.strict)
         assert found.record is not None
-        specs, supplied, sizes = found.signature.inputs, _supplied(found.signature), dict(found.record.hints)
+        specs, supplied, sizes = found.signature.inputs, supplied_positions(found.signature), dict(found.record.hints)
         inputs = tuple(
             stand_in(spec, sizes, type(x) is torch.nn.Parameter) if at in supplied and not spec.weight else x
             for at, (spec, x) in enumerate(zip(specs, found.inputs, strict=True))
@@ -203,55 +143,6 @@ def _load(
         )  # fmt: skip
 
 
-def stand_in(spec: InputSpec, sizes: Sizes, parameter: bool) -> torch.Tensor:
-    """A tensor with an argument's class, dtype and shape, and the memory of one element."""
-    shape = shape_of(spec.shape, sizes)
-    with plain_eager():
-        x = torch.empty_strided(shape, [0] * len(shape), dtype=getattr(torch, spec.dtype), device="cpu")
-        return torch.nn.Parameter(x, requires_grad=False) if parameter else x
-
-
-def _supplied(signature: Signature) -> set[int]:
-    found, pending = set(), [*signature.args, *(pattern for _, pattern in signature.kwargs)]
-    while pending:
-        pattern = pending.pop()
-        if isinstance(pattern, Tensor):
-            found.add(pattern.position)
-        elif isinstance(pattern, Container):
-            pending += pattern.children
-    return found
-
-
-def _fits(x: torch.Tensor, spec: InputSpec) -> bool:
-    """Whether a weight is still as it was traced."""
-    if not x.is_cpu or dtype_name(x.dtype) != spec.dtype or x.shape != spec.shape:
-        return False
-    return all(size == 1 or a == b for size, a, b in zip(x.shape, x.stride(), spec.strides, strict=True))
-
-
-@contextmanager
-def room_to_compile(collect: bool = False) -> Iterator[None]:
-    """Compiling makes many objects and little garbage, so the cycle collector would only cost time.
-
-    It must go on, with `collect`, while the user's code runs in another thread.
-    """
-    pausing, mine = gc.isenabled() and not collect, object()
-    if pausing:
-        gc.disable()
-    with _limit_lock:
-        _limits[mine] = next(iter(_limits.values()), sys.getrecursionlimit())
-        sys.setrecursionlimit(max(_limits[mine], _RECURSION_LIMIT))
-    try:
-        yield
-    finally:
-        with _limit_lock:
-            limit = _limits.pop(mine)
-            if not _limits:
-                sys.setrecursionlimit(limit)
-        if pausing:
-            gc.enable()
-
-
 def _start_workers_if_new(program: Any, target: Target) -> "build.Batch | None":
     """Load LLVM and build the entry point during tracing, unless the cache has met this program before."""
     key = cache.key_of("seen", _identity(program), repr(target))
@@ -329,7 +220,7 @@ def _prepare(plan: Plan, source: Source, ledger: Ledger) -> "Weights":
 
         weights = Weights(plan)
         # After a build in the background, they may be other than they were, and then no call matches.
-        if all(_fits(source.inputs[at], source.signature.inputs[at]) for at in weights.positions):
+        if all(fits(source.inputs[at], source.signature.inputs[at]) for at in weights.positions):
             weights.prepare(source.inputs)
         return weights
 

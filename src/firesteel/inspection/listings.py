@@ -4,6 +4,7 @@ from dataclasses import fields
 from typing import Any
 
 from firesteel.capture.record import Record
+from firesteel.headroom import room_to_compile
 from firesteel.inspection.program import Piece, Program
 from firesteel.ir.graph import Call, Graph, Value
 from firesteel.ir.image import Job
@@ -12,7 +13,6 @@ from firesteel.ir.plan import Launch, Plan
 from firesteel.ir.printing import graph_text, kernel_text
 from firesteel.passes.lowering import Lowered
 from firesteel.passes.planning import Run
-from firesteel.pipeline import room_to_compile
 
 
 def describe(program: Program, piece: Piece) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from firesteel import build
+from firesteel.headroom import room_to_compile
 from firesteel.host import resolve_target
 from firesteel.ir.graph import Call
 from firesteel.ir.image import Job
@@ -13,7 +14,7 @@ from firesteel.ir.plan import Invoke, Launch, Plan
 from firesteel.options import Options
 from firesteel.passes.lowering import Lowered
 from firesteel.passes.optimize import optimize
-from firesteel.pipeline import Traced, room_to_compile, trace_variant
+from firesteel.pipeline import Traced, trace_variant
 from firesteel.report import Ledger
 from firesteel.runtime.variant import Span, Variant
 from firesteel.runtime.weights import Weights

@@ -9,10 +9,11 @@ import torch
 
 from firesteel import dispatch, pipeline
 from firesteel.capture.result import Untraceable
+from firesteel.compilation import Compilation, Source
 from firesteel.eager import dtype_name, operator_named, shape_of
 from firesteel.errors import FormatError, UnsupportedError
+from firesteel.headroom import room_to_compile
 from firesteel.options import Options, resolve_options
-from firesteel.pipeline import Compilation, Source
 from firesteel.report import Ledger, Report
 from firesteel.saved import file, tensors
 from firesteel.saved.saving import save, stamp
@@ -65,7 +66,7 @@ class Loaded(dispatch.Dispatcher):
     def _revive(self) -> None:
         """Rules and recipes follow the default dtype, so a variant for another one waits until that is set."""
         default = dtype_name(torch.get_default_dtype())
-        with dispatch.compiling(), pipeline.room_to_compile():
+        with dispatch.compiling(), room_to_compile():
             ready = [x for x in self._waiting if x.modes.default_dtype == default]
             if ready:
                 self._variants = [*self._variants, *(_revived(x, self._options, self._ledger) for x in ready)]

@@ -8,11 +8,11 @@ import torch
 from firesteel.capture import patterns
 from firesteel.capture.fallback import is_dense_cpu
 from firesteel.capture.record import GUARD
+from firesteel.compilation import Source
 from firesteel.eager import dtype_name
 from firesteel.ir.index import SMALLEST_SYMBOL, Formula, Index, with_sizes
 from firesteel.ir.scalar import FALSE
 from firesteel.ir.signature import Container, Pattern, Plain, Signature, Size, Tensor
-from firesteel.pipeline import Source
 from firesteel.runtime.arguments import current_modes
 from firesteel.torch_private import in_dispatch_mode
 

@@ -8,9 +8,10 @@ from dataclasses import replace
 import torch
 
 from firesteel.build import cache
+from firesteel.compilation import Source
 from firesteel.host import resolve_target
 from firesteel.options import Options
-from firesteel.pipeline import Source, target_for
+from firesteel.pipeline import target_for
 from firesteel.saved import file, tensors
 from firesteel.saved.variants import encode_variant
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from firesteel.capture.record import Record, Step
+from firesteel.compilation import Source, stand_in
 from firesteel.ir.signature import Container, InputSpec, Modes, Number, Pattern, Plain, Signature, Size, Tensor
-from firesteel.pipeline import Source, stand_in
 from firesteel.saved.values import decode, encode, imported, name_of, torch_object
 from firesteel.torch_private import pytree_node
 

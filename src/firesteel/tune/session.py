@@ -79,7 +79,7 @@ def tune_program(
 ) -> TuningResult:
     """Tune `model` at the sizes of `inputs`. The settings are those of `tune`."""
     from firesteel.capture.trace import capture
-    from firesteel.pipeline import room_to_compile
+    from firesteel.headroom import room_to_compile
 
     if not isinstance(target, Target):
         target = resolve_target(target, torch.get_num_threads())
