@@ -10,7 +10,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 # Capture
 
-Overload = torch._ops.OpOverload
 HigherOrderOperator = torch._ops.HigherOrderOperator
 no_torch_function = torch._C.DisableTorchFunction
 no_torch_dispatch = torch._C._DisableTorchDispatch

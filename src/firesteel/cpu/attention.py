@@ -11,6 +11,7 @@ from firesteel.cpu.loops import emit_stores, stores_reading
 from firesteel.cpu.point import Point
 from firesteel.cpu.tiles import Span, add_products, copy_block, get, put
 from firesteel.ir import scalar
+from firesteel.ir.cost import ceil
 from firesteel.ir.elementary import exp_of_nonpositive
 from firesteel.ir.index import Formula, Index, ceildiv, least, most
 from firesteel.ir.kernel import Kernel, Schedule
@@ -24,7 +25,7 @@ def emit_attention(point: Point, kernel: Kernel, schedule: Schedule) -> None:
 
 
 def _rounded(count: int, step: int) -> int:
-    return -(-count // step) * step
+    return ceil(count, step) * step
 
 
 class _Attention:
@@ -37,8 +38,8 @@ class _Attention:
         self.zero = constant(0, ELEMENTS[self.dtype], lanes)
         self.width = lanes * schedule.vectors  # queries in a block
         features, depth = int(parts.feature.high) + 1, int(self.depth.high) + 1
-        panels = -(-features // (lanes * schedule.column_block))
-        self.panel = _rounded(-(-features // panels), lanes)  # features in a register tile
+        panels = ceil(features, lanes * schedule.column_block)
+        self.panel = _rounded(ceil(features, panels), lanes)  # features in a register tile
         self.features, self.depths = panels * self.panel, _rounded(depth, lanes)
         self.key_rows = schedule.depth_block + lanes + schedule.rows
         self.queries = scratch(self.dtype, (depth + lanes) * self.width)

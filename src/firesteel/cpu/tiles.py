@@ -8,6 +8,7 @@ from firesteel.cpu.arithmetic import IN_MEMORY, to_memory
 from firesteel.cpu.code import Code, Reg
 from firesteel.cpu.memory import pointer_to
 from firesteel.cpu.point import Point
+from firesteel.ir.cost import ceil
 from firesteel.ir.dtypes import BYTES, DType
 from firesteel.ir.index import Formula, Index, ceildiv, dense_strides, least, offset_of
 from firesteel.ir.kernel import Kernel, Schedule
@@ -109,7 +110,7 @@ def prefetch_share(
     point: Point, buffer: int, dtype: DType, start: Index, step: Index, panel: int, tiles: int, stride: int = 1
 ) -> None:
     """Ask for a little of the block of weights at `start`, so that all of it has come after `tiles` row tiles."""
-    share, line = -(-panel // tiles), LINE_BYTES // BYTES[dtype]
+    share, line = ceil(panel, tiles), LINE_BYTES // BYTES[dtype]
     for at in range(0, share * stride, line):
         point.code.prefetch(pointer_to(point, buffer, IN_MEMORY[dtype], point.bound(start + step * share + at)))
 

@@ -23,6 +23,7 @@ from firesteel.cpu.tiles import (
     tile_heights,
 )
 from firesteel.ir import scalar
+from firesteel.ir.cost import ceil
 from firesteel.ir.index import Index, least, product, unflatten
 from firesteel.ir.kernel import Kernel, Schedule
 from firesteel.ir.node import substitute
@@ -42,7 +43,7 @@ class _Winograd:
         self.zero = constant(0, ELEMENTS[self.dtype], lanes)
         self.panel, self.side = lanes * schedule.vectors, schedule.winograd + 2
         self.channel, self.grid = found.depth[2], tile_rows(found, schedule)
-        self.channels = -(-(int(self.channel.high) + 1) // lanes) * lanes
+        self.channels = ceil(int(self.channel.high) + 1, lanes) * lanes
         # A vector more, so that the rows of a tile fall in different sets of the cache.
         self.input_pitch = self.side**2 * self.channels + lanes
         self.output_pitch = self.side**2 * self.panel + lanes
@@ -135,19 +136,16 @@ class _Winograd:
     def repair(self, task: Point, patch: Sequence[Index], column_tile: Index, start: Index) -> None:
         """The transforms spread a NaN or an infinity over a whole patch, so such a patch is summed directly."""
         found, frame, code, size = self.found, self.frame, self.code, self.schedule.winograd
-        *outer, y, x = found.rows
         # Every input reaches one of the corners, in every channel.
         corners = [start + (i * self.side + j) * self.panel for i in (0, size - 1) for j in (0, size - 1)]
         total = reduce(partial(code.binary, "fadd"), (get(task, self.outputs, at, self.zero) for at in corners))
         with code.when(any_lane(code, code.compare("une", code.binary("fsub", total, total), 0.0))):
             direct = scalar.reduce("add", found.left * self.original_weight(column_tile), *found.depth)
-            for i in frame.steps(size, 0, least(size, y.extent - patch[-2])):
-                for j in frame.steps(size, 0, least(size, x.extent - patch[-1])):
-                    pixel = task.at(dict(zip(outer, patch, strict=False)) | {y: patch[-2] + i, x: patch[-1] + j})
-                    for at in frame.steps(self.schedule.vectors):
-                        first = at * self.schedule.lanes
-                        point = pixel.across(found.column, first, self.schedule.lanes, whole=True)
-                        put(task, self.outputs, start + (i * self.side + j) * self.panel + first, point.vector(direct))
+            for pixel, place in self.pixels(task, patch, start):
+                for at in frame.steps(self.schedule.vectors):
+                    first = at * self.schedule.lanes
+                    point = pixel.across(found.column, first, self.schedule.lanes, whole=True)
+                    put(task, self.outputs, place + first, point.vector(direct))
 
     def original_weight(self, column_tile: Index) -> scalar.Scalar:
         """The filter's tap, from its transformed form. The column counts from the start of its panel."""
@@ -167,16 +165,20 @@ class _Winograd:
 
         return tap(down, lambda i: tap(across, lambda j: stored(i, j)))
 
-    def finish(self, task: Point, patch: Sequence[Index], column_tile: Index, start: Index) -> None:
-        found, frame, size = self.found, self.frame, self.schedule.winograd
-        *outer, y, x = found.rows
-        for i in frame.steps(size, 0, least(size, y.extent - patch[-2])):
-            for j in frame.steps(size, 0, least(size, x.extent - patch[-1])):
+    def pixels(self, task: Point, patch: Sequence[Index], start: Index) -> Iterator[tuple[Point, Index]]:
+        """Each pixel of a patch that lies within the image, and where its panel of outputs starts."""
+        (*outer, y, x), size = self.found.rows, self.schedule.winograd
+        for i in self.frame.steps(size, 0, least(size, y.extent - patch[-2])):
+            for j in self.frame.steps(size, 0, least(size, x.extent - patch[-1])):
                 pixel = task.at(dict(zip(outer, patch, strict=False)) | {y: patch[-2] + i, x: patch[-1] + j})
-                address = start + (i * self.side + j) * self.panel + found.column % self.panel
-                stores = stores_reading(self.kernel, scalar.load(self.outputs, self.dtype, address))
-                for point in panel_vectors(pixel, found.column, column_tile, self.schedule):
-                    emit_stores(point, stores)
+                yield pixel, start + (i * self.side + j) * self.panel
+
+    def finish(self, task: Point, patch: Sequence[Index], column_tile: Index, start: Index) -> None:
+        column = self.found.column
+        for pixel, place in self.pixels(task, patch, start):
+            stores = stores_reading(self.kernel, scalar.load(self.outputs, self.dtype, place + column % self.panel))
+            for point in panel_vectors(pixel, column, column_tile, self.schedule):
+                emit_stores(point, stores)
 
 
 def _within(condition: scalar.Scalar, pixel: scalar.Scalar) -> scalar.Scalar:

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from firesteel.ir import dtypes
-from firesteel.ir.cost import operations
+from firesteel.ir.cost import ceil, operations
 from firesteel.ir.index import Formula, Index, factors, linear, stride_along, terms, var
 from firesteel.ir.node import substitute, walk
 from firesteel.ir.scalar import Scalar
@@ -77,7 +77,7 @@ def across_lanes(node: Scalar, vector_bytes: int) -> tuple[Formula | None, int, 
     best: tuple[Formula | None, int, float] = (None, 1, steps * (step_cost(nodes, None, 1) + 1))
     for variable, extent in zip(node.bound, extents, strict=True):
         lanes = fitted(widest, variable.extent)
-        cost = steps // extent * -(-extent // lanes) * (step_cost(nodes, variable, lanes) + 1) + 2 * lanes.bit_length()
+        cost = steps // extent * ceil(extent, lanes) * (step_cost(nodes, variable, lanes) + 1) + 2 * lanes.bit_length()
         if cost <= best[2]:
             best = (variable, lanes, cost)
     return best
