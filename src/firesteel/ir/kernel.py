@@ -49,7 +49,10 @@ class Kernel:
 
 @dataclass(frozen=True, slots=True)
 class Schedule:
-    """The choices that change a kernel's speed and never its meaning. Each algorithm reads its own."""
+    """The choices that change a kernel's speed and never its meaning. Each algorithm reads its own.
+
+    `ir/grid.py` has a GPU's algorithms, and what the fields mean to them.
+    """
 
     algorithm: str = "loops"  # or window, transposing, scan, sort, matmul, winograd or attention
     vector_axis: int = -1  # the position in `Kernel.axes` of the axis across the lanes, if any
@@ -69,6 +72,8 @@ class Schedule:
     winograd: int = 0  # the side of an output tile
     parallel: bool = False
     unroll: int = 1  # steps of a sum in one turn of its innermost loop, where that divides them
+    warps: int = 4  # of one block on a GPU
+    stages: int = 1  # turns of a GPU's loop whose loads are under way at once
 
 
 @dataclass(frozen=True, slots=True)

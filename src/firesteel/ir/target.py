@@ -1,6 +1,13 @@
 """What the compiler knows about a machine."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+
+CUDA = "cuda"
+# The features of a GPU target.
+INTERPRETED = "+interpreted"  # Triton's interpreter runs the kernels, so nothing is compiled
+LIBRARIES = "+libraries"  # cuBLAS and cuDNN may stand in for a template
+TF32_MATMUL, TF32_CONV = "+tf32-matmul", "+tf32-conv"
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +24,13 @@ class Target:
     winograd: bool = True  # whether 3x3 convolutions may use Winograd's algorithm
     tune: str = ""  # the LLVM cpu whose costs guide code generation; it enables no instruction
 
+    @property
+    def is_gpu(self) -> bool:
+        return self.name == CUDA
+
+    def has(self, feature: str) -> bool:
+        return feature in self.features.split(",")
+
 
 _X86 = "x86_64-unknown-linux-gnu"
 TARGETS = {
@@ -28,3 +42,18 @@ TARGETS = {
 OPTIONAL_FEATURES = {"avx512": ("+avx512bf16",)}
 _INTEL = ("skylake", "alderlake", "skylake-avx512", "icelake-server", "sapphirerapids")
 TUNINGS = {_X86: (*_INTEL, "znver1", "znver2", "znver4", "znver5")}
+
+
+def gpu_target(
+    capability: int, features: Iterable[str] = (), shared_bytes: int = 0, processors: int = 108, model: str = ""
+) -> Target:
+    """An NVIDIA GPU, such as capability 80 for sm_80.
+
+    `l1_bytes` is the shared memory that one block may have, `threads` counts the multiprocessors, and `tune` is
+    the model's name.
+    """
+    shared_bytes = shared_bytes or {80: 163 << 10, 90: 227 << 10}.get(capability, 99 << 10)
+    return Target(
+        CUDA, "nvptx64-nvidia-cuda", f"sm_{capability}", ",".join(features), 16, 255,
+        l1_bytes=shared_bytes, l2_bytes=0, threads=processors, winograd=False, tune=model,
+    )  # fmt: skip

@@ -1,0 +1,45 @@
+"""What is built for a GPU. It travels as an `Image`, so the workers, the cache and the tuner need not know."""
+
+from dataclasses import dataclass
+
+from firesteel.ir import serial
+from firesteel.ir.calls import EagerCall
+from firesteel.ir.dtypes import DType
+from firesteel.ir.image import Image
+from firesteel.ir.index import Formula
+
+FUNCTION = "kernel"  # its name in the source and in the binary
+ALIGNMENT = 16  # bytes, of every address that a kernel is given
+
+
+@dataclass(frozen=True, slots=True)
+class Cubin:
+    """A kernel that is launched on a line of `Launch.tasks` blocks, each of `warps` warps.
+
+    Its parameters are the address of each buffer, each of `symbols` as an int64, and `hidden` null pointers.
+    A bool buffer is read as uint8.
+
+    With a `library` call, PyTorch first computes the contraction. The call's windows name the launch's buffers and
+    count from their addresses. Its one result is the last of `buffers`, which the launch does not list.
+    """
+
+    source: str  # a Triton module
+    buffers: tuple[DType, ...]
+    symbols: tuple[Formula, ...]
+    warps: int
+    library: EagerCall | None = None
+    hidden: int = 0  # Triton's own parameters, for scratch memory that no kernel here uses
+    shared_bytes: int = 0  # dynamic shared memory
+    registers: int = 0  # of one thread
+    spilled_bytes: int = 0
+    tensor_cores: bool = False  # whether it holds their instructions
+    binary: bytes = b""  # empty for the interpreter
+
+    def image(self) -> Image:
+        facts = tuple(getattr(self, name) for name in self.__dataclass_fields__ if name != "binary")
+        return Image(serial.dumps(facts).encode() + b"\n" + self.binary, 0)
+
+    @staticmethod
+    def of(image: Image) -> "Cubin":
+        facts, _, binary = image.code.partition(b"\n")
+        return Cubin(*serial.loads(facts), binary=binary)  # type: ignore[misc]
