@@ -1,6 +1,10 @@
-"""Running the calls of a graph in eager PyTorch: between plain data and PyTorch's objects."""
+"""Running the calls of a graph in eager PyTorch: between plain data and PyTorch's objects.
 
-from collections.abc import Container, Mapping, Sequence
+`device` is where the program keeps its values. On a GPU, each operand is brought to where eager had it, and each
+result to the GPU.
+"""
+
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -9,8 +13,10 @@ import torch
 from firesteel.errors import UnsupportedError
 from firesteel.ir.calls import EagerCall, Item, Named, Window, windows_in
 from firesteel.ir.index import Formula, Index, Shape, with_sizes
+from firesteel.torch_private import schema_of
 
 Sizes = Mapping[Formula, int]
+CPU = torch.device("cpu")
 
 
 @cache
@@ -69,21 +75,51 @@ def view_of(source: torch.Tensor, window: Window, sizes: Sizes) -> torch.Tensor:
     return source.as_strided(shape, strides, start)
 
 
-def _realised(argument: Any, known: Mapping[int, torch.Tensor], sizes: Sizes) -> Any:
+def _realised(argument: Any, operand: Callable[[Window], torch.Tensor], sizes: Sizes) -> Any:
     if isinstance(argument, Window):
-        return view_of(known[argument.source], argument, sizes)
+        return operand(argument)
     if isinstance(argument, tuple):
-        return [_realised(part, known, sizes) for part in argument]
+        return [_realised(part, operand, sizes) for part in argument]
     if isinstance(argument, Item):
-        return view_of(known[argument.window.source], argument.window, sizes).item()
+        return operand(argument.window).item()
     if isinstance(argument, Formula):
         return size_of(argument, sizes)
     return to_torch(argument) if isinstance(argument, Named) else argument
 
 
-def call_operator(call: EagerCall, known: Mapping[int, torch.Tensor], sizes: Sizes) -> Any:
-    kwargs = {name: _realised(x, known, sizes) for name, x in call.kwargs}
-    return operator_named(call.operator)(*_realised(call.args, known, sizes), **kwargs)
+def call_operator(call: EagerCall, known: Mapping[int, torch.Tensor], sizes: Sizes, device: torch.device = CPU) -> Any:
+    if device != CPU:
+        return _call_on_gpu(call, known, sizes, device)
+    return _invoke(call, lambda window: view_of(known[window.source], window, sizes), sizes)
+
+
+def _invoke(call: EagerCall, operand: Callable[[Window], torch.Tensor], sizes: Sizes, **defaults: Any) -> Any:
+    kwargs = defaults | {name: _realised(x, operand, sizes) for name, x in call.kwargs}
+    return operator_named(call.operator)(*_realised(call.args, operand, sizes), **kwargs)
+
+
+def _call_on_gpu(call: EagerCall, known: Mapping[int, torch.Tensor], sizes: Sizes, device: torch.device) -> Any:
+    moved: dict[int, torch.Tensor] = {}
+
+    def operand(window: Window) -> torch.Tensor:
+        source, home = known[window.source], CPU if window.host else device
+        if source.device != home:
+            if window.source not in moved:
+                moved[window.source] = moved_to(source, home)
+            source = moved[window.source]
+        return view_of(source, window, sizes)
+
+    result = _invoke(call, operand, sizes, **({"device": device} if _takes_device(call.operator) else {}))
+    for source, _ in call.written:
+        if source in moved:
+            _span(known[source]).copy_(_span(moved[source]))
+    return result
+
+
+@cache
+def _takes_device(name: str) -> bool:
+    arguments = schema_of(operator_named(name)).arguments
+    return name.startswith("aten.") and any(x.name == "device" and x.kwarg_only for x in arguments)
 
 
 def sources_of(call: EagerCall) -> list[int]:
@@ -101,7 +137,7 @@ def _leaves(result: Any) -> list[Any]:
     return [leaf for part in result for leaf in _leaves(part)] if isinstance(result, (tuple, list)) else [result]
 
 
-def new_results(call: EagerCall, result: Any, sizes: Sizes) -> dict[int, torch.Tensor]:
+def new_results(call: EagerCall, result: Any, sizes: Sizes, device: torch.device = CPU) -> dict[int, torch.Tensor]:
     """The new tensors in `result` by their numbers, each laid out as its window says."""
     if not any(call.results):
         return {}
@@ -109,22 +145,26 @@ def new_results(call: EagerCall, result: Any, sizes: Sizes) -> dict[int, torch.T
     if len(leaves) != len(call.results):
         raise _unexpected(call, f"{len(leaves)} results", str(len(call.results)))
     pairs = zip(call.results, leaves, strict=True)
-    return {window.source: _conformed(call, leaf, window, sizes) for window, leaf in pairs if window is not None}
+    return {
+        window.source: _conformed(call, leaf, window, sizes, device) for window, leaf in pairs if window is not None
+    }
 
 
-def _conformed(call: EagerCall, x: Any, window: Window, sizes: Sizes) -> torch.Tensor:
+def _conformed(call: EagerCall, x: Any, window: Window, sizes: Sizes, device: torch.device) -> torch.Tensor:
     dtype, shape = getattr(torch, window.dtype), shape_of(window.shape, sizes)
     if isinstance(x, (bool, int, float, complex)) and not shape:
-        return torch.tensor(x, dtype=dtype, device="cpu")
+        return torch.tensor(x, dtype=dtype, device=device)
     if not isinstance(x, torch.Tensor):
         raise _unexpected(call, f"a {type(x).__name__}", "a tensor")
     if x.dtype != dtype or x.shape != shape:
         raise _unexpected(call, f"{dtype_name(x.dtype)}{list(x.shape)}", f"{window.dtype}{list(shape)}")
-    if x.layout != torch.strided or not x.is_cpu:
-        raise _unexpected(call, f"a {x.layout} tensor on {x.device}", "a dense tensor on the CPU")
+    if x.layout != torch.strided or not (x.is_cpu or x.device == device):
+        raise _unexpected(call, f"a {x.layout} tensor on {x.device}", f"a dense tensor on {device}")
     strides = shape_of(window.strides, sizes)
     laid_out = all(size == 1 or a == b for size, a, b in zip(shape, x.stride(), strides, strict=True))
-    return x if laid_out and not (x.is_conj() or x.is_neg()) else copy_with_strides(x, strides)
+    if not laid_out or x.is_conj() or x.is_neg():
+        x = copy_with_strides(x, strides)
+    return x if device == CPU else moved_to(x, device)
 
 
 def _unexpected(call: EagerCall, found: str, expected: str) -> UnsupportedError:
@@ -142,14 +182,27 @@ def copy_with_strides(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     return copy
 
 
-def _clone_span(x: torch.Tensor) -> torch.Tensor:
-    """A copy of all the memory that `x` spans, gaps included, since windows may look at any of it."""
+def _span(x: torch.Tensor) -> torch.Tensor:
+    """All the memory that `x` spans, gaps included, since windows may look at any of it."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) if x.numel() else 0
-    return x.detach().as_strided((span,), (1,)).clone().as_strided(x.shape, x.stride(), 0)
+    return x.detach().as_strided((span,), (1,))
+
+
+def _clone_span(x: torch.Tensor) -> torch.Tensor:
+    return _span(x).clone().as_strided(x.shape, x.stride(), 0)
+
+
+def moved_to(x: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`x` if it is on `device`, or else a copy there with the very same strides."""
+    return x if x.device == device else _span(x).to(device).as_strided(x.shape, x.stride(), 0)
 
 
 def run_recipes(
-    recipes: Sequence[EagerCall], known: dict[int, torch.Tensor], sizes: Sizes, wanted: Container[int] | None = None
+    recipes: Sequence[EagerCall],
+    known: dict[int, torch.Tensor],
+    sizes: Sizes,
+    wanted: Container[int] | None = None,
+    device: torch.device = CPU,
 ) -> Any:
     """Run the calls in order, add their results to `known`, and return what the last one returned.
 
@@ -162,8 +215,9 @@ def run_recipes(
     for at, call in enumerate(recipes):
         operands = {source: known[source] for source in sources_of(call)}
         operands.update({old: _clone_span(known[old]) for old, _ in call.written})
-        result = call_operator(call, operands, sizes)
-        made = new_results(call, result, sizes) | {after: operands[old] for old, after in call.written}
+        result = call_operator(call, operands, sizes, device)
+        made = new_results(call, result, sizes, device)
+        made |= {after: moved_to(operands[old], device) for old, after in call.written}
         new.update(value for value in made if value not in known)
         known.update(made)
         if wanted is not None:

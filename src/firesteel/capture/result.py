@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from firesteel.capture.record import Record
+from firesteel.eager import CPU
 from firesteel.ir.graph import Graph
 from firesteel.ir.signature import Signature
 
@@ -37,3 +38,5 @@ class Capture:
     fallbacks: tuple[Fallback, ...] = ()  # one for each `Call` of the graph
     record: Record | None = None
     notes: tuple[str, ...] = ()  # for the report
+    # Where all its values and results lie. On a GPU, an input that is only read may be on the CPU: see its spec.
+    device: torch.device = CPU

@@ -22,6 +22,7 @@ class Window:
     strides: Shape
     offset: Index = 0
     whole: bool = False
+    host: bool = False  # in a program on a GPU, whether the operator takes it as a CPU tensor
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,6 +26,7 @@ class InputSpec:
     weight: bool = False
     anchor: tuple[int, int] | None = None
     starts_storage: bool = False  # whether its storage offset must be 0
+    device: str = "cpu"  # or a GPU with its index, such as "cuda:0"
 
 
 @dataclass(frozen=True, slots=True)
