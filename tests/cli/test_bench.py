@@ -4,6 +4,7 @@ from contextlib import closing
 
 import psutil
 import pytest
+import torch
 from click.testing import CliRunner
 
 from firesteel.bench import results
@@ -43,7 +44,7 @@ def bench(tmp_path, monkeypatch):
 
 
 def test_every_engine_and_model_gets_a_row_whatever_becomes_of_the_others(bench, monkeypatch, tmp_path):
-    monkeypatch.setattr("firesteel.bench.engines.why_unavailable", lambda engine: None)
+    monkeypatch.setattr("firesteel.bench.engines.why_unavailable", lambda *_: None)
     before = set(psutil.Process().children())
     done = bench(
         "models.py:writes absent.py:f --engines crashes,firesteel_direct,stored --batch 3 --dtype float64 --dynamic "
@@ -89,6 +90,7 @@ def test_the_suite_is_listed(bench):
         ("", "Name a model"),
         ("bert --engines steam", "no engine 'steam'"),
         ("bert --engines eager", "always measured"),
+        ("bert --device cuda --engines openvino", "GPU" if not torch.cuda.is_available() else "CPU only"),
         ("bert --seconds nan", "not a finite number"),
         ("bert --engines firesteel --csv absent/out.csv", "Cannot write"),
     ],

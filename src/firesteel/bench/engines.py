@@ -15,6 +15,7 @@ from firesteel.bench.models import Workload
 
 Call = Callable[[], Any]
 
+SEARCHING = {f"firesteel_space_{space}": space for space in (0, 1, 2)}  # each starts with no tuning database
 _RIVALS = ("onnxruntime", "openvino")
 _BACKEND = "backend:"  # names a torch.compile backend even where an engine has the same name
 
@@ -23,8 +24,8 @@ def _eager(workload: Workload, dynamic: bool) -> Call:
     return partial(workload.model, *workload.args, **workload.kwargs)
 
 
-def _direct(workload: Workload, dynamic: bool) -> Call:
-    return partial(firesteel.compile(workload.model, dynamic=dynamic), *workload.args, **workload.kwargs)
+def _direct(workload: Workload, dynamic: bool, **options: Any) -> Call:
+    return partial(firesteel.compile(workload.model, dynamic=dynamic, **options), *workload.args, **workload.kwargs)
 
 
 def _backend(name: str, workload: Workload, dynamic: bool) -> Call:
@@ -87,6 +88,7 @@ _ENGINES: dict[str, Callable[[Workload, bool], Call]] = {
     "eager": _eager,
     "firesteel_direct": _direct,
     "firesteel": partial(_backend, "firesteel"),
+    **{name: partial(_direct, search_space=space) for name, space in SEARCHING.items()},
     "inductor_best": _inductor_best,
     "onnxruntime": _onnxruntime,
     "openvino": _openvino,
@@ -103,18 +105,24 @@ def counts(engine: str, call: Any) -> dict[str, Any]:
 
     if engine in ("eager", *_RIVALS):
         return {}
-    if engine == "firesteel_direct":
+    if engine in ("firesteel_direct", *SEARCHING):
         report = call.func.report()
-        return {"unique_graphs": report.variants, "fallbacks": list(report.fallbacks)}
+        return {
+            "unique_graphs": report.variants,
+            "fallbacks": list(report.fallbacks),
+            "eager_calls": report.eager_calls,
+        }
     ours = engine.removeprefix(_BACKEND) == "firesteel"
     return {**dynamo_counts(), "fallbacks": list(firesteel.backend_report().fallbacks) if ours else []}
 
 
-def default_engines() -> list[str]:
-    return ["firesteel_direct", "firesteel", *(name for name in _RIVALS if not why_unavailable(name))]
+def default_engines(device: str | None = None) -> list[str]:
+    return ["firesteel_direct", "firesteel", *(name for name in _RIVALS if not why_unavailable(name, device))]
 
 
-def why_unavailable(engine: str) -> str | None:
+def why_unavailable(engine: str, device: str | None = None) -> str | None:
+    if engine in _RIVALS and device == "cuda":
+        return f"{engine} is measured on the CPU only."
     if engine in _RIVALS:
         missing = [name for name in (engine, "onnxscript") if importlib.util.find_spec(name) is None]
         return f'{engine} needs {" and ".join(missing)}: pip install "firesteel[rivals]".' if missing else None

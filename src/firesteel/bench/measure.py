@@ -13,6 +13,19 @@ _TURNS = 5
 _BATCH_SECONDS = 1e-3  # long enough to hide the clock
 
 
+def completed(call: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
+    """A call that returns only when its work is done. On a GPU, a plain one has merely queued it."""
+    if device.type != "cuda":
+        return call
+
+    def waiting() -> Any:
+        result = call()
+        torch.cuda.synchronize(device)
+        return result
+
+    return waiting
+
+
 def latencies(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
     """The median seconds for each call. They take turns, so that a busy machine slows them alike."""
     samples: list[list[float]] = [[] for _ in calls]

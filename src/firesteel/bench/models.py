@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from firesteel.bench.measure import tensors_in
 from firesteel.bench.suite import GROUPS, SUITE
 from firesteel.errors import FiresteelError
 
@@ -40,8 +41,13 @@ class Sizes(NamedTuple):
     length: int | None = None  # in tokens, or in samples of audio
 
 
-def load_model(name: str, sizes: Sizes | None = None, dtype: torch.dtype | None = None) -> Workload:
-    """The model with seeded example inputs. `dtype` converts its weights and its floating-point inputs."""
+def load_model(
+    name: str, sizes: Sizes | None = None, dtype: torch.dtype | None = None, device: str | None = None
+) -> Workload:
+    """The model with seeded example inputs. `dtype` converts its weights and its floating-point inputs.
+
+    `device` moves its weights and all its inputs.
+    """
     sizes = sizes or Sizes()
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
@@ -55,7 +61,7 @@ def load_model(name: str, sizes: Sizes | None = None, dtype: torch.dtype | None 
             workload = _from_timm(name, sizes)
         else:
             workload = _from_transformers(name, sizes)
-    if dtype is None:
+    if dtype is None and device is None:
         return workload
 
     def converted(x: Any) -> Any:
@@ -63,10 +69,20 @@ def load_model(name: str, sizes: Sizes | None = None, dtype: torch.dtype | None 
             return {key: converted(part) for key, part in x.items()}
         if type(x) in (tuple, list):
             return type(x)(map(converted, x))
-        floating = isinstance(x, torch.nn.Module) or (isinstance(x, torch.Tensor) and x.is_floating_point())
-        return x.to(dtype) if floating else x
+        if not isinstance(x, torch.nn.Module | torch.Tensor):
+            return x
+        floating = isinstance(x, torch.nn.Module) or x.is_floating_point()
+        return x.to(device=device, dtype=dtype if floating else None)
 
-    return Workload(*map(converted, workload))
+    with blaming(f"Could not convert {name}"):
+        return Workload(*map(converted, workload))
+
+
+def device_of(workload: Workload) -> torch.device:
+    """The GPU that holds an input or a weight, or else the CPU."""
+    weights = workload.model.parameters() if isinstance(workload.model, torch.nn.Module) else ()
+    tensors = *tensors_in((workload.args, workload.kwargs), only_own=True), *weights
+    return next((x.device for x in tensors if x.is_cuda), torch.device("cpu"))
 
 
 def describe_inputs(workload: Workload) -> str:

@@ -116,6 +116,13 @@ def vision(name: str, batch: int = 1, shape: tuple[int, ...] = (224, 224)) -> Pr
     return model.eval(), (torch.randn(batch, *(3, *shape)[-3:]),)
 
 
+def half_vision(network: Callable[[], nn.Module], batch: int = 128, shape: tuple[int, ...] = (224, 224)) -> Program:
+    """As GPUs usually run it: in float16, with channels last."""
+    model, images = network().half(), torch.randn(batch, *(3, *shape)[-3:]).half()
+    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model, (images.contiguous(memory_format=torch.channels_last),)
+
+
 class LastHiddenState(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()

@@ -69,9 +69,10 @@ def benchmark(
 def _row(model: str, engine: str, settings: Settings, runner: Runner, eager: Runner) -> Row:
     facts: Row = {**eager.facts, "error": None, **runner.facts}
     row: Row = {column: facts.get(column, getattr(settings, column, None)) for column in COLUMNS}
-    row |= {"dev": "cpu", "name": model, "engine": engine, "accuracy": "pass", "speedup": 0.0}
-    row |= {"firesteel_version": firesteel.__version__, "torch_version": str(torch.__version__), "cpu": _cpu_name()}
-    row["fallbacks"] = facts.get("fallbacks", [])
+    row["dev"] = row["dev"] or settings.device or "cpu"
+    row |= {"name": model, "engine": engine, "accuracy": "pass", "speedup": 0.0}
+    row |= {"firesteel_version": _version(), "torch_version": str(torch.__version__), "cpu": row["cpu"] or _cpu_name()}
+    row["fallbacks"], row["eager_calls"] = facts.get("fallbacks", []), facts.get("eager_calls")
     if not eager.failure:
         row["eager_latency"], row["eager_latency_low"], row["eager_latency_high"] = _milliseconds(eager)
         row["eager_peak_mem"] = eager.facts["peak_bytes"] / 1e9
@@ -86,6 +87,13 @@ def _row(model: str, engine: str, settings: Settings, runner: Runner, eager: Run
 
 def _milliseconds(runner: Runner) -> list[float]:
     return [1e3 * x for x in (statistics.median(runner.latencies), *median_interval(runner.latencies))]
+
+
+def _version() -> str:
+    try:
+        return firesteel.__version__
+    except ModuleNotFoundError:  # it runs from a checkout
+        return "unknown"
 
 
 def _cpu_name() -> str:

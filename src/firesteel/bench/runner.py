@@ -11,9 +11,13 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any, NamedTuple
 
-import psutil
-
+from firesteel.bench.engines import SEARCHING
 from firesteel.tune.database import Database
+
+try:
+    import psutil
+except ImportError:  # a GPU's memory is measured without it
+    psutil = None
 
 _WORKER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "worker.py")
 _SAMPLE_SECONDS = 0.025
@@ -31,6 +35,7 @@ class Settings(NamedTuple):
     turns: int = 15
     seconds: float = 1.5  # of timing, for each engine
     timeout: float = 900.0  # for any one step
+    device: str | None = None  # None leaves the model where it is made
 
 
 class Failure(NamedTuple):
@@ -62,8 +67,11 @@ class Runner:
         self._killed = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._pipe, theirs = Pipe()
+        # Tuning outlives the empty cache, unless it is what the engine measures.
+        database = Database(os.path.join(cache, "tuning.sqlite") if engine in SEARCHING else None)
         private = {
-            "FIRESTEEL_DATABASE": os.path.abspath(Database(None).path),  # tuning outlives the empty cache
+            "FIRESTEEL_DATABASE": database.path,
+            "TRITON_CACHE_DIR": os.path.join(cache, "triton"),
             "FIRESTEEL_CACHE_DIR": os.path.join(cache, "firesteel"),
             "TORCHINDUCTOR_CACHE_DIR": os.path.join(cache, "inductor"),
             "ORT_DISABLE_TELEMETRY": "1",
@@ -85,8 +93,8 @@ class Runner:
 
     def first_call(self, counting: bool = False) -> None:
         """Compile, run, and check the answer."""
-        if first := self._ask(True, "fail_to_run", watching=True):
-            self.facts |= {"first_seconds": first["seconds"], "peak_bytes": self._peak}
+        if first := self._ask(True, "fail_to_run", watching=self.facts.get("dev") == "cpu"):
+            self.facts |= {"first_seconds": first["seconds"], "peak_bytes": self._peak or first["peak_bytes"]}
         self.facts |= self._ask(counting, "fail_to_run")
         if not self.failure and not self.facts["error"] <= self.facts["tolerance"]:
             reason = "differs from eager by {error:.1e}, and {tolerance:g} is allowed".format(**self.facts)
@@ -150,9 +158,9 @@ class Runner:
         how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
         return ": ".join([f"the process died ({how})", *last])
 
-    def _family(self) -> list[psutil.Process]:
-        with suppress(psutil.Error):
-            if self._process.returncode is None:
+    def _family(self) -> list["psutil.Process"]:
+        if psutil and self._process.returncode is None:
+            with suppress(psutil.Error):
                 parent = psutil.Process(self._process.pid)
                 return [parent, *parent.children(recursive=True)]
         return []

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 
+from firesteel.bench.networks import densenet, resnet
 from firesteel.bench.programs import (
     Program,
     chain,
     equation_of_state,
+    half_vision,
     isoneutral_mixing,
     language,
     lennard_jones,
@@ -40,10 +42,12 @@ _BY_GROUP: dict[str, dict[str, Callable[..., Program]]] = {
     },
     "language": {"bert": partial(language, "Bert"), "gpt2": partial(language, "GPT2")},
     "chains": {"chain_600": partial(chain, 600), "chain_6000": partial(chain, 6000)},
+    "gpu": {"resnet50_b128": partial(half_vision, resnet), "densenet121_b128": partial(half_vision, densenet)},
 }
 
 SUITE = {name: build for group in _BY_GROUP.values() for name, build in group.items()}
-GROUPS = {group: list(programs) for group, programs in _BY_GROUP.items()} | {"all": list(SUITE)}
+GROUPS = {group: list(programs) for group, programs in _BY_GROUP.items()}
+GROUPS["all"] = [name for name in SUITE if name not in GROUPS["gpu"]]  # a CPU would spend minutes on each of those
 
 
 def expand_groups(names: Iterable[str]) -> list[str]:

@@ -2,13 +2,12 @@
 
 import importlib.util
 import os
+import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable
 from copy import deepcopy
 from multiprocessing.connection import Connection
-from typing import Any
 
 _TOLERANCES = {"float64": 1e-6, "float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
 
@@ -18,18 +17,19 @@ def _serve(pipe: Connection) -> None:
     import torch
 
     from firesteel.bench import engines
-    from firesteel.bench.measure import difference, tensors_in, turn
-    from firesteel.bench.models import Sizes, Workload, blaming, describe_inputs, load_model
+    from firesteel.bench.measure import completed, difference, tensors_in, turn
+    from firesteel.bench.models import Sizes, Workload, blaming, describe_inputs, device_of, load_model
 
     job = pipe.recv()
     torch.set_grad_enabled(False)
     if job["threads"]:
         torch.set_num_threads(job["threads"])
     if job["model"] is None:
-        workload = Workload("primer", lambda x: x.sin() + 1, (torch.ones(64),), {})
+        workload = Workload("primer", lambda x: x.sin() + 1, (torch.ones(64, device=job["device"]),), {})
     else:
         sizes = Sizes(*(job[name] for name in Sizes._fields))
-        workload = load_model(job["model"], sizes, job["dtype"] and getattr(torch, job["dtype"]))
+        workload = load_model(job["model"], sizes, job["dtype"] and getattr(torch, job["dtype"]), job["device"])
+    device = device_of(workload)
     inputs = workload.args, workload.kwargs
     tensors = list(tensors_in(inputs, only_own=True))
     buffers = list(workload.model.buffers()) if isinstance(workload.model, torch.nn.Module) else []
@@ -59,13 +59,22 @@ def _serve(pipe: Connection) -> None:
     dtypes = {str(x.dtype).removeprefix("torch.") for x in (*tensors, *weights)}
     dtype = max(dtypes & set(_TOLERANCES), key=_TOLERANCES.__getitem__, default="float32")
     batch = job["batch"] or next((len(x) for x in tensors if x.dim()), 1)
-    pipe.send({"batch_size": batch, "dtype": dtype, "threads": torch.get_num_threads()})
+    facts = {"batch_size": batch, "dtype": dtype, "threads": torch.get_num_threads(), "dev": device.type}
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+        torch.cuda.empty_cache()  # the other engines' processes share the GPU
+        torch.cuda.reset_peak_memory_stats(device)
+        facts["cpu"] = torch.cuda.get_device_name(device)  # the column names the hardware
+    pipe.send(facts)
 
     pipe.recv()
     start = time.perf_counter()
-    call: Callable[[], Any] = engines.prepare(job["engine"], workload, job["dynamic"])
+    prepared = engines.prepare(job["engine"], workload, job["dynamic"])
+    call = completed(prepared, device)
     got = call()
-    pipe.send({"seconds": time.perf_counter() - start})
+    first_seconds, own_peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+    peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else own_peak
+    pipe.send({"seconds": first_seconds, "peak_bytes": peak})
 
     counting = pipe.recv()
     error = difference((got, inputs), want)
@@ -73,7 +82,7 @@ def _serve(pipe: Connection) -> None:
     error = max(error, difference((call(), inputs), want_varied))
     reset()
     tolerance = _TOLERANCES[dtype] if job["tolerance"] is None else job["tolerance"]
-    counts = engines.counts(job["engine"], call) if counting else {}
+    counts = engines.counts(job["engine"], prepared) if counting else {}
     pipe.send({"error": error, "tolerance": tolerance, **counts})
 
     while seconds := pipe.recv():

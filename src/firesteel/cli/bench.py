@@ -32,19 +32,24 @@ def measuring_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--turns", type=click.IntRange(6, 1000), default=15, show_default=True, help="Turns at timing."),
         click.option("--tolerance", metavar="X", help="Largest error that passes.  [default: by dtype]", **positive),
         click.option("--dynamic/--static", help="Compile for symbolic or for fixed sizes.  [default: static]"),
+        click.option("--device", type=click.Choice(["cpu", "cuda"]), help="Move the model and its inputs here."),
         model_options,
     ):
         command = option(command)
     return command
 
 
-def check_engines(engines: list[str]) -> None:
-    if importlib.util.find_spec("psutil") is None:
+def check_engines(engines: list[str], device: str | None) -> None:
+    if device != "cuda" and importlib.util.find_spec("psutil") is None:
         raise BadInput('Measuring needs psutil: pip install "firesteel[bench]".')
+    import torch
+
     from firesteel.bench.engines import why_unavailable
 
+    if device == "cuda" and not torch.cuda.is_available():
+        raise BadInput(f"--device cuda needs an NVIDIA GPU, and torch {torch.__version__} finds none here.")
     for engine in engines:
-        if reason := why_unavailable(engine):
+        if reason := why_unavailable(engine, device):
             raise BadInput(reason)
 
 
@@ -85,27 +90,29 @@ def command(
     """Measure engines side by side, each in a process of its own.
 
     MODEL is named as for `firesteel run`, or is a group from --list. The engines are firesteel_direct
-    (firesteel.compile), firesteel (the torch.compile backend), inductor_best, onnxruntime, openvino
-    and any torch.compile backend.
+    (firesteel.compile), firesteel (the torch.compile backend), firesteel_space_0, _1 and _2 (that search
+    space, from an empty tuning database), inductor_best, onnxruntime, openvino and any torch.compile backend.
 
     \b
     Examples:
       firesteel bench overhead --threads 1 --csv new.csv
       firesteel bench resnet50 my_model.py:build --engines inductor,firesteel_direct --warm
+      firesteel bench gpu --device cuda --engines inductor,firesteel_space_0
     """
     from firesteel.bench.suite import GROUPS, expand_groups
 
     if listing and as_json:
         return print_json(GROUPS)
     if listing:
-        return print_rows((group, "every program" if group == "all" else " ".join(x)) for group, x in GROUPS.items())
+        members = {group: " ".join(programs) for group, programs in GROUPS.items()}
+        return print_rows((members | {"all": "every program but those of gpu"}).items())
     if not models:
         raise BadInput("Name a model or a group, as in `firesteel bench overhead`. --list shows the suite.")
     from firesteel.bench.engines import default_engines
 
-    named = default_engines() if engines is None else [name.strip() for name in engines.split(",")]
+    named = default_engines(options["device"]) if engines is None else [name.strip() for name in engines.split(",")]
     chosen = [name for name in dict.fromkeys(named) if name != "eager"]
-    check_engines(chosen)
+    check_engines(chosen, options["device"])
     if not chosen:
         raise BadInput("Eager is always measured. Name another engine to set beside it.")
     from tqdm import tqdm
@@ -128,7 +135,7 @@ def command(
     if as_json:
         print_json({"rows": [row | {"error": None} if row["error"] == math.inf else row for row in rows]})
     else:
-        _print_rows(rows, warm)
+        print_results(rows, warm)
     if any(row["accuracy"] != "pass" for row in rows):
         sys.exit(1)
 
@@ -141,7 +148,7 @@ def _writing(path: str) -> Iterator[None]:
         raise BadInput(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def _print_rows(rows: list[dict[str, Any]], warm: bool) -> None:
+def print_results(rows: list[dict[str, Any]], warm: bool) -> None:
     def latency(*milliseconds: float) -> list[str]:
         middle, low, high = (duration(x / 1e3) for x in milliseconds)
         return [middle, f"{low} - {high}"]

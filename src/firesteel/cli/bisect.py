@@ -41,7 +41,7 @@ def command(good: str, bad: str, model: str, engine: str, threshold: float, as_j
       firesteel bisect v1.2 HEAD my_model.py:build
       firesteel bisect HEAD~16 HEAD lennard_jones --threads 1
     """
-    check_engines([engine])
+    check_engines([engine], options["device"])
     from firesteel.bench import bisection
     from firesteel.bench.runner import Settings
 
