@@ -10,6 +10,7 @@ from firesteel.ir.signature import LENGTH, Container, InputSpec, Modes, Signatur
 from firesteel.torch_private import plain_eager
 
 if TYPE_CHECKING:
+    from firesteel.runtime.gpu.variant import GpuVariant
     from firesteel.runtime.variant import Variant
 
 
@@ -30,7 +31,7 @@ class Source(NamedTuple):
 
 
 class Compilation(NamedTuple):
-    variant: "Variant"
+    variant: "Variant | GpuVariant"
     state: tuple[tuple[dict[Any, Any], Any, Any], ...]  # as in `Capture`
     source: Source | None  # a graph of Dynamo's cannot be saved
 
@@ -62,10 +63,10 @@ class Compilation(NamedTuple):
 
 
 def stand_in(spec: InputSpec, sizes: Sizes, parameter: bool) -> torch.Tensor:
-    """A tensor with an argument's class, dtype and shape, and the memory of one element."""
+    """A tensor with an argument's class, device, dtype and shape, and the memory of one element."""
     shape = shape_of(spec.shape, sizes)
     with plain_eager():
-        x = torch.empty_strided(shape, [0] * len(shape), dtype=getattr(torch, spec.dtype), device="cpu")
+        x = torch.empty_strided(shape, [0] * len(shape), dtype=getattr(torch, spec.dtype), device=spec.device)
         return torch.nn.Parameter(x, requires_grad=False) if parameter else x
 
 
@@ -82,6 +83,6 @@ def supplied_positions(signature: Signature) -> set[int]:
 
 def fits(x: torch.Tensor, spec: InputSpec) -> bool:
     """Whether a weight is still as it was traced."""
-    if not x.is_cpu or dtype_name(x.dtype) != spec.dtype or x.shape != spec.shape:
+    if str(x.device) != spec.device or dtype_name(x.dtype) != spec.dtype or x.shape != spec.shape:
         return False
     return all(size == 1 or a == b for size, a, b in zip(x.shape, x.stride(), spec.strides, strict=True))

@@ -6,6 +6,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -154,8 +155,24 @@ class Dispatcher(functools.partial[Any]):
 
     def _keep(self, added: Compilation) -> None:
         added.variant.name_range(f"firesteel: {self._name()}")
+        if getattr(added.variant, "wants_referee", False):
+            added.variant.referee = weakref.proxy(self)  # type: ignore[union-attr]
         self._variants = [*(compilation for compilation in self._variants if not compilation.is_outdated()), added]
         self._link()
+
+    def _run_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """What a variant's first use on a GPU is compared with."""
+        from firesteel import background
+
+        with background.eager_call() if self._options.background else nullcontext(), torch.no_grad():
+            return self._callable()(*args, **kwargs)
+
+    def _reject(self, variant: object, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        with _compiling:
+            self._variants = [compilation for compilation in self._variants if compilation.variant is not variant]
+            self._link()
+            self._give_up(self._describe(args, kwargs), reason)
+            self._ledger.counts["eager_calls"] += 1
 
     def _first_call(self, thread: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._first_callers.add(thread)

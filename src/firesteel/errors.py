@@ -13,9 +13,18 @@ class BuildError(FiresteelError):
     """A kernel could not be turned into machine code."""
 
 
+class LaunchError(FiresteelError):
+    """A kernel could not be loaded onto a GPU, or launched there."""
+
+
 class FormatError(FiresteelError):
     """A file is not a saved program that this firesteel can open."""
 
 
 class FallbackWarning(UserWarning):
     """A whole call runs in PyTorch rather than in compiled code."""
+
+
+def first_line(error: BaseException) -> str:
+    """An error's type and the start of its text, to go inside a sentence."""
+    return f"{type(error).__name__}: " + str(error).partition("\n")[0].rstrip(".")

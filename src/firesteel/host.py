@@ -1,13 +1,16 @@
 """Describes the machine that this process runs on as a target."""
 
+import os
 import sys
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import torch
 
+from firesteel.capture.result import Untraceable
 from firesteel.errors import UnsupportedError
-from firesteel.ir.target import TARGETS, Target
+from firesteel.ir.target import CUDA, INTERPRETED, LIBRARIES, TARGETS, Target, gpu_target
 
 _AVX2 = ("avx2", "fma3", "f16c", "bmi", "bmi2", "lzcnt")
 _NEEDS = {  # best first, in PyTorch's spelling
@@ -15,12 +18,15 @@ _NEEDS = {  # best first, in PyTorch's spelling
     "avx2": _AVX2,
     "neon": ("neon",),
 }
+_OLDEST_GPU, _OLDEST_TRITON = 80, (3, 6)
 
 
 def resolve_target(name: str | None, threads: int) -> Target:
     """The target called `name`, or the best that this CPU runs, with this CPU's cache sizes."""
+    if name == CUDA:
+        return resolve_gpu()
     if name is not None and name not in TARGETS:
-        raise ValueError(f"There is no target {name!r}. Choose from {', '.join(map(repr, TARGETS))}.")
+        raise ValueError(f"There is no target {name!r}. Choose from {', '.join(map(repr, [*TARGETS, CUDA]))}.")
     if sys.platform != "linux":
         raise UnsupportedError(f"firesteel generates code for Linux only, and this is {sys.platform}.")
     cpu, runnable = torch.cpu.get_capabilities(), runnable_targets()
@@ -41,6 +47,58 @@ def resolve_target(name: str | None, threads: int) -> Target:
         threads=threads,
         tune=_x86_tuning() if name == runnable[0] and name != "neon" else "",
     )
+
+
+def resolve_gpu(device: torch.device | None = None, libraries: bool = True) -> Target:
+    """The GPU `device`, or Triton's interpreter for the CPU. By default, the interpreter if it is switched on."""
+    from firesteel.runtime.gpu.settings import tf32_features
+
+    interpreting = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+    if device is None:
+        device = torch.device(CUDA if torch.cuda.is_available() and not interpreting else "cpu")
+    if device.type != CUDA:
+        if not interpreting:
+            raise UnsupportedError(
+                "target='cuda' needs tensors on an NVIDIA GPU, and these are on the CPU.\n"
+                "Move them to one, or set TRITON_INTERPRET=1 to run the kernels in Triton's interpreter."
+            )
+        return gpu_target(_OLDEST_GPU, [INTERPRETED, *tf32_features(), _triton_feature()])
+    if torch.version.hip:
+        raise Untraceable("its tensors are on an AMD GPU, and firesteel compiles for NVIDIA's")
+    if interpreting:
+        raise Untraceable("TRITON_INTERPRET is set, and the interpreter takes only tensors on the CPU")
+    gpu: Any = torch.cuda.get_device_properties(device)
+    if (capability := 10 * gpu.major + gpu.minor) < _OLDEST_GPU:
+        raise Untraceable(f"the {gpu.name} is an sm_{capability} GPU, and firesteel needs sm_{_OLDEST_GPU} or later")
+    features = [*[LIBRARIES] * libraries, *tf32_features(), _triton_feature()]
+    return gpu_target(capability, features, gpu.shared_memory_per_block_optin, gpu.multi_processor_count, gpu.name)
+
+
+def _triton_feature() -> str:
+    """As a feature, the version is part of every key of the cache."""
+    version = _triton_version()
+    if version is None or tuple(map(int, version.split(".")[:2])) < _OLDEST_TRITON:
+        found = f"this is Triton {version}" if version else "it is not installed"
+        raise UnsupportedError(
+            f"Compiling for a GPU needs Triton {'.'.join(map(str, _OLDEST_TRITON))} or later, and {found}.\n"
+            "Install the cuda extra: pip install 'firesteel[cuda]'."
+        )
+    return f"+triton-{version}"
+
+
+@cache
+def _triton_version() -> str | None:
+    from importlib import metadata
+
+    try:
+        return metadata.version("triton")  # importing it takes far longer, and only the workers need it
+    except metadata.PackageNotFoundError:
+        pass
+    try:
+        import triton  # PyTorch's nightly builds install it under another name
+    except ImportError:
+        return None
+    return str(triton.__version__)
 
 
 def runnable_targets() -> list[str]:

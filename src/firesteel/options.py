@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from firesteel.ir.target import TARGETS
+from firesteel.ir.target import CUDA, TARGETS
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class Options:
     dynamic: bool | None = None  # None: a size becomes symbolic once it has changed
     strict: bool = False  # raise wherever PyTorch would have run part of the work
     freeze: bool = False  # a promise that the weights will not change
-    target: str | None = None  # None: the host
+    target: str | None = None  # None: the host, or the GPU that the tensors are on
     winograd: bool = True  # whether 3x3 convolutions may use Winograd's algorithm
     search_space: int = 0  # 0: no measuring; 1: tens of trials a kernel; 2: a guided search
     background: bool = False  # calls run in PyTorch until a thread has built their code
@@ -23,7 +23,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "dynamic": (None, True, False),
     "strict": (True, False),
     "freeze": (True, False),
-    "target": (None, *TARGETS),
+    "target": (None, *TARGETS, CUDA),
     "winograd": (True, False),
     "search_space": (0, 1, 2),
     "background": (True, False),

@@ -9,20 +9,26 @@ import torch
 
 from firesteel import build
 from firesteel.build import cache
-from firesteel.capture.result import Capture
+from firesteel.capture.patterns import leaves_of
+from firesteel.capture.result import Capture, Untraceable
 from firesteel.compilation import Compilation, Source, fits, stand_in, supplied_positions
-from firesteel.errors import BuildError
-from firesteel.host import resolve_target
+from firesteel.eager import CPU
+from firesteel.errors import BuildError, LaunchError, UnsupportedError, first_line
+from firesteel.host import resolve_gpu, resolve_target
 from firesteel.ir import serial
+from firesteel.ir.dtypes import BF16
 from firesteel.ir.image import Image, Job
+from firesteel.ir.kernel import Kernel
+from firesteel.ir.node import walk
 from firesteel.ir.plan import Launch, Plan
 from firesteel.ir.signature import Modes
-from firesteel.ir.target import Target
+from firesteel.ir.target import CUDA, INTERPRETED, Target
 from firesteel.options import Options
 from firesteel.report import Ledger
 from firesteel.tune.choices import Choices
 
 if TYPE_CHECKING:
+    from firesteel.runtime.gpu.variant import GpuVariant
     from firesteel.runtime.variant import Variant
     from firesteel.runtime.weights import Weights
 
@@ -38,7 +44,16 @@ class Traced(NamedTuple):
     example: Capture | None = None  # with the arguments themselves, for tuning to run
 
 
-def target_for(options: Options) -> Target:
+def target_for(options: Options, device: torch.device | None = None) -> Target:
+    """`device` is where the program's tensors are, if that is known."""
+    on_gpu = device is not None and device.type == CUDA
+    if on_gpu and options.target not in (None, CUDA):
+        raise UnsupportedError(
+            f"target={options.target!r} is a CPU, and the tensors are on {device}.\n"
+            "Leave the target out, or move them to the CPU."
+        )
+    if on_gpu or options.target == CUDA:
+        return resolve_gpu(device, libraries=not options.strict)
     return replace(resolve_target(options.target, torch.get_num_threads()), winograd=options.winograd)
 
 
@@ -55,26 +70,46 @@ def trace_variant(
 ) -> Traced:
     """The only part of compiling that touches the program. Unless tuning, it keeps no argument but weights."""
     with ledger.stage("capture"):
-        target = target_for(options)
-        early_entry = _start_workers_if_new(program, target)
+        expected = _gpu_among(args, kwargs)
+        target = None if expected is None and options.target == CUDA else target_for(options, expected)
+        early_entry = _start_workers_if_new(program, target) if target else None
         from firesteel.capture.trace import capture
         from firesteel.runtime.arguments import current_modes
 
         found = capture(program, args, kwargs, symbolic=symbolic, weights=weights, strict=options.strict)
         assert found.record is not None
+        if target is None or found.device != (expected or CPU):
+            target = target_for(options, found.device)
         specs, supplied, sizes = found.signature.inputs, supplied_positions(found.signature), dict(found.record.hints)
         inputs = tuple(
             stand_in(spec, sizes, type(x) is torch.nn.Parameter) if at in supplied and not spec.weight else x
             for at, (spec, x) in enumerate(zip(specs, found.inputs, strict=True))
         )
         example = found if options.search_space and not options.background else None
-        return Traced(replace(found, inputs=inputs), current_modes(), target, trusted, early_entry, example)
+        modes = current_modes(found.device.type)
+        return Traced(replace(found, inputs=inputs), modes, target, trusted, early_entry, example)
+
+
+def _gpu_among(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> torch.device | None:
+    """Where the arguments suggest that a program runs. Only tracing can tell for sure."""
+    return next((x.device for x in leaves_of((args, dict(kwargs))) if isinstance(x, torch.Tensor) and x.is_cuda), None)
 
 
 def build_variant(
     traced: Traced, options: Options, ledger: Ledger, checkpoint: Callable[..., None] | None = None
 ) -> Compilation:
     """Any thread may do this. `checkpoint` is called now and then, and may raise to end the work."""
+    try:
+        return _build_variant(traced, options, ledger, checkpoint)
+    except (BuildError, LaunchError) as error:
+        if not traced.target.is_gpu or traced.target.has(INTERPRETED):
+            raise
+        raise Untraceable(f"building it for the GPU raised {first_line(error)}") from error
+
+
+def _build_variant(
+    traced: Traced, options: Options, ledger: Ledger, checkpoint: Callable[..., None] | None
+) -> Compilation:
     capture, target = traced.capture, traced.target
     if options.search_space:
         with ledger.stage("tune"):
@@ -94,8 +129,13 @@ def build_variant(
     assert capture.record is not None
     fallbacks = tuple(map(str, capture.fallbacks))
     source = Source(capture.signature, capture.record, capture.inputs, traced.modes, fallbacks, code)
-    variant = _load(source, plan, images, capture.state, traced.trusted, options, ledger)
-    ledger.add_variant(len(images) - 1, fallbacks, capture.notes, cached=bool(found))
+    variant: Variant | GpuVariant
+    if target.is_gpu:
+        variant = _load_on_gpu(source, plan, images, traced, options, ledger)
+    else:
+        variant = _load(source, plan, images, capture.state, traced.trusted, options, ledger)
+    kernels = len(images) if target.is_gpu else len(images) - 1
+    ledger.add_variant(kernels, fallbacks, capture.notes, cached=bool(found))
     return Compilation(variant, capture.state, None if traced.trusted else source)
 
 
@@ -143,6 +183,31 @@ def _load(
         )  # fmt: skip
 
 
+def _load_on_gpu(
+    source: Source, plan: Plan, images: list[Image], traced: Traced, options: Options, ledger: Ledger
+) -> "GpuVariant":
+    with ledger.stage("load"):
+        from firesteel.ir.cubin import Cubin
+        from firesteel.runtime.gpu.guards import Surroundings
+        from firesteel.runtime.gpu.variant import GpuVariant
+
+        cubins, capture, signature = [Cubin.of(image) for image in images], traced.capture, source.signature
+        surroundings = Surroundings(
+            capture.state, None if traced.trusted else source.modes, traced.target, capture.device
+        )
+        variant = GpuVariant(
+            plan, signature, cubins, source.inputs, supplied_positions(signature), surroundings,
+            freeze=options.freeze, note=ledger.add_note,
+        )  # fmt: skip
+    for step in plan.steps:
+        if isinstance(step, Launch) and (call := cubins[step.kernel].library):
+            ledger.library_calls[call.operator + f" ({step.origin})" * bool(step.origin)] = None
+    with ledger.stage("prepare"):
+        if _are_as_traced(source, variant.weights.positions):
+            variant.prepare(source.inputs)
+    return variant
+
+
 def _start_workers_if_new(program: Any, target: Target) -> "build.Batch | None":
     """Load LLVM and build the entry point during tracing, unless the cache has met this program before."""
     key = cache.key_of("seen", _identity(program), repr(target))
@@ -150,7 +215,7 @@ def _start_workers_if_new(program: Any, target: Target) -> "build.Batch | None":
         return None
     build.start_workers()
     cache.store(key, b"")
-    return _submit_entry()
+    return None if target.is_gpu else _submit_entry()
 
 
 def _identity(program: Any) -> str:
@@ -196,22 +261,29 @@ def _plan(
     with ledger.stage("optimize"):
         from firesteel.passes.optimize import optimize
 
-        return optimize(graph, target, choices)
+        plan = optimize(graph, target, choices)
+    if target.has(INTERPRETED) and any(_uses_bfloat16(kernel) for kernel, _ in plan.kernels):
+        raise Untraceable("it computes in bfloat16, which Triton's interpreter gets wrong")
+    return plan
+
+
+def _uses_bfloat16(kernel: Kernel) -> bool:
+    return BF16 in kernel.buffers or any(getattr(node, "dtype", None) == BF16 for node in walk(kernel.expressions))
 
 
 def _build(
     plan: Plan, target: Target, entry: "build.Batch | None", progress: Callable[..., None] | None
 ) -> list[Image]:
-    """The entry point, then the kernels."""
+    """The entry point, which only a CPU has, then the kernels."""
     origins = {step.kernel: step.origin for step in plan.steps if isinstance(step, Launch) and step.origin}
     names = [f"kernel {at} ({origins[at]})" if at in origins else f"kernel {at}" for at in range(len(plan.kernels))]
-    entry = entry or _submit_entry()
-    kernels = build.submit([Job(target, kernel, schedule) for kernel, schedule in plan.kernels], names)
+    batches = [] if target.is_gpu else [entry or _submit_entry()]
+    batches.append(build.submit([Job(target, kernel, schedule) for kernel, schedule in plan.kernels], names))
     try:
-        return [*entry.result(progress), *kernels.result(progress)]
+        return [image for batch in batches for image in batch.result(progress)]
     finally:
-        entry.cancel()
-        kernels.cancel()
+        for batch in batches:
+            batch.cancel()
 
 
 def _prepare(plan: Plan, source: Source, ledger: Ledger) -> "Weights":
@@ -219,10 +291,14 @@ def _prepare(plan: Plan, source: Source, ledger: Ledger) -> "Weights":
         from firesteel.runtime.weights import Weights
 
         weights = Weights(plan)
-        # After a build in the background, they may be other than they were, and then no call matches.
-        if all(fits(source.inputs[at], source.signature.inputs[at]) for at in weights.positions):
+        if _are_as_traced(source, weights.positions):
             weights.prepare(source.inputs)
         return weights
+
+
+def _are_as_traced(source: Source, weights: Collection[int]) -> bool:
+    """After a build in the background, they may be other than they were, and then no call matches."""
+    return all(fits(source.inputs[at], source.signature.inputs[at]) for at in weights)
 
 
 def _pack(plan: Plan, images: list[Image]) -> bytes:

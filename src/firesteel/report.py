@@ -17,8 +17,9 @@ class Report(NamedTuple):
     stage_seconds: Mapping[str, float]
     cached_variants: int  # those whose code was found on disk
     eager_calls: int  # calls that ran wholly in PyTorch
-    notes: tuple[str, ...] = ()  # why a variant has fixed sizes where symbolic ones were wanted
+    notes: tuple[str, ...] = ()  # why a variant has fixed sizes where symbolic ones were wanted, or no CUDA graph
     recompiles: tuple[str, ...] = ()  # for each variant after a program's first, why the earlier ones would not do
+    library_calls: tuple[str, ...] = ()  # the contractions on a GPU that cuBLAS or cuDNN computes
 
     def __repr__(self) -> str:
         stages = ", ".join(f"{name} {seconds:.2f}" for name, seconds in self.stage_seconds.items())
@@ -28,6 +29,8 @@ class Report(NamedTuple):
             ("compile time", f"{self.compile_seconds:.2f} s" + f" ({stages})" * bool(stages)),
             ("fallbacks", f"{len(self.fallbacks) or 'none'}"),
             *[("", fallback) for fallback in self.fallbacks],
+            *[("library calls", f"{len(self.library_calls)}")] * bool(self.library_calls),
+            *[("", call) for call in self.library_calls],
             *[("eager calls", f"{self.eager_calls}")] * bool(self.eager_calls),
             *[("note", note) for note in self.notes],
             *[("recompiled", reason) for reason in self.recompiles],
@@ -46,6 +49,7 @@ class Ledger:
         self.seconds: dict[str, float] = {}
         self.fallbacks: dict[str, None] = {}
         self.notes: dict[str, None] = {}
+        self.library_calls: dict[str, None] = {}
         self.recompiles: deque[str] = deque(maxlen=_REASONS_KEPT)
 
     @contextmanager
@@ -64,6 +68,9 @@ class Ledger:
     def add_fallbacks(self, fallbacks: Iterable[object]) -> None:
         self.fallbacks.update(dict.fromkeys(map(str, fallbacks)))
 
+    def add_note(self, note: str) -> None:
+        self.notes[note] = None
+
     def report(self) -> Report:
         seconds = dict(self.seconds)
         return Report(
@@ -76,4 +83,5 @@ class Ledger:
             eager_calls=self.counts["eager_calls"],
             notes=tuple(self.notes),
             recompiles=tuple(self.recompiles),
+            library_calls=tuple(self.library_calls),
         )

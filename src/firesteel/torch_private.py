@@ -67,9 +67,9 @@ def open_composite(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     return overload._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def tensor_without_data(kind: type, dtype: torch.dtype, shape: Any, strides: Any, offset: Any) -> Any:
-    """A CPU tensor of class `kind`. Whatever asks for its data gets an error that `is_missing_data` knows."""
-    tensor = torch.Tensor._make_wrapper_subclass(kind, shape, strides, offset, dtype=dtype, device="cpu")  # type: ignore[arg-type,var-annotated]
+def tensor_without_data(kind: type, dtype: torch.dtype, shape: Any, strides: Any, offset: Any, device: Any) -> Any:
+    """A tensor of class `kind`. Whatever asks for its data gets an error that `is_missing_data` knows."""
+    tensor = torch.Tensor._make_wrapper_subclass(kind, shape, strides, offset, dtype=dtype, device=device)  # type: ignore[arg-type,var-annotated]
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
 
@@ -106,14 +106,21 @@ def plain_eager() -> Iterator[None]:
         yield
 
 
-def autocast_was_on() -> bool:
-    """Inside a dispatch mode, where autocast is off: whether it was on where the operator was called."""
+def autocast_was_on(device_types: Sequence[str]) -> list[str]:
+    """Inside a dispatch mode, where autocast is off: for which of these it was on where the operator was called."""
     with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
-        return torch.is_autocast_enabled("cpu")
+        return [kind for kind in device_types if torch.is_autocast_enabled(kind)]
 
 
-def autocast_set_to(enabled: bool) -> Any:
-    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutocastCPU, not enabled)
+def has_autocast_kernel(overload: Any, device_type: str) -> bool:
+    return has_kernel(overload, f"Autocast{device_type.upper()}")
+
+
+@contextmanager
+def autocast_only_for(device_types: Sequence[str]) -> Iterator[None]:
+    keys, excluded = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with excluded(keys.AutocastCPU, "cpu" not in device_types), excluded(keys.AutocastCUDA, "cuda" not in device_types):
+        yield
 
 
 # Dynamo and AOTAutograd
@@ -234,8 +241,11 @@ def tune_inductor_for_inference() -> None:
 PROFILING_SYMBOL = "_ZN5torch8profiler4impl15profilerEnabledEv"  # takes nothing, and returns one byte
 
 
+profiler_range = torch._C._profiler._RecordFunctionFast
+
+
 def open_profiler_range(name: str) -> object:
     """A range in `torch.profiler`'s record, which lasts until the result is dropped."""
-    opened = torch._C._profiler._RecordFunctionFast(name)
+    opened = profiler_range(name)
     opened.__enter__()
     return opened

@@ -114,8 +114,8 @@ def _children(flatten: Any, context: Any, container: Any) -> tuple[Any, ...] | N
     return tuple(children) if found == context else None
 
 
-def current_modes() -> Modes:
-    autocast = dtype_name(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else None
+def current_modes(device: str = "cpu") -> Modes:
+    autocast = dtype_name(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None
     return Modes(dtype_name(torch.get_default_dtype()), autocast, torch_private.forward_grad_state()[2])
 
 

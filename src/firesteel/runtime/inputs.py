@@ -122,7 +122,7 @@ class Inputs:
         for position in written:
             with code.when(code.load(self.found[position] + IMPL, layout().impl_counter), code.zero):  # noqa: SIM117
                 with code.when(code.native(torch_private.INFERENCE_MODE_SYMBOL, mask=BYTE), code.zero):
-                    code.apply(_refuse_inference_write)
+                    code.apply(refuse_inference_write)
 
     def count_writes(self, written: Collection[int]) -> None:
         if written:
@@ -133,5 +133,5 @@ def _group(position: int, spec: InputSpec) -> int:
     return position if spec.anchor is None else spec.anchor[0]
 
 
-def _refuse_inference_write() -> None:
+def refuse_inference_write() -> None:
     raise RuntimeError("Inplace update to inference tensor outside InferenceMode is not allowed. Pass a clone of it.")

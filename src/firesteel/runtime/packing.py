@@ -68,7 +68,7 @@ def _copy_panels(source: torch.Tensor, target: torch.Tensor, axis: int) -> None:
     order = (*range(axis + 1), *depth, -1)
     source, target = source.permute(order), target.permute(order)
     columns, panel = source.movedim(-1, axis + 1), source.shape[-1]
-    if source.numel() < _WORTH_SHUFFLING or not columns.is_contiguous():
+    if panel == 1 or source.numel() < _WORTH_SHUFFLING or not columns.is_contiguous():
         target.copy_(source)
         return
     channels = prod(columns.shape[axis + 1 :])

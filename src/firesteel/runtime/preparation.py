@@ -43,14 +43,15 @@ def prepare(
     recipes: Sequence[EagerCall],
     weights: Mapping[int, torch.Tensor],
     stamps: Mapping[int, Any],
+    device: torch.device = eager.CPU,
 ) -> list[Piece]:
     """`weights` and `stamps` are by value number. A stamp is plain data that tells a weight's contents apart."""
     names = _names(recipes, stamps)
-    keys = [(names[buffer.value], buffer.packing) for buffer in buffers]
+    keys = [(names[buffer.value], buffer.packing, device) for buffer in buffers]
     pieces = {key: piece for key in keys if (piece := _shared.get(key)) is not None}
     missing = {key: buffer for key, buffer in zip(keys, buffers, strict=True) if key not in pieces}
     if missing:
-        for piece in _compute(missing, recipes, weights):
+        for piece in _compute(missing, recipes, weights, device):
             pieces[piece.key] = _shared[piece.key] = piece
     return [pieces[key] for key in keys]
 
@@ -65,7 +66,7 @@ def _names(recipes: Sequence[EagerCall], stamps: Mapping[int, Any]) -> dict[int,
 
     def plain(x: Any) -> Any:
         if type(x) is Window:
-            return [names[x.source], x.dtype, x.shape, x.strides, x.offset]
+            return [names[x.source], x.dtype, x.shape, x.strides, x.offset, x.host]
         if type(x) is tuple:
             return tuple(map(plain, x))
         return {"item": plain(x.window)} if type(x) is Item else x
@@ -88,7 +89,10 @@ def _forms(recipes: Sequence[EagerCall], weights: Mapping[int, torch.Tensor]) ->
 
 
 def _compute(
-    wanted: Mapping[Any, Prepared], recipes: Sequence[EagerCall], weights: Mapping[int, torch.Tensor]
+    wanted: Mapping[Any, Prepared],
+    recipes: Sequence[EagerCall],
+    weights: Mapping[int, torch.Tensor],
+    device: torch.device,
 ) -> list[Piece]:
     forms, places, size = _forms(recipes, weights), [], 0
     for buffer in wanted.values():
@@ -97,21 +101,25 @@ def _compute(
         count = span_of(form.shape, form.strides) if packing is None else prod(packed_shape(packing))
         places.append((size, dtype, count))
         size += count * dtype.itemsize + -count * dtype.itemsize % _ALIGNMENT
-    block, pieces = Block(size, huge_pages=False), []
-    values = _values([buffer.value for buffer in wanted.values()], recipes, weights)
+    block, pieces = Block(size, huge_pages=False) if device == eager.CPU else None, []
+    values = _values([buffer.value for buffer in wanted.values()], recipes, weights, device)
     for (key, buffer), (offset, dtype, count), value in zip(wanted.items(), places, values, strict=True):
-        flat = torch.frombuffer(block.pages, dtype=dtype, count=count or 1, offset=block.start + offset)
+        if block is None:
+            flat, value = torch.zeros(count or 1, dtype=dtype, device=device), eager.moved_to(value, device)
+        else:
+            flat = torch.frombuffer(block.pages, dtype=dtype, count=count or 1, offset=block.start + offset)
+        address = flat.data_ptr()
         if buffer.packing is None:
             flat[:count].copy_(value.as_strided((count,), (1,)))
             flat = flat.as_strided(*forms[buffer.value][1:])
         elif count:
             pack(value, buffer.packing, flat)
-        pieces.append(Piece(key, flat, block.address + offset))
+        pieces.append(Piece(key, flat, address))
     return pieces
 
 
 def _values(
-    wanted: Sequence[int], recipes: Sequence[EagerCall], weights: Mapping[int, torch.Tensor]
+    wanted: Sequence[int], recipes: Sequence[EagerCall], weights: Mapping[int, torch.Tensor], device: torch.device
 ) -> Iterator[torch.Tensor]:
     """Each wanted value in turn. A recipe runs only when it is needed, and its results go after their last use."""
     makers = {value: at for at, call in enumerate(recipes) for value in _made_by(call)}
@@ -130,7 +138,7 @@ def _values(
     for turn, (value, batch) in enumerate(zip(wanted, batches, strict=True)):
         operands = {source: known[source] for at in batch for source in sources[at] if source in known}
         kept = {value} | {made for at in batch for made in _made_by(recipes[at]) if last_use.get(made, -1) > turn}
-        eager.run_recipes([recipes[at] for at in batch], operands, {}, kept)
+        eager.run_recipes([recipes[at] for at in batch], operands, {}, kept, device)
         known.update(operands)
         yield known[value]
         for used in {value, *operands}:

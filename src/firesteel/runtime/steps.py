@@ -3,7 +3,7 @@
 import builtins
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -123,7 +123,7 @@ class Steps:
         code = self._code
         if failure.exception is not None:
             self._inputs.count_writes(self._plan.written)
-            code.apply(partial(_raise, failure), code.box(status + 1), *map(code.boxed_size, failure.sizes))
+            code.apply(partial(raise_failure, failure), code.box(status + 1), *map(code.boxed_size, failure.sizes))
         elif self._random_state is not None:
             code.apply(torch.default_generator.set_state, self._random_state)
         code.miss()
@@ -147,7 +147,7 @@ def symbols_of(argument: Any) -> list[Formula]:
     return symbols_in(sizes)
 
 
-def _raise(failure: Failure, *details: int) -> None:
+def raise_failure(failure: Failure, *details: int) -> NoReturn:
     kind = getattr(builtins, failure.exception or "", None)
     if not (isinstance(kind, type) and issubclass(kind, Exception)):
         kind = RuntimeError

@@ -97,7 +97,7 @@ class Variant:
         given.count_writes(plan.written)
         return_result(code, plan, steps, signature.result)
 
-        self._owner: list[Any] = [code.finish(), _no_variant, frames.new, kernels, code.kept]
+        self._owner: list[Any] = [code.finish(), no_variant, frames.new, kernels, code.kept]
         self.function = new_function(entry, self._owner)
 
     @property
@@ -156,7 +156,7 @@ def _open_range(name: list[str]) -> object:
     return torch_private.open_profiler_range(name[0])
 
 
-def _no_variant(*args: Any, **kwargs: Any) -> None:
+def no_variant(*args: Any, **kwargs: Any) -> None:
     raise FiresteelError("The call does not match the one that this program was compiled for.")
 
 

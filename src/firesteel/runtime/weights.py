@@ -5,7 +5,8 @@ import os
 import threading
 import weakref
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,6 +27,18 @@ _serials: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKey
 _counter = itertools.count()
 _preparing = threading.RLock()
 os.register_at_fork(before=_preparing.acquire, after_in_parent=_preparing.release, after_in_child=_preparing.release)
+
+
+@contextmanager
+def preparing() -> Iterator[None]:
+    """One thread at a time, and in none of the caller's modes."""
+    with _preparing, torch.inference_mode(False), torch.no_grad(), torch_private.no_autocast():  # noqa: SIM117
+        with torch_private.no_torch_function(), torch_private.no_torch_dispatch():
+            yield
+
+
+def serial_of(storage: torch.UntypedStorage) -> int:
+    return _serials.setdefault(storage, next(_counter))
 
 
 class _Seen(NamedTuple):
@@ -50,7 +63,7 @@ class PreparedSet(array):  # type: ignore[type-arg]
 
 class Weights:
     def __init__(self, plan: Plan) -> None:
-        self.buffers = _in_order_of_use(plan)
+        self.buffers = in_order_of_use(plan)
         self.positions = [position for _, position in plan.weights]
         self.sets: list[PreparedSet] = []
         self._values = [value for value, _ in plan.weights]
@@ -76,13 +89,12 @@ class Weights:
             self.prepare_from(*(inputs[position] for position in self.positions))
 
     def prepare_from(self, *sources: torch.Tensor) -> PreparedSet:
-        with _preparing, torch.inference_mode(False), torch.no_grad(), torch_private.no_autocast():  # noqa: SIM117
-            with torch_private.no_torch_function(), torch_private.no_torch_dispatch():
-                return self._prepare(sources)
+        with preparing():
+            return self._prepare(sources)
 
     def _prepare(self, sources: Sequence[torch.Tensor]) -> PreparedSet:
         storages = [x.untyped_storage() for x in sources]
-        serials = [_serials.setdefault(storage, next(_counter)) for storage in storages]
+        serials = [serial_of(storage) for storage in storages]
         seen = [_look_at(x) for x in sources]
         sources = [x.detach() for x in sources]  # another thread may give a weight new memory meanwhile
         stamps = [
@@ -128,7 +140,7 @@ def _look_at(x: torch.Tensor) -> _Seen:
     return _Seen(impl, [(at, word_at(at)) for at in place], [(at, word_at(at)) for at in contents])
 
 
-def _in_order_of_use(plan: Plan) -> dict[int, Prepared]:
+def in_order_of_use(plan: Plan) -> dict[int, Prepared]:
     used: list[int] = []
     for step in plan.steps:
         if isinstance(step, Launch):

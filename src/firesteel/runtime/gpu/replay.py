@@ -1,0 +1,115 @@
+"""A static plan as one CUDA graph."""
+
+import threading
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+
+from firesteel.errors import first_line
+from firesteel.ir.plan import Owned, Plan
+from firesteel.runtime.gpu.devices import Gpu
+from firesteel.runtime.gpu.execution import Execution, Tensors
+from firesteel.runtime.gpu.sizes import Sizes
+from firesteel.runtime.gpu.staging import Inputs, Staging
+from firesteel.runtime.packing import span_of
+
+_GRAPHS_KEPT = 32  # Dynamo calls one variant with the weights of each of a model's equal layers
+_CAPTURES_ALLOWED = 128  # beyond this, the addresses change too often for a graph to pay
+
+
+class _Graph(NamedTuple):
+    graph: Any
+    outputs: Tensors
+
+
+class Replays:
+    """A graph holds addresses. Arguments are copied to fixed ones, and each set of weights has a graph of its own.
+
+    The graphs share their memory, which is safe since outputs are copied out in the turn that computes them.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        execution: Execution,
+        staging: Staging,
+        arguments: Collection[int],
+        gpu: Gpu,
+        note: Callable[[str], None],
+    ) -> None:
+        self._execution, self._staging, self._gpu, self._note = execution, staging, gpu, note
+        self._arguments = {first for first in staging.used if first in arguments}
+        self._outputs = {x.source for x in plan.outputs if isinstance(plan.buffers[x.source], Owned)}
+        self._copies: dict[int, torch.Tensor] = {}
+        self._streams: set[Any] = set()
+        self._graphs: dict[tuple[int, ...], _Graph] = {}
+        self._captures = 0
+        self._thread = threading.local()
+
+    def run(self, inputs: Inputs, prepared: Tensors) -> Tensors | None:
+        """The owned outputs, or None if this call is to launch its kernels itself."""
+        staging, gpu = self._staging, self._gpu
+        copied = self._arguments | staging.unusable(inputs)
+        key = (
+            *(0 if first in copied else inputs[first].data_ptr() for first in staging.used),
+            *map(torch.Tensor.data_ptr, prepared.values()),
+        )
+        if key not in self._graphs and not self._is_due(key):
+            return None
+        with gpu.turn():
+            if missing := copied - self._copies.keys():
+                with torch.inference_mode(False):
+                    self._copies |= staging.copies(inputs, missing)
+                self._streams.clear()
+            gpu.lend(list(self._copies.values()), self._streams)
+            copies = {first: self._copies[first] for first in copied}
+            found = self._graphs.get(key) or self._capture(key, staging.buffers(inputs, copies) | prepared)
+            if found is None:
+                return None
+            for first, copy in copies.items():
+                copy.copy_(staging.span(inputs, first))
+            found.graph.replay()
+            staging.copy_back(inputs, copies)
+            return {number: _copy_of(x) for number, x in found.outputs.items()}
+
+    def _is_due(self, key: tuple[int, ...]) -> bool:
+        """Whether this thread has launched these directly. cuBLAS and cuDNN cannot start up inside a capture."""
+        seen: set[tuple[int, ...]] = vars(self._thread).setdefault("seen", set())
+        if key in seen:
+            return self._captures < _CAPTURES_ALLOWED
+        if len(seen) >= _GRAPHS_KEPT:
+            seen.clear()
+        seen.add(key)
+        return False
+
+    def _capture(self, key: tuple[int, ...], given: Tensors) -> _Graph | None:
+        """`torch.cuda.graph` would also wait for the whole device and empty the allocator's cache."""
+        self._captures += 1
+        pool = next((kept.graph.pool() for kept in self._graphs.values()), None)
+        try:
+            with torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(self._gpu.capture_stream):
+                graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+                try:
+                    tensors = self._execution.run(given, Sizes())
+                except BaseException:
+                    with suppress(RuntimeError):
+                        graph.capture_end()
+                    raise
+                graph.capture_end()
+        except Exception as error:
+            self._captures = _CAPTURES_ALLOWED
+            self._note(f"Kernels are launched one by one, as capturing a CUDA graph raised {first_line(error)}")
+            return None
+        if len(self._graphs) >= _GRAPHS_KEPT:
+            del self._graphs[next(iter(self._graphs))]
+        self._graphs[key] = made = _Graph(graph, {number: tensors[number] for number in self._outputs})
+        return made
+
+
+def _copy_of(x: torch.Tensor) -> torch.Tensor:
+    copy, row = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device), span_of(x.shape, x.stride())
+    copy.as_strided((row,), (1,)).copy_(x.as_strided((row,), (1,)))
+    return copy

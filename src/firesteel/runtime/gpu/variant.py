@@ -1,0 +1,206 @@
+"""A plan and its kernels for a GPU, as a Python function."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any, Protocol
+
+import torch
+
+from firesteel import eager, torch_private
+from firesteel.errors import first_line
+from firesteel.ir.cubin import Cubin
+from firesteel.ir.index import Formula
+from firesteel.ir.plan import Launch, Plan
+from firesteel.ir.signature import Signature
+from firesteel.ir.target import INTERPRETED, TF32_CONV, TF32_MATMUL
+from firesteel.runtime.gpu import comparison
+from firesteel.runtime.gpu.devices import Device, Gpu, gpu_at
+from firesteel.runtime.gpu.execution import Execution, Stopped, Tensors
+from firesteel.runtime.gpu.guards import Guards, Match, Surroundings
+from firesteel.runtime.gpu.patterns import put_together
+from firesteel.runtime.gpu.replay import Replays
+from firesteel.runtime.gpu.staging import Staging
+from firesteel.runtime.gpu.weights import PreparedSet, Weights
+from firesteel.runtime.inputs import refuse_inference_write
+from firesteel.runtime.steps import raise_failure
+from firesteel.runtime.variant import no_variant
+
+
+class Referee(Protocol):
+    """What the first use of a variant on a GPU needs of the program that it was compiled from."""
+
+    def _run_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    def _reject(self, variant: "GpuVariant", reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
+
+
+class GpuVariant:
+    """`function` answers the calls that match the signature, and passes the others to `on_miss`.
+
+    `supplied` has the positions of the inputs that arguments give. While there is a `referee`, a call is also run
+    in PyTorch and compared.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        signature: Signature,
+        cubins: Sequence[Cubin],
+        inputs: Sequence[torch.Tensor],
+        supplied: set[int],
+        surroundings: Surroundings,
+        *,
+        freeze: bool = False,
+        note: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        target, place, specs = surroundings.target, surroundings.device, signature.inputs
+        self.on_miss: Callable[..., Any] = no_variant
+        self.referee: Referee | None = None
+        self.wants_referee = not target.has(INTERPRETED)
+        self._plan, self._result, self._name = plan, signature.result, "firesteel"
+        self._device = device = Device(place) if target.has(INTERPRETED) else gpu_at(place)
+        self._guards = Guards(signature, inputs, supplied, plan.written, surroundings)
+        self._staging = Staging(plan, signature, place)
+        self._execution = Execution(plan, cubins, device)
+        self.weights = Weights(plan, device, freeze)
+        self._captured: set[PreparedSet] = set()  # by a CUDA graph of the caller's, which may be replayed at any time
+        used = {dtype for cubin in cubins for dtype in cubin.buffers}
+        self._tolerance = comparison.tolerance_for(used, target.has(TF32_MATMUL) or target.has(TF32_CONV))
+        self._replays: Replays | None = None
+        launches = any(isinstance(step, Launch) for step in plan.steps)
+        symbolic = any(isinstance(size, Formula) for spec in specs for size in (*spec.shape, *spec.strides))
+        if isinstance(device, Gpu) and launches and not symbolic and not self._execution.needs_host:
+            arguments = {at for at in supplied if not specs[at].weight}
+            self._replays = Replays(plan, self._execution, self._staging, arguments, device, note)
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return self._call
+
+    def name_range(self, name: str) -> None:
+        """What `torch.profiler` calls a call."""
+        self._name = name
+
+    def prepare(self, inputs: Sequence[torch.Tensor]) -> None:
+        """Prepare the weights now rather than in the first call. `inputs` are as the signature lists them."""
+        with self._device.selected():
+            self.weights.prepare(inputs)
+
+    def refresh(self) -> None:
+        """Have the next call prepare the weights anew."""
+        self.weights.refresh()
+
+    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self.on_miss(*args, **kwargs)
+        with torch_private.no_torch_function():
+            match = self._guards.match(args, kwargs)
+        if match is None:
+            return self.on_miss(*args, **kwargs)
+        written = [match.inputs[position] for position in self._plan.written]
+        if not torch.is_inference_mode_enabled() and any(x.is_inference() for x in written):
+            refuse_inference_write()
+        try:
+            if (referee := self.referee) is not None and not self._is_capturing():
+                return self._refereed(referee, match, args, kwargs)
+            result = self._answer(match)
+        except Stopped as stopped:
+            failure, details = stopped.failure, stopped.details
+        else:
+            _count_writes(written)
+            return result
+        if failure.exception is None:
+            return self.on_miss(*args, **kwargs)
+        _count_writes(written)
+        raise_failure(failure, *details)
+
+    def _is_capturing(self) -> bool:
+        with self._device.selected():
+            return self._device.is_capturing()
+
+    def _answer(self, match: Match, copies: dict[int, torch.Tensor] | None = None) -> Any:
+        """Given `copies`, it writes there and leaves the inputs alone."""
+        with (
+            torch_private.profiler_range(self._name),
+            torch_private.no_torch_function(),
+            torch_private.no_autocast(),
+            torch.no_grad(),
+            self._device.selected(),
+        ):
+            tensors = self._run_with_current_weights(match, copies)
+            inputs = match.inputs if copies is None else self._likenesses(match, copies)
+            tensors |= {number: inputs[position] for number, position in self._staging.positions.items()}
+            outputs = [eager.view_of(tensors[window.source], window, match.sizes) for window in self._plan.outputs]
+            return put_together(self._result, outputs, match.sizes)
+
+    def _run_with_current_weights(self, match: Match, copies: dict[int, torch.Tensor] | None) -> Tensors:
+        """Looking into the weights waits for earlier work. Where it can, it does so with this call already queued."""
+        weights, device = self.weights, self._device
+        prepared, capturing = weights.find(match.inputs), device.is_capturing()
+        if capturing:
+            self._captured.add(prepared)
+        elif weights.are_sampled:
+            repeatable = isinstance(device, Gpu) and not (self._plan.written or self._execution.needs_host)
+            beside = device.beside() if repeatable else nullcontext()
+            tensors = self._run(match, prepared, copies, capturing) if repeatable else None
+            with beside:
+                stale = weights.is_stale(prepared, match.inputs)
+            if stale:
+                prepared = weights.prepare(match.inputs)
+            elif tensors is not None:
+                return tensors
+        return self._run(match, prepared, copies, capturing)
+
+    def _run(
+        self, match: Match, prepared: PreparedSet, kept: dict[int, torch.Tensor] | None, capturing: bool
+    ) -> Tensors:
+        (inputs, sizes), staging = match, self._staging
+        if not capturing:
+            self._device.lend(list(prepared.buffers.values()), prepared.streams)
+            replays = self._replays if kept is None and not sizes else None
+            if replays and (outputs := replays.run(inputs, prepared.buffers)) is not None:
+                return outputs
+        copies = staging.copies(inputs, staging.unusable(inputs).difference(kept or ()))
+        try:
+            return self._execution.run(staging.buffers(inputs, copies | (kept or {})) | prepared.buffers, sizes)
+        finally:
+            staging.copy_back(inputs, copies)
+
+    def _likenesses(self, match: Match, copies: dict[int, torch.Tensor]) -> list[torch.Tensor]:
+        return [self._staging.view(match.inputs, copies, at) for at in range(len(match.inputs))]
+
+    def _refereed(self, referee: Referee, match: Match, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The kernels write to copies and their random numbers are put back, so only eager's run has effects."""
+        staging, ours, reason = self._staging, None, ""
+        undraw, copies = self._device.random_state(), staging.copies(match.inputs, staging.written)
+        try:
+            ours = self._answer(match, copies)
+            self._device.finish()
+        except (Stopped, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            reason = f"its first use on the GPU raised {first_line(error)}"
+        finally:
+            undraw()
+        theirs = referee._run_eagerly(args, kwargs)
+        if not reason and (difference := self._difference(match, copies, ours, theirs)):
+            reason = f"in its first use on the GPU, {difference}"
+        if reason:
+            referee._reject(self, reason, args, kwargs)
+        else:
+            self.referee = None
+        return theirs if reason or copies else ours
+
+    def _difference(self, match: Match, copies: dict[int, torch.Tensor], ours: Any, theirs: Any) -> str:
+        with torch_private.no_torch_function(), torch.no_grad():
+            likenesses = self._likenesses(match, copies)
+            written = (
+                (f"written input {at}", likenesses[at], match.inputs[at]) for at in self._staging.members(copies)
+            )
+            result = comparison.result_difference(self._result, ours, theirs, self._tolerance)
+            return result or comparison.first_difference(written, self._tolerance)
+
+
+def _count_writes(written: Sequence[torch.Tensor]) -> None:
+    for x in written:
+        if not x.is_inference():
+            torch.autograd.graph.increment_version(x)
