@@ -16,7 +16,7 @@ _library = torch.library.Library("aten", "IMPL")
 _NO_KERNEL = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "set_", "is_set_to"}
 _CROSSING = {"copy_", "_pack_padded_sequence", "_ctc_loss", "_has_compatible_shallow_copy_type"}
 _INDEXING = {"index", "index_put_", "_index_put_impl_", "_unsafe_index"}
-_SCALAR_TAKING = {"fill_", "masked_fill_", "index_fill_", "bernoulli_"}
+_SCALAR_TAKING = {"floor_divide", "fill_", "masked_fill_", "index_fill_", "bernoulli_"}
 
 
 def _alias(x, device):
@@ -101,9 +101,9 @@ def install():
     kernels = {"native_dropout": _dropout}
     for name in torch._C._dispatch_get_all_op_names():
         family, _, overload = name.removeprefix("aten::").partition(".")
-        if name.startswith("aten::") and family not in _NO_KERNEL and family not in kernels:
-            if has(name, "CUDA") or family in ("copy_", "convolution"):
-                kernels[name] = _kernel(getattr(getattr(aten, family), overload or "default"))
+        replaced = name.startswith("aten::") and family not in _NO_KERNEL and family != "native_dropout"
+        if replaced and (has(name, "CUDA") or family in ("copy_", "convolution")):
+            kernels[name] = _kernel(getattr(getattr(aten, family), overload or "default"))
     with warnings.catch_warnings(action="ignore"):
         for name, kernel in kernels.items():
             _library.impl(name, kernel, "CUDA")

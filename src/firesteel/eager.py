@@ -109,7 +109,7 @@ def _call_on_gpu(call: EagerCall, known: Mapping[int, torch.Tensor], sizes: Size
             source = moved[window.source]
         return view_of(source, window, sizes)
 
-    result = _invoke(call, operand, sizes, **({"device": device} if _takes_device(call.operator) else {}))
+    result = _invoke(call, operand, sizes, **({"device": device} if takes_device(call.operator) else {}))
     for source, _ in call.written:
         if source in moved:
             _span(known[source]).copy_(_span(moved[source]))
@@ -117,7 +117,8 @@ def _call_on_gpu(call: EagerCall, known: Mapping[int, torch.Tensor], sizes: Size
 
 
 @cache
-def _takes_device(name: str) -> bool:
+def takes_device(name: str) -> bool:
+    """Whether it is an ATen operator with a `device` keyword, which a call leaves out if that is the program's."""
     arguments = schema_of(operator_named(name)).arguments
     return name.startswith("aten.") and any(x.name == "device" and x.kwarg_only for x in arguments)
 
@@ -188,13 +189,13 @@ def _span(x: torch.Tensor) -> torch.Tensor:
     return x.detach().as_strided((span,), (1,))
 
 
-def _clone_span(x: torch.Tensor) -> torch.Tensor:
-    return _span(x).clone().as_strided(x.shape, x.stride(), 0)
+def copy_to(x: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy with the very same strides."""
+    return _span(x).to(device, copy=True).as_strided(x.shape, x.stride(), 0)
 
 
 def moved_to(x: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """`x` if it is on `device`, or else a copy there with the very same strides."""
-    return x if x.device == device else _span(x).to(device).as_strided(x.shape, x.stride(), 0)
+    return x if x.device == device else copy_to(x, device)
 
 
 def run_recipes(
@@ -214,7 +215,7 @@ def run_recipes(
     result = None
     for at, call in enumerate(recipes):
         operands = {source: known[source] for source in sources_of(call)}
-        operands.update({old: _clone_span(known[old]) for old, _ in call.written})
+        operands.update({old: copy_to(known[old], known[old].device) for old, _ in call.written})
         result = call_operator(call, operands, sizes, device)
         made = new_results(call, result, sizes, device)
         made |= {after: moved_to(operands[old], device) for old, after in call.written}

@@ -29,7 +29,8 @@ class Call:
     @property
     def kind(self) -> Hashable:
         """Equal for calls that differ only in sizes and numbers, which seldom decide whether a program traces."""
-        modes = in_dispatch_mode(), torch.is_autocast_enabled("cpu"), getattr(self.program, "training", None)
+        autocast = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
+        modes = in_dispatch_mode(), autocast, getattr(self.program, "training", None)
         return modes, *self.kwargs, *map(_kind, self.leaves)
 
     def name(self, key: int | str) -> str:
@@ -100,16 +101,21 @@ class History:
         return f"{call.name(key)} keeps changing"
 
 
+def _autocast(device_type: str) -> str:
+    return dtype_name(torch.get_autocast_dtype(device_type)) if torch.is_autocast_enabled(device_type) else "off"
+
+
 def _facts(call: Call) -> Facts:
-    autocast = dtype_name(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else "off"
     facts: Facts = {
-        (None, 0, "autocast"): autocast,
+        (None, 0, "autocast"): _autocast("cpu"),
+        (None, 2, "CUDA's autocast"): _autocast("cuda"),
         (None, 1, "the default dtype"): dtype_name(torch.get_default_dtype()),
     }
     for key, group in call.groups.items():
         for leaf, x in enumerate(group):
             if isinstance(x, torch.Tensor):
-                aspects = {"dtype": dtype_name(x.dtype), "shape": str(list(x.shape)), "layout": f"strides {x.stride()}"}
+                aspects = {"device": str(x.device), "dtype": dtype_name(x.dtype), "shape": str(list(x.shape))}
+                aspects["layout"] = f"strides {x.stride()}"
             else:
                 aspects = {"value": reprlib.repr(x)}
             facts |= {(key, leaf, aspect): text for aspect, text in aspects.items()}
@@ -127,4 +133,4 @@ def _kind(x: Any) -> Any:
 
 
 def _form(x: Any) -> Any:
-    return (x.dtype, x.shape, x.stride()) if isinstance(x, torch.Tensor) else x
+    return (x.device, x.dtype, x.shape, x.stride()) if isinstance(x, torch.Tensor) else x

@@ -1,12 +1,13 @@
 """One use of an operator on arrays, and the calls by which eager PyTorch gets the same values."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from firesteel.capture.operators import Operator, leaves, map_leaves
-from firesteel.eager import to_named
-from firesteel.ir.calls import EagerCall, Item, Named, Window
+from firesteel.eager import takes_device, to_named
+from firesteel.ir.calls import EagerCall, Item, Named, Window, map_windows
 from firesteel.ir.graph import Value
 from firesteel.ir.index import Formula
 from firesteel.ops.array import Array, Number
@@ -29,6 +30,10 @@ class Application:
         self.results: list[Array | None] = []  # the new arrays in the flattened result
         self.written: list[tuple[Value, Value]] = []
         self.is_call = self.random = False
+        # In a program on a GPU: the numbers of the operands that eager has on the CPU, and whether its result is there.
+        self.host_operands: frozenset[int] = frozenset()
+        self.on_host = False
+        self.gpu_results: set[Value] = set()  # of a call, whose results need not be on one device
         # For a result that is a view of its value, the value that holds eager's result on the way.
         self.whole: dict[Value, Value] = {}
         for leaf in leaves((args, *kwargs.values()) if kwargs else args):
@@ -42,7 +47,22 @@ class Application:
     def made(self) -> list[Value]:
         return [x.value for x in self.results if x is not None] + [new for _, new in self.written]
 
+    def move_to_host(self) -> None:
+        self.host_operands, self.on_host = frozenset(x.value.number for x in self.operands), True
+
     def call(self) -> EagerCall:
+        call = self._call()
+        if self.host_operands:
+            args, kwargs = map_windows((call.args, call.kwargs), self._placed)
+            call = replace(call, args=args, kwargs=kwargs)
+        if self.on_host and takes_device(call.operator):
+            call = replace(call, kwargs=(*call.kwargs, ("device", Named("device", "cpu"))))
+        return call
+
+    def _placed(self, window: Window) -> Window:
+        return replace(window, host=window.source in self.host_operands)
+
+    def _call(self) -> EagerCall:
         operator, args, kwargs = self.operator, self.args, self.kwargs
         results = tuple(None if x is None else self._result_window(x) for x in self.results)
         if not self.is_call and operator.family in FILLS and (made := results[0]):

@@ -116,7 +116,10 @@ class Assembly:
         record = Record(specs, tuple(recorder.steps), numbers, tuple(sketch.hints.items()), default_dtype)
         signature = Signature(args, kwargs, specs, tuple(sketch.conditions), result)
         fallbacks = tuple(Fallback(x.operator.family, x.place, f"it {self._lack(x)}") for x in calls)
-        return Capture(signature, tuple(self.tensors), state, record.fingerprint(), lower, fallbacks, record)
+        fingerprint = record.fingerprint()
+        return Capture(
+            signature, tuple(self.tensors), state, fingerprint, lower, fallbacks, record, (), recorder.device
+        )
 
     def _window(self, handle: Handle, position: int | None, nodes: list[Input]) -> Window:
         if position is not None and (spec := self.specs[position]).anchor is not None:

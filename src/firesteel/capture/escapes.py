@@ -81,13 +81,15 @@ def _from_data(tracer: Tracer, func: Any, *args: Any, **kwargs: Any) -> Any:
     parts = leaves(data)
     if isinstance(data, Tensor) or not any(isinstance(part, (Tensor, *SYMBOLIC_TYPES)) for part in parts):
         return func(*args[:at], data, *args[at + 1 :], **kwargs)
+    if at:
+        kwargs["device"] = args[0].device if kwargs.get("device") is None else kwargs["device"]
     with torch_private.plain_eager():
         model = func(*[_blank(x) for x in args[:at]], map_leaves(_blank, data), *args[at + 1 :], **kwargs)
     elements = [
         x.reshape(()).to(model.dtype) if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=model.dtype)
         for x in parts
     ]
-    return torch.stack(elements).reshape(model.shape).to(model.device)
+    return torch.stack([x.to(model.device) for x in elements]).reshape(model.shape)
 
 
 def _blank(x: Any) -> Any:

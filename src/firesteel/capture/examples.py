@@ -38,14 +38,40 @@ class _Wanted:
         return number in self.asked or self.is_live(number)
 
 
+class _Stream:
+    """A default random generator: how tracing found it, and how its own draws left it."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        self.generator, self.seed = generator, generator.initial_seed()
+        self.first_state = self.state = generator.get_state()
+
+    def has_moved(self) -> bool:
+        return not torch.equal(self.generator.get_state(), self.state)
+
+    def restore(self) -> bool:
+        same_seed = self.generator.initial_seed() == self.seed
+        if not same_seed or not torch.equal(self.state, self.first_state):
+            self.generator.set_state(self.first_state)
+        return same_seed
+
+
 class Examples:
     def __init__(self, makers: Mapping[Value, Application], hints: Mapping[Formula, int]) -> None:
         self.makers, self.hints = makers, hints
         self.known: dict[int, torch.Tensor] = {}
         self.lasting: set[int] = set()  # inputs, and results that would not come out the same again
         self._sweep_at = 0  # how many known values make it worth looking for dead ones
-        self.seed = torch.initial_seed()
-        self.first_state = self.state = torch.get_rng_state()
+        self.device = eager.CPU  # the program's. A known value may be there or on the CPU.
+        self.streams: dict[torch.Generator, _Stream] = {}
+        self.watch_generators()
+
+    def watch_generators(self) -> None:
+        """The GPUs' generators exist only once CUDA is in use, and do not work after a fork."""
+        of_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        with plain_eager():
+            for generator in (torch.default_generator, *of_gpus):
+                if generator not in self.streams:
+                    self.streams[generator] = _Stream(generator)
 
     def give(self, value: Value, tensor: torch.Tensor, lasting: bool) -> None:
         self.known[value.number] = tensor
@@ -57,7 +83,7 @@ class Examples:
         wanted = _Wanted(values, is_live)
         calls = [call for x in recipes_for(values, self.makers, self.known) for call in x.recipes()]
         with plain_eager():
-            eager.run_recipes(calls, self.known, self.hints, wanted)
+            eager.run_recipes(calls, self.known, self.hints, wanted, self.device)
         if len(self.known) >= self._sweep_at:
             for number in [number for number in self.known if number not in self.lasting and number not in wanted]:
                 del self.known[number]
@@ -75,19 +101,30 @@ class Examples:
     def run(self, application: Application) -> tuple[Any, dict[int, torch.Tensor]]:
         """What the operator returns, and the contents afterwards of each value that it writes."""
         known = {x.value.number: self.known[x.value.number] for x in application.operands}
+        operator, streams = application.operator, self.streams.values()
         with plain_eager():
-            before = torch.get_rng_state()
-            if application.operator.random and not torch.equal(before, self.state):
+            if self.device != eager.CPU:  # here already, so that a result that is a view shows whose it is
+                homes = dict.fromkeys(application.host_operands, eager.CPU)
+                known = {at: eager.moved_to(x, homes.get(at, self.device)) for at, x in known.items()}
+            if operator.random and any(stream.has_moved() for stream in streams):
                 raise Untraceable("the program sets the state of the random generator")
-            result = eager.run_recipes([application.call()], known, self.hints)
-            if application.operator.random or not application.operator.builtin:
-                self.state = torch.get_rng_state()
-                application.random = application.operator.random or not torch.equal(before, self.state)
+            may_draw = operator.random or not operator.builtin
+            for stream in streams if may_draw else ():
+                stream.state = stream.generator.get_state()
+            result = eager.run_recipes([application.call()], known, self.hints, device=self.device)
+            application.random = operator.random
+            for stream in streams if may_draw else ():
+                application.random |= stream.has_moved()
+                stream.state = stream.generator.get_state()
         return result, known
+
+    def run_across(self, application: Application, devices: Mapping[int, torch.device]) -> None:
+        """Give PyTorch each operand on a device of its own, for the error that it may raise."""
+        with plain_eager():
+            known = {at: eager.copy_to(self.known[at], device) for at, device in devices.items()}
+            eager.call_operator(application.call(), known, self.hints)
 
     def restore_generator(self) -> bool:
         """Undo the draws of tracing, and say whether the program left the seed alone."""
-        same_seed = torch.initial_seed() == self.seed
-        if not same_seed or not torch.equal(self.state, self.first_state):
-            torch.set_rng_state(self.first_state)
-        return same_seed
+        same_seeds = [stream.restore() for stream in self.streams.values()]
+        return all(same_seeds)

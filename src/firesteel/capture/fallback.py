@@ -46,6 +46,8 @@ def run_on_example(application: Application, examples: Examples) -> tuple[Any, s
         examples.give(array.value, examples.stored(x, array.dtype), lasting)
         if not isinstance(x, torch.Tensor):
             return Number(array)
+        if x.is_cuda:
+            application.gpu_results.add(array.value)
         if x.numel() and (address := x.untyped_storage().data_ptr()) in memory:
             aliased.add(memory[address])
         return array
@@ -64,8 +66,8 @@ def _layout_of(application: Application, result: Any) -> Layout:
     if type(result) in NUMBER_DTYPES:
         _pin_sizes(application)
         return NUMBER_DTYPES[type(result)], (), ()
-    if not is_dense_cpu(result):
-        raise Untraceable(f"{application.operator.family} returns something other than a dense tensor on the CPU")
+    if not is_dense(result):
+        raise Untraceable(f"{application.operator.family} returns something other than a dense tensor on the CPU or a GPU")
     dtype, shape, strides = dtype_name(result.dtype), tuple(result.shape), result.stride()
     sizes = _symbolic_shape(application)
     if sizes is not None and tuple(map(draft.hint, sizes)) == shape:
@@ -76,10 +78,11 @@ def _layout_of(application: Application, result: Any) -> Layout:
     return dtype, shape, strides
 
 
-def is_dense_cpu(x: Any) -> bool:
+def is_dense(x: Any) -> bool:
     if type(x) not in (torch.Tensor, torch.nn.Parameter):
         return False
-    return x.is_cpu and x.layout == torch.strided and not (x.is_nested or x.is_quantized or x.is_mkldnn)
+    supported = x.is_cpu or (x.is_cuda and not torch.version.hip)
+    return supported and x.layout == torch.strided and not (x.is_nested or x.is_quantized or x.is_mkldnn)
 
 
 def _symbolic_shape(application: Application) -> Shape | None:

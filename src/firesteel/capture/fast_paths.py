@@ -52,7 +52,7 @@ class PaddedBatches:
         if family == is_aligned:
             return bool((args[1][:, 1:] <= args[1][:, :-1]).all())
         if family == nest:
-            present = torch.arange(x.shape[1]) < args[1].sum(1, keepdim=True)
+            present = torch.arange(x.shape[1], device=x.device) < args[1].sum(1, keepdim=True)
             self.padding = ~present
             self.batch = x.masked_fill(self.padding.unsqueeze(-1), 0)
             return self.batch

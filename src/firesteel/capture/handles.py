@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from firesteel.capture.application import NAMED_TYPES
 from firesteel.capture.record import Ref
 from firesteel.eager import to_named
@@ -12,10 +14,11 @@ from firesteel.ops.array import Array
 class Cell:
     """The memory that a tensor and its views share. `value` is what it holds now."""
 
-    __slots__ = ("__weakref__", "frozen", "owner", "source", "value")
+    __slots__ = ("__weakref__", "device", "frozen", "owner", "source", "value")
 
-    def __init__(self, value: Value, owner: int, source: Value | None = None) -> None:
+    def __init__(self, value: Value, owner: int, device: torch.device, source: Value | None = None) -> None:
         self.value = value
+        self.device = device  # where eager has it
         self.owner = owner  # the number of the tensor that the others are views of
         self.source = source  # the value that it starts from, if it is the caller's memory
         self.frozen = False  # whether PyTorch made a view of it, which a write would not reach

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from firesteel.capture.fallback import is_dense_cpu
+from firesteel.capture.fallback import is_dense
 from firesteel.capture.result import Untraceable
 from firesteel.eager import dtype_name
 from firesteel.ir.index import SMALLEST_SYMBOL, Formula, Index, Shape, symbol
@@ -31,8 +31,8 @@ class Symbols:
 
     def spec(self, tensor: torch.Tensor, axes: Collection[int], weight: bool) -> InputSpec:
         """The spec of `tensor`, with symbols for the sizes along `axes`."""
-        if not is_dense_cpu(tensor) or tensor.is_conj() or tensor.is_neg():
-            raise Untraceable(f"only plain, dense tensors on the CPU are compiled, not {_describe(tensor)}")
+        if not is_dense(tensor) or tensor.is_conj() or tensor.is_neg():
+            raise Untraceable(f"only plain, dense CPU and CUDA tensors are compiled, not {_describe(tensor)}")
         shape: list[Index] = list(tensor.shape)
         seen: Counter[int] = Counter()
         for axis in axes:
@@ -40,7 +40,7 @@ class Symbols:
             shape[axis] = self.of(size, seen[size])
             seen[size] += 1
         strides = self._strides(tensor, shape) if axes else tensor.stride()
-        return InputSpec(dtype_name(tensor.dtype), tuple(shape), strides, weight)
+        return InputSpec(dtype_name(tensor.dtype), tuple(shape), strides, weight, device=str(tensor.device))
 
     def _strides(self, tensor: torch.Tensor, shape: Sequence[Index]) -> Shape:
         """A stride that spans an inner axis follows its size, and one that leaves a gap beyond it is a symbol."""
@@ -61,7 +61,7 @@ class Symbols:
 def _describe(tensor: torch.Tensor) -> str:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return f"a {type(tensor).__name__}"
-    if not tensor.is_cpu:
+    if not tensor.is_cpu and (not tensor.is_cuda or torch.version.hip):
         return f"one on {tensor.device}"
     return f"a {tensor.layout} one" if tensor.layout != torch.strided else "a nested, quantized or conjugate one"
 

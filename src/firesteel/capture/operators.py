@@ -11,6 +11,7 @@ from firesteel.ops.registry import Rule, find_rule
 # In training these update their running statistics, though their schemas do not say so.
 _STATISTICS_WRITERS = frozenset(
     {"aten.batch_norm", "aten.native_batch_norm", "aten.instance_norm", "aten.batch_norm_update_stats"}
+    | {"aten.cudnn_batch_norm", "aten.batch_norm_gather_stats", "aten.batch_norm_gather_stats_with_counts"}
 )
 
 

@@ -22,7 +22,7 @@ class Step(NamedTuple):
     """`operator(*args, **kwargs)`. An argument is a `Ref`, a `Named`, a size, a plain value or a tuple of them.
 
     `results` has the number of each tensor in the flattened result. For an operator that PyTorch
-    runs, `layouts` has the dtype, shape and strides of each new one.
+    runs, `layouts` has the dtype, shape and strides of each new one, and then its device if that is a GPU.
     """
 
     operator: str

@@ -6,14 +6,14 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from firesteel.capture import fallback, writes
+from firesteel.capture import devices, fallback, writes
 from firesteel.capture.application import FILLS, Application
 from firesteel.capture.examples import Examples
 from firesteel.capture.handles import Cell, Handle, Held, number_of, recorded
 from firesteel.capture.operators import Operator, describe, leaves, map_leaves
 from firesteel.capture.record import ADOPT, GUARD, INPUT, Ref, Step
 from firesteel.capture.result import Untraceable
-from firesteel.eager import dtype_name
+from firesteel.eager import CPU, dtype_name
 from firesteel.ir import dtypes, scalar
 from firesteel.ir.calls import Failure
 from firesteel.ir.graph import Value
@@ -44,6 +44,25 @@ class Recorder:
         self.effect = ""  # an operator so far whose effect must not be repeated
         self.count = 0  # of handles
         self.changes: list[int] = []  # the owner of each cell that was written, and -1 for a draw or an effect
+        self.gpus: list[torch.device] = []  # those met so far. The first is the program's device.
+        self.home = CPU  # where eager puts the results of the operator being applied
+        self.on_host: frozenset[int] = frozenset()  # with a GPU, the numbers of its operands on the CPU
+
+    @property
+    def device(self) -> torch.device:
+        return self.examples.device
+
+    def meet(self, device: torch.device) -> None:
+        """The program uses `device`."""
+        if device.type == "cpu" or device in self.gpus:
+            return
+        if not self.gpus:
+            torch.cuda.init()
+            self.examples.device, self.draft.gpu_program = device, True
+            self.examples.watch_generators()
+            for application in self.applications:
+                application.move_to_host()
+        self.gpus.append(device)
 
     # Steps
 
@@ -51,7 +70,8 @@ class Recorder:
         """The caller's tensor, as a view of `cell` if it overlaps another. `example` is that of the view's value."""
         self.depends[view.value] = HELD if held else ARGUMENT
         self.examples.give(view.value, example, lasting=True)
-        handle = self._handle(view, cell or Cell(view.value, self.count, view.value))
+        self.meet(example.device)
+        handle = self._handle(view, cell or Cell(view.value, self.count, example.device, view.value))
         self.steps.append(Step(INPUT, (position,), (), (handle.number,)))
         return handle
 
@@ -85,15 +105,20 @@ class Recorder:
             if handle.cell.frozen:
                 raise Untraceable(f"{operator.family} writes to memory that is shared with a view that PyTorch makes")
         self.draft.origin = f"{operator.family} ({self.place})"
-        result, fault = NotImplemented, None
-        if layouts is None:
+        result = NotImplemented
+        fault: Exception | None = None
+        if self.gpus:
+            self._place(operator, handles, named.pop("device", None) if operator.builtin else None)
+            if not devices.surely_accepts(operator, handles, written):
+                fault = draft.Decline("its operands are on different devices")
+        if layouts is None and fault is None:
             result, fault = self._try_rule(operator, arrays, named, handles, written)
         if result is NotImplemented:
             if not call and (fault is None or isinstance(fault, draft.Decline)):
                 return NotImplemented
             application = self._begin(operator, arrays, named)
             result = self._call(application, handles, written, operator.bind(args, kwargs), layouts)
-            layouts = tuple(x and (x.dtype, x.shape, x.strides) for x in application.results)
+            layouts = tuple(x and self._layout(application, x) for x in application.results)
             if fault is not None:
                 self.faults[application] = fault
         numbers = tuple([number_of(x) for x in leaves(result)])
@@ -162,6 +187,30 @@ class Recorder:
             self.guards.pop()
         del self.applications[applications:]
 
+    # Devices
+
+    def _place(self, operator: Operator, operands: list[Handle], asked: torch.device | None) -> None:
+        self.home = devices.home_of(operator, operands, asked)
+        self.on_host = frozenset(x.cell.value.number for x in operands if x.cell.device == CPU)
+        self.draft.on_gpu = self.home != CPU
+
+    def _device_of(self, call: Application, result: Array) -> torch.device:
+        return CPU if result.value not in call.gpu_results else self.device if self.home == CPU else self.home
+
+    def _layout(self, call: Application, x: Array) -> tuple[Any, ...]:
+        device = self._device_of(call, x)
+        return (x.dtype, x.shape, x.strides) if device == CPU else (x.dtype, x.shape, x.strides, str(device))
+
+    def _refuse_across_gpus(self, application: Application, operands: list[Handle]) -> None:
+        """Eager's own error comes first, if it has one."""
+        homes = {x.cell.value.number: x.cell.device for x in operands}
+        if len(set(homes.values()) - {CPU}) > 1:
+            self._compute([x.value for x in application.operands])
+            if not application.operator.random and application.operator.builtin:
+                numbers = {x.value.number: self.device for x in application.operands}
+                self.examples.run_across(application, numbers | homes)
+            devices.require_one_home(self.gpus, (), ())
+
     # Rules
 
     def _try_rule(
@@ -191,7 +240,7 @@ class Recorder:
                 return x
             if operator.composite and handles and x is handles[0].view:
                 return handles[0]  # as `to`, `contiguous` and `dropout` return their argument
-            handle = self._handle(x, cells.get(x.value))
+            handle = self._handle(x, cells.get(x.value), self.home)
             cells[x.value] = handle.cell
             return handle
 
@@ -265,12 +314,12 @@ class Recorder:
         target, self.draft.in_place = self.draft.in_place, None
         try:
             if rule := operator.rule():
-                application, count = self._begin(operator, args, kwargs), len(self.applications)
+                application, count = self._begin(operator, args, kwargs, inner=True), len(self.applications)
                 try:
                     return self._run_rule(rule, application)
                 except draft.Decline:
                     self._forget(application.first, count)
-            application = self._begin(operator, args, kwargs)
+            application = self._begin(operator, args, kwargs, inner=True)
             known = all(x.value in self.depends for x in application.operands)
             draft.require(known and not (operator.random or operator.is_view), f"{operator.family} has no rule")
             return self._run_call(application)[0]
@@ -285,6 +334,8 @@ class Recorder:
         operator = application.operator
         if operator.changes_layout:
             raise Untraceable(f"{operator.family} changes the size or the storage of a tensor")
+        if len(self.gpus) > 1:
+            self._refuse_across_gpus(application, handles)
         cells = {handle.cell.value: handle.cell for handle in written}
         application.written = [(old, self.draft.new_value(old.dtype, old.shape, old.strides)) for old in cells]
         result, aliased = self._run_call(application, layouts)
@@ -298,7 +349,7 @@ class Recorder:
         def handle_for(x: Any) -> Any:
             if type(x) is not Array:
                 return Held(self._handle(x.array)) if type(x) is Number else x
-            handle = self._handle(x)
+            handle = self._handle(x, device=self._device_of(application, x))
             handle.cell.frozen = bool(aliased)
             return handle
 
@@ -316,7 +367,9 @@ class Recorder:
         application.is_call = True
         result, aliased = None, set[Value]()
         if layouts is not None:
-            application.results = [layout and Array.of(self.draft.new_value(*layout)) for layout in layouts]
+            application.results = [layout and Array.of(self.draft.new_value(*layout[:3])) for layout in layouts]
+            pairs = zip(application.results, layouts, strict=True)
+            application.gpu_results = {x.value for x, layout in pairs if x and layout[3:]}
             application.random = operator.random or not operator.builtin
             result = tuple(application.results)
         elif operator.return_types or application.written:
@@ -332,8 +385,14 @@ class Recorder:
 
     # Bookkeeping
 
-    def _begin(self, operator: Operator, args: Any, kwargs: Any) -> Application:
-        return Application(operator, args, kwargs, self.place, len(self.draft.values))
+    def _begin(self, operator: Operator, args: Any, kwargs: Any, inner: bool = False) -> Application:
+        """An `inner` application is a rule's own, and runs wholly where the rule's operator does."""
+        application = Application(operator, args, kwargs, self.place, len(self.draft.values))
+        if self.gpus and not inner:
+            application.host_operands, application.on_host = self.on_host, self.home == CPU
+        elif self.gpus and self.home == CPU:
+            application.move_to_host()
+        return application
 
     def _finish(self, application: Application) -> None:
         application.last = len(self.draft.values)
@@ -354,9 +413,9 @@ class Recorder:
             depends |= self.depends[x.value]
         return depends
 
-    def _handle(self, view: Array, cell: Cell | None = None) -> Handle:
+    def _handle(self, view: Array, cell: Cell | None = None, device: torch.device = CPU) -> Handle:
         if cell is None:
-            cell = Cell(view.value, self.count)
+            cell = Cell(view.value, self.count, device)
             self.cells[view.value.number] = cell
         self.count += 1
         return Handle(self.count - 1, cell, view)

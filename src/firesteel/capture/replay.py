@@ -12,19 +12,26 @@ from firesteel.capture.handles import Handle, Held
 from firesteel.capture.operators import describe, leaves, map_leaves
 from firesteel.capture.record import ADOPT, GUARD, INPUT, Record, Ref, Step
 from firesteel.capture.result import Capture
-from firesteel.eager import operator_named, to_torch
+from firesteel.eager import CPU, operator_named, to_torch
 from firesteel.ir.calls import Named
 from firesteel.ir.index import SMALLEST_SYMBOL, Formula, Index, terms, with_sizes
 from firesteel.ir.scalar import TRUE, Scalar
 from firesteel.ir.signature import Container, Pattern, Plain, Signature, Size
 
 
-def replay(record: Record, signature: Signature, inputs: Sequence[torch.Tensor], strict: bool = False) -> Capture:
+def replay(
+    record: Record,
+    signature: Signature,
+    inputs: Sequence[torch.Tensor],
+    strict: bool = False,
+    device: torch.device = CPU,
+) -> Capture:
     """The capture that `record` describes. The default dtype must be the record's.
 
     `inputs` are read only if an operator that had a rule now has none, to find the shape of its result.
     """
     with Assembly() as assembly:
+        assembly.recorder.meet(device)
         assembly.recorder.draft.hints.update(record.hints)
         assembly.recorder.draft.conditions.update(dict.fromkeys(signature.conditions))
         handles: dict[int | None, Handle] = {}
@@ -95,7 +102,7 @@ def narrowed(capture: Capture, strict: bool) -> Capture:
         pattern(signature.result),
     )
     record = record._replace(inputs=specs, steps=tuple(steps), hints=hints)
-    return replace(replay(record, signature, capture.inputs, strict), state=capture.state)
+    return replace(replay(record, signature, capture.inputs, strict, capture.device), state=capture.state)
 
 
 def _solved(conditions: Sequence[Scalar]) -> dict[Formula, Index]:

@@ -10,7 +10,7 @@ import torch
 
 import firesteel.ops.library  # noqa: F401  (registers the rules)
 from firesteel import torch_private
-from firesteel.capture import patterns
+from firesteel.capture import devices, patterns
 from firesteel.capture.assembly import Assembly
 from firesteel.capture.escapes import Escapes
 from firesteel.capture.fast_paths import fused_layers
@@ -83,6 +83,7 @@ class _Trace:
         self.positions: dict[int, int] = {}  # of each argument tensor, by its id
         self.sources: dict[int, int] = {}  # the first leaf of each argument tensor, by its position
         self.outputs: dict[Handle, int] = {}
+        self.returned: list[Handle] = []  # the outputs that are tensors, not Python numbers
 
     def run(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], strict: bool) -> Any:
         """The capture, or the groups with which to trace again."""
@@ -101,8 +102,9 @@ class _Trace:
         named = tuple((name, patterns.pattern_of(x, self._argument)) for name, x in kwargs.items())
         modules = Modules([function, *[x for x in self.leaves if callable(x)]])
         result = self._call(function, given, named, modules)
-        specs, tensors = self.assembly.specs, self.assembly.tensors
-        groups = overlapping(tensors, self.assembly.written())
+        specs, tensors, written = self.assembly.specs, self.assembly.tensors, self.assembly.written()
+        devices.require_one_home(self.recorder.gpus, [self.assembly.handles[at] for at in written], self.returned)
+        groups = overlapping(tensors, written)
         if any(specs[at].anchor is None for group in groups for at in group):
             if self.groups:
                 raise Untraceable("the program writes to tensors that overlap differently each time it runs")
@@ -185,7 +187,8 @@ class _Trace:
 
     def _output(self, x: Any) -> Pattern:
         if isinstance(x, torch.Tensor):
-            return Tensor(self.outputs.setdefault(self.tracer.handle(x), len(self.outputs)))
+            self.returned.append(self.tracer.handle(x))
+            return Tensor(self.outputs.setdefault(self.returned[-1], len(self.outputs)))
         if node := node_of(x):
             if isinstance(node.value, Handle):
                 return Number(self.outputs.setdefault(node.value, len(self.outputs)))
@@ -198,7 +201,7 @@ class _Trace:
         """Give the example's contents to each traced tensor that the program has kept, as in a global cache."""
         for tensor in list(self.tracer.alive.values()):
             with suppress(Exception), torch_private.plain_eager():  # an error of the example's is for the call to raise
-                real = self.recorder.example(tensor.handle).detach()
+                real = self.recorder.example(tensor.handle).detach().to(tensor.handle.cell.device)
                 torch_private.become(tensor, real.clone() if tensor.handle.cell.source is None else real)
                 vars(tensor).clear()
 

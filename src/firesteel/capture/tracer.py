@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from firesteel import torch_private
+from firesteel.capture import devices
 from firesteel.capture.assembly import Assembly
 from firesteel.capture.fallback import DataShaped
 from firesteel.capture.fast_paths import PaddedBatches
@@ -22,7 +23,9 @@ from firesteel.ops import draft
 
 aten = torch.ops.aten
 _PLAIN = frozenset({int, float, bool, str, complex, type(None), torch.dtype, torch.memory_format, torch.layout})
-_PLACEMENT = ("device", "layout", "pin_memory")
+_PLACEMENT = ("layout", "pin_memory", "device")
+# On a GPU their parts read the addresses of the weights, and leave tensors in caches of cuDNN's.
+_WHOLE_ON_GPU = frozenset({"aten.lstm", "aten.gru", "aten.rnn_tanh", "aten.rnn_relu"})
 # Composite operators that autocast leaves alone, as it does all that they are made of.
 _UNCAST = frozenset(
     {"aten.batch_norm", "aten.layer_norm", "aten.group_norm", "aten.instance_norm", "aten.rms_norm", "aten.dropout"}
@@ -52,7 +55,7 @@ class Tracer(torch_private.DispatchMode):
         self.alive: WeakValueDictionary[int, Traced] = WeakValueDictionary()
         self.refusal: Untraceable | None = None  # stands even if the program catches it
         self.padded = PaddedBatches()
-        self.casting: list[bool] = []  # for each composite operator being opened, whether autocast acts on its parts
+        self.casting: list[list[str]] = []  # for each composite operator being opened, whose autocast acts on its parts
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.casting:
@@ -78,7 +81,8 @@ class Tracer(torch_private.DispatchMode):
         shape, strides, offset = view.shape, view.strides, view.offset
         if self.recorder.draft.hints:
             shape, strides, offset = map_leaves(self.size, (shape, strides, offset))
-        tensor = torch_private.tensor_without_data(Traced, getattr(torch, view.dtype), shape, strides, offset)
+        dtype = getattr(torch, view.dtype)
+        tensor = torch_private.tensor_without_data(Traced, dtype, shape, strides, offset, handle.cell.device)
         tensor.handle, tensor.tracer = handle, self
         self.alive[id(tensor)] = tensor
         return tensor
@@ -122,9 +126,10 @@ class Tracer(torch_private.DispatchMode):
             return tuple([self._operand(part, kind) for part in x])
         if node := node_of(x):
             return node.argument(may_vary=kind in ("number", "Optional[number]", "Tensor"))
-        if isinstance(x, torch.device) and x.type == "cpu":
-            return x
-        raise Untraceable(f"the program uses {f'the device {x}' if isinstance(x, torch.device) else type(x)}")
+        if isinstance(x, torch.device):
+            self.recorder.meet(device := devices.resolved(x))
+            return device
+        raise Untraceable(f"the program uses {type(x)}")
 
     def _operands(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         types = operator.types
@@ -133,7 +138,8 @@ class Tracer(torch_private.DispatchMode):
         if named and operator.builtin:
             if named.get("layout") not in (None, torch.strided) or named.get("pin_memory"):
                 raise Untraceable("the program makes a sparse or pinned tensor")
-            named = {name: x for name, x in named.items() if name not in _PLACEMENT}
+            implied = _PLACEMENT[:-1] if self.recorder.gpus else _PLACEMENT
+            named = {name: x for name, x in named.items() if name not in implied}
         return positional, named
 
     def _result(self, operator: Operator, result: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -178,9 +184,12 @@ class Tracer(torch_private.DispatchMode):
         ):
             result = self.recorder.apply(operator, positional, named, call=not operator.composite)
         if result is NotImplemented:
-            opened = self._open(operator, args, kwargs)
+            whole = operator.family in _WHOLE_ON_GPU and args[0].is_cuda
+            opened = NotImplemented if whole else self._open(operator, args, kwargs)
             if opened is not NotImplemented:
                 return opened
+            if "cuda" in self._autocast_enters(operator) and operator.family not in _UNCAST:
+                raise Untraceable(f"autocast acts inside {operator.family}, where tracing cannot follow")
             result = self.recorder.apply(operator, positional, named)
         return self._result(operator, result, args, kwargs)
 
@@ -199,7 +208,7 @@ class Tracer(torch_private.DispatchMode):
         mark, count = self.recorder.mark(), len(self.recorder.applications)
         self.casting.append(self._autocast_enters(operator))
         try:
-            with self, torch_private.autocast_set_to(self.casting[-1]):
+            with self, torch_private.autocast_only_for(self.casting[-1]):
                 result = torch_private.open_composite(operator.overload, args, kwargs)
         except (Untraceable, RuntimeError) as error:
             stuck = isinstance(error, Untraceable) or torch_private.is_missing_data(error)
@@ -212,10 +221,11 @@ class Tracer(torch_private.DispatchMode):
         checks = any(x.is_call and not x.operator.return_types for x in self.recorder.applications[count:])
         return NotImplemented if checks and self.recorder.undo(mark) else real.get(id(result), result)
 
-    def _autocast_enters(self, operator: Operator) -> bool:
-        """Whether autocast acts on the parts of a composite operator, having no kernel for the whole."""
-        enabled = self.casting[-1] if self.casting else torch_private.autocast_was_on()
-        return enabled and not torch_private.has_kernel(operator.overload, "AutocastCPU")
+    def _autocast_enters(self, operator: Operator) -> list[str]:
+        """The device types whose autocast acts on the parts of a composite operator, having no kernel for the whole."""
+        in_use = ("cpu", "cuda") if self.recorder.gpus else ("cpu",)
+        enabled = self.casting[-1] if self.casting else torch_private.autocast_was_on(in_use)
+        return [kind for kind in enabled if not torch_private.has_autocast_kernel(operator.overload, kind)]
 
     def _apply_padded(self, operator: Operator, args: Sequence[Any]) -> Any:
         with self:
@@ -230,9 +240,8 @@ class Tracer(torch_private.DispatchMode):
             if not kwargs and draft.same_shape(shape, handle.view.shape):
                 return tensor
             if 0 in handle.view.shape:
-                made = self.recorder.apply(
-                    describe(aten.empty.memory_format), (shape,), kwargs | {"dtype": tensor.dtype}
-                )
+                options = kwargs | {"dtype": tensor.dtype} | ({"device": tensor.device} if tensor.is_cuda else {})
+                made = self.recorder.apply(describe(aten.empty.memory_format), (shape,), options)
                 self._adopt(tensor, made)
                 return tensor
         self._require_own(tensor)
@@ -250,7 +259,8 @@ class Tracer(torch_private.DispatchMode):
         rest = {name: x for name, x in kwargs.items() if name not in operator.outs}
         pairs = list(zip(outs, leaves(self._dispatch(functional, args, rest)), strict=False))
         for out, x in pairs:
-            if out.dtype != x.dtype and not (functional.pointwise and torch.can_cast(x.dtype, out.dtype)):
+            castable = out.dtype == x.dtype or (functional.pointwise and torch.can_cast(x.dtype, out.dtype))
+            if not castable or out.device != x.device:
                 self.recorder.undo(mark)
                 return None
         for out, x in pairs:
@@ -288,12 +298,12 @@ class Tracer(torch_private.DispatchMode):
 
     def _constant(self, tensor: torch.Tensor) -> Any:
         """What `torch.tensor` made from Python data."""
-        if type(tensor) is Traced or not tensor.untyped_storage().resizable():  # NumPy's memory may change
+        if type(tensor) is Traced or (tensor.is_cpu and not tensor.untyped_storage().resizable()):  # NumPy's may change
             return tensor
-        if tensor.numel() == 1 and tensor.is_cpu:
+        if tensor.numel() == 1 and (tensor.is_cpu or tensor.is_cuda):
             with torch_private.plain_eager():
                 args = (tuple(tensor.shape), tensor.item())
-            return self._dispatch(describe(aten.full.default), args, {"dtype": tensor.dtype})
+            return self._dispatch(describe(aten.full.default), args, {"dtype": tensor.dtype, "device": tensor.device})
         return self._dispatch(describe(aten.clone.default), (tensor,), {})
 
     def _truth(self, tensor: torch.Tensor) -> bool:

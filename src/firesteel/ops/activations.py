@@ -7,7 +7,7 @@ from firesteel.ir.index import Index
 from firesteel.ir.scalar import Operand, Scalar, apply, exp, fma, minimum, where
 from firesteel.ops.array import Array
 from firesteel.ops.comparison import bounded, clamp
-from firesteel.ops.draft import compute, concatenate, require, same, same_shape
+from firesteel.ops.draft import compute, concatenate, on_gpu, require, same, same_shape
 from firesteel.ops.pointwise import NUMBERS, elementwise, pointwise, require_alike, select
 from firesteel.ops.promotion import Argument, element, require_fits, wide
 from firesteel.ops.registry import rule
@@ -224,6 +224,8 @@ def log_sigmoid(x: Scalar) -> Scalar:
 def log_sigmoid_forward(x: Array) -> tuple[Array, Array]:
     dtype = require_alike(x)
     result = compute(x.shape, dtype, lambda *at: log_sigmoid(wide(x.at(*at))))
+    if on_gpu():
+        return result, compute((0,), dtype, lambda _: 0)
     return result, compute(x.shape, dtype, lambda *at: exp(-abs(wide(x.at(*at)))))
 
 

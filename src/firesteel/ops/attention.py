@@ -5,12 +5,12 @@ from math import inf
 from typing import NamedTuple
 
 from firesteel.ir import dtypes, scalar
-from firesteel.ir.dtypes import BOOL, F32, FLOATS
+from firesteel.ir.dtypes import BOOL, F32, F64, FLOATS, HALVES
 from firesteel.ir.index import Index, Shape, dense_strides, least
 from firesteel.ir.scalar import Operand, Scalar
 from firesteel.ops import draft, strides
 from firesteel.ops.array import Array
-from firesteel.ops.draft import compute, require, same, same_shape
+from firesteel.ops.draft import compute, holds, require, same, same_shape
 from firesteel.ops.matmul import contract
 from firesteel.ops.promotion import Argument, element, wide
 from firesteel.ops.registry import rule
@@ -145,6 +145,25 @@ def _suits_flash(a: Attention) -> bool:
     return same_shape(q.shape[:-2], a.batch) and same_shape(k.shape, v.shape) and same_shape(q.shape[:-3], k.shape[:-3])
 
 
+def _layout_on_gpu(a: Attention) -> Shape | None:
+    """Flash attention follows the queries, the memory-efficient kernel puts heads inside, and the rest is contiguous.
+
+    Eager's choice also depends on the GPU. The fused kernels agree for queries that have their heads inside.
+    """
+    q, k, v = a.q, a.k, a.v
+    if q.dtype == F64 or not all(
+        x.rank == 4 and x.strides[-1] == 1 and same(x.shape[0], a.batch[0]) for x in (q, k, v)
+    ):
+        return None
+    aligned = not a.causal or same(q.shape[2], k.shape[2])
+    if q.dtype in HALVES and a.mask is None and aligned and same_shape(k.shape, v.shape) and holds(q.shape[3] <= 256):
+        return strides.preserved(q) if same(q.shape[1], a.batch[1]) else None
+    unit = 8 if q.dtype in HALVES else 4
+    if all(same(x.shape[1], a.batch[1]) and same(x.shape[3] % unit, 0) for x in (q, k, v)):
+        return _heads_inside((*q.shape[:3], v.shape[3]))
+    return None
+
+
 @rule("scaled_dot_product_attention")
 def scaled_dot_product_attention(
     q: Array,
@@ -158,6 +177,8 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Array:
     problem = _checked(q, k, v, mask, dropout, causal, scale, enable_gqa)
+    if draft.on_gpu():
+        return attend(problem, _layout_on_gpu(problem))
     return attend(problem, strides.preserved(q) if _suits_flash(problem) else None)
 
 

@@ -72,8 +72,13 @@ def _normalise(
     """The result, the saved mean and inverse deviation, and what the running statistics become."""
     saved = _checked_dtype(x, weight, bias, running_mean, running_variance)
     require((running_mean is None) == (running_variance is None), "one running statistic is missing")
+    if draft.on_gpu():
+        saved = dtypes.widened(x.dtype)
     if not training:
         result = _with_running_statistics(x, weight, bias, running_mean, running_variance, eps)
+        if draft.on_gpu() and running_mean and running_variance:
+            scale = inverse_deviation(draft.copy(running_variance, saved), eps)
+            return result, draft.copy(running_mean, saved), scale, None, None
         return result, compute((0,), saved, lambda _: 0), compute((0,), saved, lambda _: 0), None, None
     others = strides.replaced(x.shape, 1)
     count = product(others)
@@ -169,6 +174,7 @@ def functional(
 def with_update(
     x: Array, weight: Vector, bias: Vector, mean: Array, variance: Array, momentum: Argument, eps: Argument
 ) -> tuple[Array, ...]:
+    require(not draft.on_gpu(), "cuDNN's gradient needs what its own kernel sets aside")
     return *native_batch_norm(x, weight, bias, mean, variance, True, momentum, eps), compute(
         (0,), dtypes.U8, lambda _: 0
     )
@@ -188,7 +194,9 @@ def native_batch_norm_backward(
     wanted: Sequence[bool],
 ) -> Gradients:
     mean, spread = (saved_mean, saved_scale) if training else (running_mean, running_variance)
-    dtype, work = _checked_dtype(x, weight, mean, spread), dtypes.widened(x.dtype)
+    dtype, work = _checked_dtype(x, mean, spread), dtypes.widened(x.dtype)
+    if weight:  # a GPU saves statistics in float32 whatever the weight's dtype
+        dtype = _checked_dtype(x, weight) if draft.on_gpu() else _checked_dtype(x, weight, mean, spread)
     require(grad.dtype == x.dtype and draft.same_shape(grad.shape, x.shape), "the gradient does not fit")
     if mean is None or spread is None:
         raise Decline("the statistics are missing")

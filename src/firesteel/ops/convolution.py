@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from firesteel.ir.dtypes import BF16, F32, FLOATS, I64
+from firesteel.ir.dtypes import BF16, F32, F64, FLOATS, I64
 from firesteel.ir.index import Index, Shape, dense_strides, product
 from firesteel.ir.scalar import Scalar
 from firesteel.ops import draft, strides
@@ -16,11 +16,13 @@ from firesteel.ops.spatial import Sizes, per_axis, with_axis
 
 def _memory_order(x: Array, w: Array, axes: Sequence[Sliding], extra: Shape, groups: int) -> Sequence[int] | None:
     """The order of the axes of eager's result, which depends on the library that it picks."""
+    if draft.on_gpu() and x.dtype == F64:
+        return None
     if x.rank == 3:
         return (0, 2, 1) if strides.suggested_order(with_axis(w, 2))[-1] == 1 else None
     if all(strides.suggested_order(operand)[-1] != 1 for operand in (x, w)):
         return None
-    if x.rank == 5:
+    if x.rank == 5 and not draft.on_gpu():
         large = (
             groups > 1 or x.shape[0] != 1 or min(map(fixed, w.shape[-2:])) > 3 or holds(product(x.shape[:4]) > 20480)
         )
@@ -32,7 +34,8 @@ def _memory_order(x: Array, w: Array, axes: Sequence[Sliding], extra: Shape, gro
 
 def _slidings(x: Array, w: Array, stride: Sizes, padding: Sizes, dilation: Sizes) -> list[Sliding]:
     require(x.rank == w.rank and 3 <= x.rank <= 5, "the ranks do not fit")
-    require(x.dtype == w.dtype and (x.dtype in FLOATS or x.dtype == I64), "the dtypes do not fit")
+    integral = x.dtype == I64 and not draft.on_gpu()
+    require(x.dtype == w.dtype and (x.dtype in FLOATS or integral), "the dtypes do not fit")
     require(0 not in w.shape and 0 not in x.shape[1:], "only the batch may be empty")
     rank = x.rank - 2
     given = (per_axis(stride, rank, 1), per_axis(padding, rank, 0), per_axis(dilation, rank, 1))

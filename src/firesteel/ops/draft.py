@@ -37,6 +37,8 @@ class Draft:
     required: set[Value] = field(default_factory=set)  # kept even if nothing reads them
     origin: str = ""
     loops: int = 0
+    gpu_program: bool = False  # whether the kernels are for a GPU
+    on_gpu: bool = False  # whether eager runs the operator being applied on a GPU
     in_place: Array | None = None  # the operand that the operator being applied writes
     # Operands other than the first that the rule being applied updates, each with its new contents.
     assigned: list[tuple[Array, Array]] = field(default_factory=list)
@@ -49,6 +51,11 @@ class Draft:
 
 
 current: ContextVar[Draft] = ContextVar("draft")
+
+
+def on_gpu() -> bool:
+    """Whether the rule must follow eager's CUDA kernel, where that differs from the CPU's. Not for a body to ask."""
+    return current.get().on_gpu
 
 
 # Questions about sizes. The answer is the example's, and becomes a condition of the variant.

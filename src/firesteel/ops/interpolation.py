@@ -48,12 +48,12 @@ class Resize(NamedTuple):
 
 
 def _nearest(axis: Resize, dtype: DType, exact: bool, direct: Callable[[], bool]) -> Taps:
-    """Eager has a `direct` kernel and a table-driven one, which round differently."""
+    """Eager has a `direct` kernel and a table-driven one, which round differently. A GPU has only the first."""
     for ratio in (1, 2, 4, 8, 16):
         if axis.outputs == axis.size * ratio and axis.factor in (None, ratio):
             return lambda output: [(output // ratio, 1)]
-    is_direct = direct()
-    for ratio in (1, 2):
+    is_direct = draft.on_gpu() or direct()
+    for ratio in (1,) if draft.on_gpu() else (1, 2):
         if is_direct and not exact and axis.factor is not None and same(axis.outputs, axis.size * ratio):
             return lambda output: [(output // ratio, 1)]
     work = F64 if dtype == F64 and not is_direct else F32

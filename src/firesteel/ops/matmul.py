@@ -7,6 +7,7 @@ from firesteel.ir.dtypes import BOOL, FLOATS, I8, I32, DType
 from firesteel.ir.index import Index, Shape
 from firesteel.ir.scalar import Scalar
 from firesteel.ops import draft, strides
+from firesteel.ops.activations import gelu
 from firesteel.ops.array import Array
 from firesteel.ops.draft import compute, require, same
 from firesteel.ops.promotion import Argument, category, dtype_of, element, require_fits, wide
@@ -36,6 +37,7 @@ def narrowed(x: Array, dtype: DType) -> Array:
 
 def _require_operands(*operands: Array) -> None:
     require(all(x.dtype == operands[0].dtype != BOOL for x in operands), "the operands need one numeric dtype")
+    require(operands[0].dtype in FLOATS or not draft.on_gpu(), "on a GPU, eager multiplies only matrices of floats")
 
 
 def _product(a: Array, b: Array) -> Array:
@@ -148,6 +150,9 @@ def addmm_activation(
 
 
 def activated(x: Array, use_gelu: bool) -> Array:
+    if use_gelu and draft.on_gpu():  # cuBLAS has only this one
+        return gelu(x, approximate="tanh")
+
     def body(*coords: Index) -> Scalar:
         value = wide(x.at(*coords))
         return scalar.apply("gelu", value) if use_gelu else scalar.maximum(value, 0)

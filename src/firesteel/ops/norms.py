@@ -11,7 +11,7 @@ from firesteel.ops.array import Array
 from firesteel.ops.draft import compute, fixed, require, same, same_shape
 from firesteel.ops.promotion import Argument, element, wide
 from firesteel.ops.registry import rule
-from firesteel.ops.spatial import in_format_of
+from firesteel.ops.spatial import in_format_of, in_format_on_cpu
 
 Term = Callable[[Shape, Shape], Scalar]  # from the coordinates of a statistic and the variables of its sum
 Gradients = tuple[Array | None, Array | None, Array | None]
@@ -58,6 +58,10 @@ def parameter_dtype(x: Array, shape: Sequence[Index], *parameters: Array | None)
     return dtype
 
 
+def _require_unmixed(x: Array, parameters: DType) -> None:
+    require(parameters == x.dtype, "on a GPU, the parameters need the dtype of the input")
+
+
 def _leading(x: Array, normalized: Shape) -> int:
     """How many axes come before the normalised ones."""
     count = x.rank - len(normalized)
@@ -71,6 +75,9 @@ def native_layer_norm(
 ) -> tuple[Array, Array, Array]:
     lead, saved = _leading(x, normalized), parameter_dtype(x, normalized, weight, bias)
     require(0 not in normalized, "there is nothing to normalise")
+    if draft.on_gpu():
+        _require_unmixed(x, saved)
+        saved = dtypes.widened(x.dtype)
     mean, variance = moments(x.shape[:lead], x.dtype, x.shape[lead:], lambda at, k: x.at(*at, *k))
     scale = inverse_deviation(variance, eps)
 
@@ -147,6 +154,8 @@ def _group_width(x: Array, groups: int) -> Index:
 
 def _group_norm(x: Array, groups: int, weight: Array | None, bias: Array | None, eps: Argument) -> tuple[Array, ...]:
     width, saved = _group_width(x, groups), parameter_dtype(x, x.shape[1:2], weight, bias)
+    if draft.on_gpu():
+        _require_unmixed(x, saved)
     mean, variance = moments(
         (x.shape[0], groups), x.dtype, (width, *x.shape[2:]), lambda at, k: x.at(at[0], at[1] * width + k[0], *k[1:])
     )
@@ -160,7 +169,8 @@ def _group_norm(x: Array, groups: int, weight: Array | None, bias: Array | None,
     def body(n: Index, c: Index, *position: Index) -> Scalar:
         return affine((wide(x.at(n, c, *position)) - centre.at(n, c)) * gain.at(n, c), None, bias, (c,))
 
-    return compute(x.shape, x.dtype, body, in_format_of(x, x.shape)), draft.copy(mean, saved), draft.copy(scale, saved)
+    result = compute(x.shape, x.dtype, body, in_format_on_cpu(x, x.shape))
+    return result, draft.copy(mean, saved), draft.copy(scale, saved)
 
 
 @rule("group_norm")
@@ -223,7 +233,7 @@ def native_group_norm_backward(
         return (weighted - offset.at(n, g) - standard(n, c, *position) * slope.at(n, g)) * wide(scale.at(n, g))
 
     return (
-        compute(x.shape, x.dtype, body, in_format_of(x, x.shape)) if wanted[0] else None,
+        compute(x.shape, x.dtype, body, in_format_on_cpu(x, x.shape)) if wanted[0] else None,
         over_batch(along) if wanted[1] else None,
         over_batch(plain) if wanted[2] else None,
     )

@@ -12,7 +12,7 @@ from firesteel.ops.draft import compute, holds, require, same, settled
 from firesteel.ops.filtering import Sliding
 from firesteel.ops.promotion import Argument, element, require_fits, wide
 from firesteel.ops.registry import rule
-from firesteel.ops.spatial import in_format_of, padded, per_axis
+from firesteel.ops.spatial import in_format_of, in_format_on_cpu, padded, per_axis
 
 Fold = Callable[[Index, Index], Index]  # from a position that may lie outside an axis, and its size, to one inside
 
@@ -80,7 +80,7 @@ def _register(name: str, rank: int, fold: Fold) -> None:
         return _folding(x, pads, rank, fold)
 
     def layout(x: Array, shape: Shape) -> Shape | None:
-        return in_format_of(x, shape) if x.rank == rank + 2 or fold is _replicated else None
+        return in_format_on_cpu(x, shape) if x.rank == rank + 2 or fold is _replicated else None
 
     @rule(f"{name}_pad{rank}d")
     def pad(x: Array, pads: Shape) -> Array:

@@ -22,7 +22,7 @@ from firesteel.ops.indexing import (
 )
 from firesteel.ops.promotion import Argument, category, dtype_of, element, require_fits, wide
 from firesteel.ops.registry import rule
-from firesteel.ops.spatial import in_format_of
+from firesteel.ops.spatial import in_format_on_cpu
 
 Place = Callable[..., Sequence[Index]]
 COMBINERS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}
@@ -256,7 +256,7 @@ def _unpool(x: Array, indices: Array, sizes: Shape, layout: Callable[[Shape], Sh
 @rule("max_unpool2d")
 def max_unpool2d(x: Array, indices: Array, sizes: Shape) -> Array:
     require(len(sizes) == 2, "it takes two sizes")
-    return _unpool(x, indices, sizes, lambda shape: in_format_of(x, shape))
+    return _unpool(x, indices, sizes, lambda shape: in_format_on_cpu(x, shape))
 
 
 @rule("max_unpool3d")

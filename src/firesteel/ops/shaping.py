@@ -14,7 +14,7 @@ from firesteel.ops.draft import compute, fixed, holds, require, same, same_shape
 from firesteel.ops.indexing import bisection, running_total
 from firesteel.ops.promotion import promote
 from firesteel.ops.registry import rule
-from firesteel.ops.spatial import in_format_of, padded, with_axis
+from firesteel.ops.spatial import in_format_of, in_format_on_cpu, padded, with_axis
 
 Bound = Callable[[Index], Index]
 
@@ -190,7 +190,7 @@ def pixel_shuffle(x: Array, factor: int) -> Array:
         c, i, j = at[-3:]
         return x.at(*at[:-3], (c * factor + i % factor) * factor + j % factor, i // factor, j // factor)
 
-    return compute(shape, x.dtype, body, in_format_of(x, shape) if x.rank == 4 else None)
+    return compute(shape, x.dtype, body, in_format_on_cpu(x, shape) if x.rank == 4 else None)
 
 
 @rule("pixel_unshuffle")
@@ -204,7 +204,7 @@ def pixel_unshuffle(x: Array, factor: int) -> Array:
         c, i, j = at[-3:]
         return x.at(*at[:-3], c // factor**2, i * factor + c // factor % factor, j * factor + c % factor)
 
-    return compute(shape, x.dtype, body, in_format_of(x, shape) if x.rank == 4 else None)
+    return compute(shape, x.dtype, body, in_format_on_cpu(x, shape) if x.rank == 4 else None)
 
 
 @rule("channel_shuffle", "native_channel_shuffle")

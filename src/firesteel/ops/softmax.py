@@ -3,11 +3,11 @@
 import math
 
 from firesteel.ir import dtypes
-from firesteel.ir.dtypes import FLOATS, DType
+from firesteel.ir.dtypes import F16, F32, FLOATS, DType
 from firesteel.ir.index import Index
 from firesteel.ir.scalar import Scalar, apply, exp, log, where
 from firesteel.ops.array import Array
-from firesteel.ops.draft import compute, require, same_shape
+from firesteel.ops.draft import compute, on_gpu, require, same_shape
 from firesteel.ops.folding import Fold, fold_of
 from firesteel.ops.pointwise import require_alike
 from firesteel.ops.reductions import reader
@@ -32,10 +32,14 @@ def _softmax(x: Array, dim: int, dtype: DType, zero_hidden_rows: bool) -> Array:
     return compute(x.shape, dtype, body)
 
 
+def _result_dtype(x: Array, half_to_float: bool) -> DType:
+    require(not half_to_float or (on_gpu() and x.dtype == F16), "half_to_float is for float16 on a GPU")
+    return F32 if half_to_float else x.dtype
+
+
 @rule("_softmax")
 def softmax(x: Array, dim: int, half_to_float: bool = False) -> Array:
-    require(not half_to_float, "the CPU has no half_to_float")
-    return _softmax(x, dim, x.dtype, zero_hidden_rows=False)
+    return _softmax(x, dim, _result_dtype(x, half_to_float), zero_hidden_rows=False)
 
 
 @rule("_safe_softmax")
@@ -45,11 +49,11 @@ def safe_softmax(x: Array, dim: int, dtype: DType | None = None) -> Array:
 
 @rule("_log_softmax")
 def log_softmax(x: Array, dim: int, half_to_float: bool = False) -> Array:
-    require(not half_to_float, "the CPU has no half_to_float")
+    dtype = _result_dtype(x, half_to_float)
     fold, read, inner = fold_of(x.shape, dim), reader(x), dtypes.widened(require_alike(x))
     top = fold.reduce("max", inner, read)
     log_mass = fold.reduce("add", inner, lambda *at: _weight(read(*at), top.at(*at)), log)
-    return compute(x.shape, x.dtype, lambda *at: read(*at) - top.at(*at) - log_mass.at(*at))
+    return compute(x.shape, dtype, lambda *at: read(*at) - top.at(*at) - log_mass.at(*at))
 
 
 def _gradient_fold(grad: Array, output: Array, dim: int, input_dtype: DType) -> Fold:

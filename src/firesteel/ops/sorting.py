@@ -6,6 +6,7 @@ from firesteel.ir import scalar
 from firesteel.ir.dtypes import BOOL, F32, F64, I32, I64
 from firesteel.ir.index import Index, Shape, indirect
 from firesteel.ir.scalar import Scalar, isnan, where
+from firesteel.ops import draft
 from firesteel.ops.array import Array
 from firesteel.ops.draft import compute, copy, holds, loops, reduction, require, same_shape, settled
 from firesteel.ops.folding import fold_of
@@ -18,7 +19,8 @@ from firesteel.ops.views import reshaped
 
 # Eager's order among equal elements follows from its algorithm, so types full of ties are left to it.
 RARELY_TIED = (F32, F64)
-ALWAYS_STABLE = 16  # eager sorts this many elements by insertion
+ALWAYS_STABLE = 16  # eager sorts this many elements by insertion, on the CPU
+LONGEST_ON_GPU = 2048  # the GPU's kernel compares each pair
 MOST_ISIN_CHOICES = 256  # beyond this, eager's sort beats comparing each pair
 
 
@@ -28,6 +30,8 @@ def _leading(x: Array, axis: int, count: Index, descending: bool, strides: Shape
     if x.rank == 0:
         return copy(x), compute((), I64, lambda: 0)
     shape, size = replaced(x.shape, axis, settled(count)), x.shape[axis]
+    if draft.current.get().gpu_program:
+        require(size <= LONGEST_ON_GPU, f"on a GPU, rows of more than {LONGEST_ON_GPU} elements are sorted by PyTorch")
 
     def position(*at: Index) -> Scalar:
         (variable,) = loops([size])
@@ -46,7 +50,10 @@ def _size_along(x: Array, dim: int) -> tuple[int, Index]:
 @rule("sort.default", "sort.stable")
 def sort(x: Array, dim: int = -1, descending: bool = False, stable: bool | None = None) -> tuple[Array, Array]:
     axis, size = _size_along(x, dim)
-    require(stable or x.dtype in RARELY_TIED or size <= ALWAYS_STABLE, f"ties are common in {x.dtype}")
+    require(
+        stable or x.dtype in RARELY_TIED or (not draft.on_gpu() and size <= ALWAYS_STABLE),
+        f"ties are common in {x.dtype}",
+    )
     return _leading(x, axis, size, descending, preserved(x))
 
 

@@ -7,7 +7,7 @@ from firesteel.ir.index import Index, Shape, dense_strides
 from firesteel.ir.scalar import Operand, Scalar
 from firesteel.ops import strides
 from firesteel.ops.array import Array
-from firesteel.ops.draft import fixed, require
+from firesteel.ops.draft import fixed, on_gpu, require
 
 Sizes = Sequence[Index] | Index  # one size for each spatial axis, or one for all
 
@@ -39,3 +39,8 @@ def with_axis(x: Array, axis: int) -> Array:
 def in_format_of(x: Array, shape: Sequence[Index]) -> Shape:
     """Strides for `shape` that are channels-last if those of `x` are."""
     return dense_strides(shape, strides.suggested_order(x))
+
+
+def in_format_on_cpu(x: Array, shape: Sequence[Index]) -> Shape:
+    """The same for an operator whose CUDA kernel always gives a contiguous result."""
+    return dense_strides(shape) if on_gpu() else in_format_of(x, shape)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from firesteel.capture import patterns
-from firesteel.capture.fallback import is_dense_cpu
+from firesteel.capture.fallback import is_dense
 from firesteel.capture.record import GUARD
 from firesteel.compilation import Source
 from firesteel.eager import dtype_name
@@ -91,7 +91,7 @@ class _Comparison:
         first_name, first = self.tensors.setdefault(position, (name, x))
         if first is not x:
             yield f"{name} must be the same tensor as {first_name}"
-        if not is_dense_cpu(x) or x.is_conj() or x.is_neg():
+        if not is_dense(x) or not x.is_cpu or x.is_conj() or x.is_neg():
             yield f"{name} is not a plain, dense tensor on the CPU"
         if dtype_name(x.dtype) != spec.dtype:
             yield f"{name} has dtype {dtype_name(x.dtype)}, not {spec.dtype}"

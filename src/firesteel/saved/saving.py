@@ -9,7 +9,9 @@ import torch
 
 from firesteel.build import cache
 from firesteel.compilation import Source
+from firesteel.errors import FiresteelError
 from firesteel.host import resolve_target
+from firesteel.ir.target import CUDA
 from firesteel.options import Options
 from firesteel.pipeline import target_for
 from firesteel.saved import file, tensors
@@ -17,6 +19,11 @@ from firesteel.saved.variants import encode_variant
 
 
 def save(path: str | os.PathLike[str], name: str, sources: Sequence[Source], options: Options) -> None:
+    if options.target == CUDA or any(_uses_gpu(source) for source in sources):
+        raise FiresteelError(
+            f"{name} cannot be saved: it is compiled for a GPU, and a saved program runs only on a CPU.\n"
+            "Compile it again in each process: the disk cache keeps its kernels."
+        )
     held = {id(x): x for source in sources for x in source.held().values()}
     numbers = {identity: number for number, identity in enumerate(held)}
     views, blocks = tensors.take_apart(list(held.values()))
@@ -30,6 +37,12 @@ def save(path: str | os.PathLike[str], name: str, sources: Sequence[Source], opt
     }
     code = {f"code.{at}": source.code for at, source in enumerate(sources) if source.code is not None}
     file.write(os.fspath(path), file.Contents(program, code, blocks))
+
+
+def _uses_gpu(source: Source) -> bool:
+    """It has an input there, or makes a tensor there."""
+    asked = [x.name for step in source.record.steps for name, x in step.kwargs if name == "device" and x is not None]
+    return any(device.startswith(CUDA) for device in (*asked, *[spec.device for spec in source.signature.inputs]))
 
 
 def stamp(options: Options) -> str:
