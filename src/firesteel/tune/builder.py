@@ -7,7 +7,9 @@ from firesteel.build.batch import submit
 from firesteel.build.workers import shared_pool
 from firesteel.errors import BuildError
 from firesteel.ir import serial
+from firesteel.ir.cubin import Cubin
 from firesteel.ir.image import Image, Job
+from firesteel.ir.target import Target
 from firesteel.tune.trials import Trial
 
 
@@ -36,6 +38,7 @@ def build(trials: Sequence[Trial]) -> list[Built]:
     finally:
         for batch in batches.values():
             batch.cancel()
+    images = {job: _launchable(image, job.target) for job, image in images.items()}
     return [_paired(images[one], images[other]) for one, other in zip(candidates, references, strict=True)]
 
 
@@ -49,6 +52,12 @@ def build_uncached(jobs: Sequence[Job]) -> list[Image | str]:
     finally:
         pool.withdraw(tasks)
     return [task.image or task.error for task in tasks]
+
+
+def _launchable(image: Image | str, target: Target) -> Image | str:
+    if target.is_gpu and isinstance(image, Image) and (needed := Cubin.of(image).shared_bytes) > target.l1_bytes:
+        return f"it needs {needed} bytes of shared memory, and a block may have {target.l1_bytes}"
+    return image
 
 
 def _paired(candidate: Image | str, reference: Image | str) -> Built:

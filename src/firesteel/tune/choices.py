@@ -48,6 +48,10 @@ def is_usable(kernel: Kernel, target: Target, schedule: Schedule) -> bool:
     plain = Schedule()
     if any(type(getattr(schedule, name)) is not type(getattr(plain, name)) for name in plain.__dataclass_fields__):
         return False
+    if target.is_gpu:
+        from firesteel.passes.schedules.gpu import is_gpu_schedule
+
+        return is_gpu_schedule(kernel, schedule, target)
     anchor = None if kernel.anchor is None else kernel.anchor.op
     if schedule.algorithm not in _ANY_KERNEL and _ANCHOR_OF.get(schedule.algorithm, "") != anchor:
         return False

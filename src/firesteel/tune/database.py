@@ -69,6 +69,9 @@ def default_path() -> str:
 
 def cpu_model(target: Target) -> str:
     """Processors with one design, instruction set and cache sizes want the same schedules."""
+    if target.is_gpu:
+        parts = target.tune, target.cpu + target.features.replace(",", ""), f"shared={target.l1_bytes >> 10}K"
+        return " ".join(filter(None, parts))
     caches = f"L1={target.l1_bytes >> 10}K L2={target.l2_bytes >> 10}K"
     return " ".join(part for part in (target.tune, target.name + target.features, caches) if part)
 

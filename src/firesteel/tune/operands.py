@@ -1,14 +1,17 @@
 """Made-up buffers for one kernel, and the check of what a schedule writes to them."""
 
-from math import inf, sqrt
+from collections.abc import Mapping
+from math import inf, prod, sqrt
 
 import torch
 
+from firesteel.eager import CPU
 from firesteel.ir import dtypes
 from firesteel.ir.cost import Hints, points
 from firesteel.ir.index import high, low, with_sizes
-from firesteel.ir.kernel import Kernel
+from firesteel.ir.kernel import Kernel, Packing
 from firesteel.ir.node import walk
+from firesteel.runtime.packing import pack, packed_shape
 
 MARGIN = 1024  # elements on each side of a buffer: kernels may read a little beyond one, and must not write there
 _PERIOD = 262_139  # of a long buffer's random numbers; a prime, so that no stride lines up with it
@@ -20,7 +23,7 @@ _TOLERANCES = {torch.float64: 1e-9, torch.float32: 3e-4, torch.float16: 4e-3, to
 class Operands:
     """A flat tensor for each buffer, in which `starts` has the place of address 0."""
 
-    def __init__(self, kernel: Kernel, hints: Hints, positive: bool) -> None:
+    def __init__(self, kernel: Kernel, hints: Hints, positive: bool, device: torch.device = CPU) -> None:
         nodes, anchor = walk(kernel.expressions), kernel.anchor
         self.written = sorted({store.buffer for store in kernel.stores})
         reaches = _reaches(kernel, hints)
@@ -30,7 +33,8 @@ class Operands:
             for load in [node for node in walk(anchor.args[1:2]) if node.op == "load"][:1]:
                 scales[load.args[0]] = 1 / sqrt(points(anchor.bound, hints))
         indexes, generator = any(node.op == "indirect" for node in nodes), torch.Generator().manual_seed(0)
-        self.tensors = []
+        self.tensors: list[torch.Tensor] = []
+        self._packed: dict[tuple[int, Packing], torch.Tensor] = {}
         for dtype, start, (_, last), scale in zip(kernel.buffers, self.starts, reaches, scales, strict=True):
             count = start + last + MARGIN
             shape = (min(count, _PERIOD),)
@@ -41,16 +45,31 @@ class Operands:
                 values = torch.rand(shape, generator=generator) < 0.7
             else:  # 0 is the one index that is always in range
                 values = torch.zeros(shape) if indexes else torch.randint(1, 8, shape, generator=generator)
-            self.tensors.append(values.to(getattr(torch, dtype)).repeat(-(-count // _PERIOD))[:count])
+            self.tensors.append(values.to(device, getattr(torch, dtype)).repeat(-(-count // _PERIOD))[:count])
+
+    def arguments(self, packings: Mapping[int, Packing]) -> tuple[list[torch.Tensor], list[int]]:
+        """The tensors and starts for one run: the weights packed, and a copy of each buffer that is written."""
+        tensors, starts = self.tensors[:], self.starts[:]
+        for at, packing in packings.items():
+            if (at, packing) not in self._packed:
+                count = prod(packed_shape(packing))
+                flat = tensors[at].new_zeros(count + MARGIN, dtype=getattr(torch, packing.dtype))
+                pack(tensors[at][starts[at] :], packing, flat[:count])
+                self._packed = {(at, packing): flat}
+            tensors[at], starts[at] = self._packed[at, packing], 0
+        for at in self.written:
+            tensors[at] = tensors[at].clone()
+        return tensors, starts
 
 
 class Expected:
-    """What the reference left in a buffer that held `before`."""
+    """What the reference left in a buffer that held `before`. `tolerance` may loosen that of its dtype."""
 
-    def __init__(self, before: torch.Tensor, after: torch.Tensor) -> None:
+    def __init__(self, before: torch.Tensor, after: torch.Tensor, tolerance: float = 0.0) -> None:
         self.values, self.is_finite = after, bool(after.isfinite().all())
         self._tolerance, self._typical = _TOLERANCES.get(after.dtype, 0.0), 0.0
         if self._tolerance:
+            self._tolerance = max(self._tolerance, tolerance)
             changed = after != before
             sizes = after.double().abs().nan_to_num(0, 0, 0) * changed
             self._typical = float(sizes.sum()) / max(1, int(changed.sum()))

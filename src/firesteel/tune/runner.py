@@ -15,14 +15,18 @@ from firesteel.tune.builder import Built, build
 from firesteel.tune.trials import Outcome, Trial
 
 ROUNDS, CAREFUL_ROUNDS = 5, 15
-_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from firesteel.tune.timing import main; main(int(sys.argv[1]))"
+_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from firesteel.tune.{} import main; main(int(sys.argv[1]), {})"
 _SILENCE_SECONDS = 600  # a kernel that spins ends its process far sooner; this is for one that sleeps
 
 
 class Runner:
-    """`hang_seconds` is the CPU time that each thread may spend in one run of a kernel."""
+    """`hang_seconds` is the CPU time that each thread may spend in one run of a kernel.
 
-    def __init__(self, hang_seconds: float = 20.0) -> None:
+    With a `device`, it times a GPU's kernels there: "cuda:0", say, or "cpu" for Triton's interpreter.
+    """
+
+    def __init__(self, hang_seconds: float = 20.0, device: str | None = None) -> None:
+        self._boot = _BOOT.format("gpu_timing", repr(device)) if device else _BOOT.format("timing", "")
         self._hang_seconds = hang_seconds
         self._process: subprocess.Popen[bytes] | None = None
         self._channel: Connection
@@ -41,7 +45,7 @@ class Runner:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
         with theirs:
-            command = [sys.executable, "-c", _BOOT, str(theirs.fileno()), *filter(None, sys.path), home]
+            command = [sys.executable, "-c", self._boot, str(theirs.fileno()), *filter(None, sys.path), home]
             self._process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stderr=self._errors, pass_fds=[theirs.fileno()]
             )
@@ -111,8 +115,8 @@ class Runner:
 class LocalExecutor:
     """Builds a whole batch and only then times it, so that no build shares the cores with a measurement."""
 
-    def __init__(self) -> None:
-        self.runner = Runner()
+    def __init__(self, device: str | None = None) -> None:
+        self.runner = Runner(device=device)
 
     def measure(self, trials: Sequence[Trial]) -> Iterator[tuple[Trial, Outcome]]:
         if trials:

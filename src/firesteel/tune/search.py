@@ -14,10 +14,17 @@ if TYPE_CHECKING:
 
 Ratios: TypeAlias = Mapping[Schedule, float]  # each measured time over the default's; infinite for a failure
 
+_FIRST_FEW = 3  # beside the default
 _PARENTS = 6
 _GENERATIONS, _CHILDREN = 3, 48
 _RANDOM_SHARE = 1 / 8  # of the trials, so that the model also learns what it would not have picked
 _ATTEMPTS = 40  # for each schedule that is wanted, before the space counts as exhausted
+
+
+def listed(space: Space, ratios: Ratios, count: int, search_space: int) -> list[Schedule]:
+    """A GPU's kernel has few schedules, and they come with the best guess first."""
+    wanted = space.listed[:_FIRST_FEW] if search_space == 1 else space.listed
+    return [schedule for schedule in wanted if schedule not in ratios][:count]
 
 
 def random_picks(space: Space, ratios: Ratios, count: int, random: Random) -> list[Schedule]:

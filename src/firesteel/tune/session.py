@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import torch
 
 from firesteel.capture.result import Capture
-from firesteel.host import resolve_target
+from firesteel.errors import UnsupportedError
 from firesteel.ir.cost import guess, volume
 from firesteel.ir.dtypes import BYTES
 from firesteel.ir.graph import Graph, Input
 from firesteel.ir.kernel import Kernel, Schedule
 from firesteel.ir.plan import Launch, Plan, Prepared
-from firesteel.ir.target import Target
+from firesteel.ir.target import INTERPRETED, Target
 from firesteel.passes.optimize import optimize
 from firesteel.runtime.packing import packed_shape
 from firesteel.tune import search, whole_model
@@ -32,6 +32,7 @@ from firesteel.tune.space import Space
 from firesteel.tune.trials import Executor, Outcome, Trial
 
 BUDGET_SECONDS = {1: 60.0, 2: 200.0}  # by search space
+GPU_BUDGET_SECONDS = {1: 180.0, 2: 900.0}  # Triton takes about a second to build a candidate
 _SEARCH_ENDS, _FINALS_END = 0.78, 0.88  # as shares of the budget; the rest is for the whole model
 _KERNELS_A_ROUND = 4  # unless the executor has a `width` that asks for more trials at once
 _FINALISTS, _IN_THE_MODEL = 4, 2
@@ -80,11 +81,13 @@ def tune_program(
     """Tune `model` at the sizes of `inputs`. The settings are those of `tune`."""
     from firesteel.capture.trace import capture
     from firesteel.headroom import room_to_compile
+    from firesteel.options import Options
+    from firesteel.pipeline import target_for
 
-    if not isinstance(target, Target):
-        target = resolve_target(target, torch.get_num_threads())
     with torch.no_grad(), room_to_compile():
         traced = capture(model, tuple(inputs), kwargs or {}, symbolic=lambda *_: False)
+        if not isinstance(target, Target):
+            target = target_for(Options(target=target), traced.device)
         return tune(traced.lower(), traced, target, search_space=search_space, **settings)
 
 
@@ -107,13 +110,28 @@ def tune(
     """
     if search_space not in MOST_TRIALS:
         raise ValueError(f"search_space={search_space!r} is not valid for tuning. Choose 1 or 2.")
-    budget = _budget(search_space) if budget_seconds is None else budget_seconds
+    budget = _budget(search_space, target) if budget_seconds is None else budget_seconds
     with ExitStack() as stack:
         stack.enter_context(_collecting_garbage())
         database = Database() if database is None else database
-        executor = stack.enter_context(closing(LocalExecutor())) if executor is None else executor
+        if executor is None:
+            executor = stack.enter_context(closing(LocalExecutor(_device_for(target, traced))))
         session = _Session(graph, target, search_space, budget, database, executor, progress, seed)
         return session.run(traced, skip_settled)
+
+
+def _device_for(target: Target, traced: Capture | None) -> str | None:
+    """Where a GPU's kernels are timed: on the program's own device if that is known, or else on one of its kind."""
+    if not target.is_gpu:
+        return None
+    if target.has(INTERPRETED):
+        return "cpu"
+    if traced is not None and traced.device.type == "cuda":
+        return str(traced.device)
+    for index in range(torch.cuda.device_count()):
+        if torch.cuda.get_device_name(index) == target.tune:
+            return f"cuda:{index}"
+    raise UnsupportedError(f"Tuning for {target.tune or target.cpu} needs such a GPU, and this machine has none.")
 
 
 @contextmanager
@@ -128,10 +146,10 @@ def _collecting_garbage() -> Iterator[None]:
             gc.disable()
 
 
-def _budget(search_space: int) -> float:
+def _budget(search_space: int, target: Target) -> float:
     text = os.environ.get("FIRESTEEL_TUNING_SECONDS")
     try:
-        seconds = float(text) if text else BUDGET_SECONDS[search_space]
+        seconds = float(text) if text else (GPU_BUDGET_SECONDS if target.is_gpu else BUDGET_SECONDS)[search_space]
     except ValueError:
         seconds = 0.0
     if not 0 < seconds < inf:
@@ -180,10 +198,10 @@ class _Session:
 
     def run(self, traced: Capture | None, skip_settled: bool) -> TuningResult:
         database, target = self.database, self.target
-        tasks = [task for task in self.tasks.values() if task.space.choices(task.space.default)]
+        tasks = [task for task in self.tasks.values() if task.space.listed or task.space.choices(task.space.default)]
         if skip_settled:
             tasks = [task for task in tasks if not database.is_settled(task.space.kernel, target, self.search_space)]
-        if tasks and self.search_space == 2:
+        if tasks and self.search_space == 2 and not target.is_gpu:
             self.model = CostModel(self.seed)
         self.resume(tasks)
         self.search([task for task in tasks if task.seconds])
@@ -252,11 +270,13 @@ class _Session:
                     break
 
     def propose(self, task: Task) -> list[Schedule]:
-        space, borrowed = task.space, self.borrowed(task)
-        if self.model is None:
-            schedules = search.nearby(space, task.ratios, BATCH, borrowed)
+        space = task.space
+        if self.target.is_gpu:
+            schedules = search.listed(space, task.ratios, BATCH, self.search_space)
+        elif self.model is None:
+            schedules = search.nearby(space, task.ratios, BATCH, self.borrowed(task))
         else:
-            schedules = search.evolved(space, task.ratios, BATCH, self.random, self.model, borrowed)
+            schedules = search.evolved(space, task.ratios, BATCH, self.random, self.model, self.borrowed(task))
         task.finished = not schedules
         return schedules
 
@@ -302,4 +322,5 @@ class _Session:
                 return verdict
         best = {kernel: (first, self.tasks[kernel].ratios.get(first, 1.0)) for kernel, (first, *_) in finalists.items()}
         winners = {kernel: pair for kernel, pair in best.items() if pair[1] < _CLEAR_GAIN}
-        return whole_model.Verdict(winners, "Confirmed kernel by kernel, since the whole model could not be run here.")
+        why = "" if self.target.is_gpu else ", since the whole model could not be run here"
+        return whole_model.Verdict(winners, f"Confirmed kernel by kernel{why}.")

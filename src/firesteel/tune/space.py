@@ -29,6 +29,11 @@ class Space:
         self.contraction = contraction_of(kernel, default.vector_axis) if tiled else None
         self.family = "contraction" if tiled else default.algorithm
         self._fixed = self._fixed_choices()
+        self.listed: list[Schedule] = []  # a GPU's other schedules, which take the place of all the rest here
+        if target.is_gpu:
+            from firesteel.passes.schedules.gpu import gpu_candidates
+
+            self.listed = [x for x in dict.fromkeys(gpu_candidates(kernel, target)) if x != default]
 
     def choices(self, schedule: Schedule) -> Choices:
         """The fields that may change, with their values. Blocks count tiles, so theirs depend on `schedule`."""

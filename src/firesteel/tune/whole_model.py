@@ -38,6 +38,8 @@ class Verdict(NamedTuple):
 
 def can_run(plan: Plan, target: Target) -> bool:
     """Not for another machine, and not where calling the program many times might have effects of its own."""
+    if target.is_gpu:  # its runtime does not time single launches
+        return False
     host = resolve_target(None, torch.get_num_threads())
     calls = [step.call.operator for step in plan.steps if isinstance(step, Invoke)]
     if target.triple != host.triple or target.vector_bytes > host.vector_bytes:
