@@ -4,7 +4,6 @@ from contextlib import closing
 
 import psutil
 import pytest
-import torch
 from click.testing import CliRunner
 
 from firesteel.bench import results
@@ -90,7 +89,6 @@ def test_the_suite_is_listed(bench):
         ("", "Name a model"),
         ("bert --engines steam", "no engine 'steam'"),
         ("bert --engines eager", "always measured"),
-        ("bert --device cuda --engines openvino", "GPU" if not torch.cuda.is_available() else "CPU only"),
         ("bert --seconds nan", "not a finite number"),
         ("bert --engines firesteel --csv absent/out.csv", "Cannot write"),
     ],

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from firesteel.cli import BadInput, inspecting
+from firesteel.cli import BadInput, inspecting, targets
 from firesteel.cli.model_options import takes_model
 from firesteel.cli.output import json_option, print_json, print_rows
 from firesteel.errors import FallbackWarning, UnsupportedError
@@ -40,11 +40,11 @@ def _parse_calls(ctx: click.Context, parameter: click.Parameter, texts: tuple[st
 
 @click.command("explain")
 @takes_model
-@inspecting.target_option
+@targets.target_option
 @click.option("--then", multiple=True, callback=_parse_calls, metavar="SIZES", help="Call again, as in batch=4.")
 @click.option("--graph", type=inspecting.OUTPUT_FILE, metavar="FILE", help="Draw the fused graph, as .dot or .svg.")
 @click.option("--ir", type=click.Choice(STAGES), help="Print the IR after this stage.")
-@click.option("--assembly", type=click.IntRange(min=0), metavar="STEP", help="Print the assembly of this step.")
+@click.option("--assembly", type=click.IntRange(min=0), metavar="STEP", help="Print a step's assembly, or its Triton.")
 @json_option
 def command(
     load: Callable[..., "Workload"],
@@ -74,8 +74,10 @@ def command(
     from firesteel.inspection.listings import describe
     from firesteel.inspection.program import plan_program
 
-    options, workload = inspecting.options_for(target), load()
-    facts: dict[str, Any] = inspecting.setting_of(workload, options) | {"steps": [], "untraceable": None}
+    options = inspecting.options_for(target)
+    load = targets.placing(load, options)
+    workload = load()
+    facts: dict[str, Any] = targets.setting_of(workload, options) | {"steps": [], "untraceable": None}
     with torch.no_grad(), redirect_stdout(sys.stderr):
         inspecting.check_in_eager(workload)
         try:
@@ -154,5 +156,5 @@ def _print_steps(facts: Any) -> None:
     fallbacks = [f"{step['operators'][0]}: {step['reason']}" for step in facts["steps"] if "reason" in step]
     if facts["untraceable"]:
         fallbacks.append(f"the whole call: {facts['untraceable']}")
-    rows = [*inspecting.setting_rows(facts), ("kernels", f"{len(kernels)} launched, {len(set(kernels))} distinct")]
+    rows = [*targets.setting_rows(facts), ("kernels", f"{len(kernels)} launched, {len(set(kernels))} distinct")]
     print_rows([*rows, ("fallbacks", len(fallbacks) or "none"), *(("", text) for text in dict.fromkeys(fallbacks))])

@@ -52,9 +52,10 @@ def takes_model(command: Callable[..., None]) -> Callable[..., None]:
         if threads:
             torch.set_num_threads(threads)
 
-        def load(**other_sizes: Any) -> Workload:
+        def load(device: str | None = None, **other_sizes: Any) -> Workload:
             with redirect_stdout(sys.stderr):  # what a model prints must not spoil --json
-                return load_model(model, sizes._replace(**other_sizes), getattr(torch, dtype) if dtype else None)
+                kind = getattr(torch, dtype) if dtype else None
+                return load_model(model, sizes._replace(**other_sizes), kind, device)
 
         try:
             command(load, **options)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from firesteel.cli import BadInput, inspecting
+from firesteel.cli import BadInput, inspecting, targets
 from firesteel.cli.model_options import takes_model
 from firesteel.cli.output import duration, json_option, print_json, print_rows, print_table
 from firesteel.errors import UnsupportedError
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @click.command("profile")
 @takes_model
-@inspecting.target_option
+@targets.target_option
 @click.option("--seconds", type=click.FloatRange(0, 600), default=3.0, metavar="S", help="Time to spend timing.")
 @click.option("--top", type=click.IntRange(min=1), metavar="N", help="List only the N slowest steps.")
 @click.option("--trace", type=inspecting.OUTPUT_FILE, metavar="FILE", help="Write a Chrome trace, for Perfetto.")
@@ -53,6 +53,7 @@ def command(
     from firesteel.inspection.program import plan_program, timed_variant
     from firesteel.inspection.trace import chrome_trace
 
+    _require_cpu(target == "cuda")
     options, workload = inspecting.options_for(target), load()
     with torch.no_grad(), redirect_stdout(sys.stderr):
         inspecting.check_in_eager(workload)
@@ -60,13 +61,19 @@ def command(
             program = plan_program(workload.model, workload.args, workload.kwargs, options)
         except Untraceable as error:
             raise UnsupportedError(f"{workload.name} has no kernels, since it runs in PyTorch: {error}") from None
+        _require_cpu(program.traced.target.is_gpu)
         measured = measure(program, timed_variant(program, options), workload.args, workload.kwargs, seconds)
-    facts = inspecting.setting_of(workload, options) | summarise(program, measured)
+    facts = targets.setting_of(workload, options) | summarise(program, measured)
     if top:
         facts["steps"] = sorted(facts["steps"], key=lambda step: -step["seconds"])[:top]
     if trace:
         inspecting.write_file(trace, json.dumps(chrome_trace(workload.name, program, measured.typical_call())))
     (print_json if as_json else _print)(facts)
+
+
+def _require_cpu(on_gpu: bool) -> None:
+    if on_gpu:
+        raise BadInput("Only a CPU's kernels can be profiled. On a GPU, use torch.profiler, or `firesteel tune`.")
 
 
 def _print(facts: Any) -> None:
@@ -77,7 +84,7 @@ def _print(facts: Any) -> None:
     limits = f"{facts['peak_gflops']:.0f} GFLOPS in float32, {facts['memory_gb_per_second']:.1f} GB/s from memory"
     print_rows(
         [
-            *inspecting.setting_rows(facts),
+            *targets.setting_rows(facts),
             ("limits", limits),
             ("call", f"{duration(facts['call_seconds'])}, the median of {facts['calls']}"),
             ("phases", phases),

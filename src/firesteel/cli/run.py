@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from firesteel.cli import BadInput
+from firesteel.cli import BadInput, targets
 from firesteel.cli.model_options import takes_model
 from firesteel.cli.output import duration, json_option, print_json, print_rows
-from firesteel.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from firesteel.bench.models import Workload
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
 @takes_model
 @click.option("--backend", is_flag=True, help="Go through torch.compile rather than firesteel.compile.")
 @click.option("--strict", is_flag=True, help="Fail if PyTorch would run any part of the work.")
-@click.option("--target", metavar="NAME", help="avx512, avx2 or neon.  [default: the best that this CPU runs]")
+@targets.target_option
 @click.option("--seconds", type=click.FloatRange(0, 3600), default=2.0, metavar="S", help="Time to spend timing.")
 @json_option
 def command(
@@ -45,29 +44,19 @@ def command(
         raise BadInput("Invalid value for '--seconds': it is not a number.")
     import torch
 
-    from firesteel.bench.models import describe_inputs
-    from firesteel.host import resolve_target
-    from firesteel.options import resolve_options
-
     options = {name: value for name, value in {"strict": strict, "target": target}.items() if value}
-    try:
-        machine = resolve_target(resolve_options(options).target, torch.get_num_threads())
-    except (ValueError, UnsupportedError) as error:
-        raise BadInput(str(error)) from None
-    workload = load()
+    resolved = targets.options_for(target)
+    workload = targets.placing(load, resolved)()
+    setting = targets.setting_of(workload, resolved)
     with torch.no_grad(), redirect_stdout(sys.stderr):
         figures, report = _compare(workload, backend, options, seconds)
-    inputs = describe_inputs(workload)
     if as_json:
-        setting = {"model": workload.name, "inputs": inputs, "target": machine.name, "threads": machine.threads}
         print_json(setting | figures | {"report": report._asdict()})
         return
     latency, eager = figures["latency_seconds"], figures["eager_seconds"]
     print_rows(
         [
-            ("model", workload.name),
-            ("inputs", inputs),
-            ("machine", f"{machine.name}, {machine.threads} thread{'s' * (machine.threads > 1)}"),
+            *targets.setting_rows(setting),
             ("first call", f"{duration(figures['first_call_seconds'])}, compiling included"),
             ("latency", f"{duration(latency)} (eager {duration(eager)}, speed-up {eager / latency:.2f}x)"),
             ("difference", f"{figures['difference']:.1e} of eager's largest output"),
@@ -80,13 +69,14 @@ def _compare(workload: "Workload", backend: bool, options: dict[str, Any], secon
     import torch
 
     import firesteel
-    from firesteel.bench.measure import difference, latencies
-    from firesteel.bench.models import blaming, describe_inputs
+    from firesteel.bench.measure import completed, difference, latencies
+    from firesteel.bench.models import blaming, describe_inputs, device_of
 
+    device = device_of(workload)
     # Each side has inputs of its own, since a model may write them, and draws the same random numbers.
     with blaming(f"{workload.name} fails in eager PyTorch on inputs {describe_inputs(workload)}"):
         args, kwargs = copy.deepcopy((workload.args, workload.kwargs))
-        eager = partial(workload.model, *args, **kwargs)
+        eager = completed(partial(workload.model, *args, **kwargs), device)
         torch.manual_seed(0)
         want = eager()
     torch.manual_seed(0)
@@ -96,7 +86,7 @@ def _compare(workload: "Workload", backend: bool, options: dict[str, Any], secon
         fast = torch.compile(workload.model, backend="firesteel", options=options)
     else:
         fast = firesteel.compile(workload.model, **options)
-    compiled = partial(fast, *workload.args, **workload.kwargs)
+    compiled = completed(partial(fast, *workload.args, **workload.kwargs), device)
     got = compiled()
     figures = {"first_call_seconds": time.perf_counter() - start}
     figures["difference"] = difference((got, workload.args, workload.kwargs), (want, args, kwargs))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from firesteel.cli import BadInput
+from firesteel.cli import BadInput, targets
 from firesteel.cli.database import database_option
 from firesteel.cli.model_options import takes_model
 from firesteel.cli.output import duration, json_option, print_json, print_rows, print_table
@@ -60,7 +60,7 @@ def _check_plot(ctx: click.Context, parameter: click.Parameter, path: str | None
 )
 @database_option
 @click.option("--plot", type=click.Path(dir_okay=False), callback=_check_plot, help="Draw latency against trials.")
-@click.option("--target", metavar="NAME", help="avx512, avx2 or neon.  [default: the best that this CPU runs]")
+@targets.target_option
 @click.option("--cluster", metavar="ADDRESS", help="Build and measure on this Dask scheduler's workers.")
 @click.option("--cpu", metavar="TEXT", help="Tune for the workers whose CPU's description contains this.")
 @json_option
@@ -89,12 +89,14 @@ def command(
     from firesteel.bench.models import describe_inputs
     from firesteel.tune.database import Database, cpu_model
 
-    machine, database = _local_target(target), Database(path)
+    options = targets.options_for(target)
+    machine, database = targets.machine_for(options), Database(path)
     database.check()
     with ExitStack() as stack:
         executor = None
         try:
             if cluster is not None:
+                _require_cpu(machine)
                 from firesteel.tune.cluster import ClusterExecutor
 
                 executor = stack.enter_context(closing(ClusterExecutor(cluster)))
@@ -102,7 +104,11 @@ def command(
                 if not target:
                     threads = click.get_current_context().params["threads"]
                     machine = replace(executor.target(machine, cpu, threads), winograd=machine.winograd)
-            workload = load()
+            workload = targets.placing(load, options)()
+            if (local := targets.machine_for(options, workload)).is_gpu:
+                machine = local
+            if cluster is not None:
+                _require_cpu(machine)
             database.check(writable=True)
             settings = {"search_space": search_space, "database": database, "executor": executor}
             with _progress_bar(budget) as progress, redirect_stdout(sys.stderr):
@@ -120,19 +126,14 @@ def command(
         ]
         print_json(facts | result._asdict() | {"kernels": kernels})
     else:
-        _print_result(facts, result)
+        _print_result(facts, result, "multiprocessor" if machine.is_gpu else "thread")
     if plot:
         _draw(result, workload.name, plot)
 
 
-def _local_target(name: str | None) -> "Target":
-    from firesteel.options import resolve_options
-    from firesteel.pipeline import target_for
-
-    try:
-        return target_for(resolve_options({"target": name} if name else {}))
-    except (ValueError, UnsupportedError) as error:
-        raise BadInput(str(error)) from None
+def _require_cpu(machine: "Target") -> None:
+    if machine.is_gpu:
+        raise BadInput("A cluster tunes for CPUs only. To tune for this machine's GPU, leave --cluster out.")
 
 
 def _tune(workload: "Workload", target: "Target", **settings: Any) -> "TuningResult":
@@ -141,12 +142,16 @@ def _tune(workload: "Workload", target: "Target", **settings: Any) -> "TuningRes
     import torch
 
     from firesteel.bench.models import blaming, describe_inputs
+    from firesteel.capture.result import Untraceable
     from firesteel.tune.session import tune_program
 
     with torch.no_grad(), blaming(f"{workload.name} fails in eager PyTorch on inputs {describe_inputs(workload)}"):
         args, kwargs = copy.deepcopy((workload.args, workload.kwargs))
         workload.model(*args, **kwargs)
-    return tune_program(workload.model, workload.args, workload.kwargs, target=target, **settings)
+    try:
+        return tune_program(workload.model, workload.args, workload.kwargs, target=target, **settings)
+    except Untraceable as error:
+        raise UnsupportedError(f"{workload.name} has no kernels, since it runs in PyTorch: {error}") from None
 
 
 @contextmanager
@@ -166,7 +171,7 @@ def _progress_bar(budget: float) -> Iterator[Callable[["Progress"], None]]:
         yield show
 
 
-def _print_result(facts: dict[str, Any], result: "TuningResult") -> None:
+def _print_result(facts: dict[str, Any], result: "TuningResult", unit: str) -> None:
     rows = []
     for row in result.kernels:
         before, after = row.default_seconds, row.best_seconds
@@ -183,7 +188,7 @@ def _print_result(facts: dict[str, Any], result: "TuningResult") -> None:
         [
             ("model", facts["model"]),
             ("inputs", facts["inputs"]),
-            ("machine", f"{facts['cpu']}, {facts['threads']} thread{'s' * (facts['threads'] > 1)}"),
+            ("machine", f"{facts['cpu']}, {facts['threads']} {unit}{'s' * (facts['threads'] > 1)}"),
             ("trials", f"{result.trials} in {duration(result.seconds)}{failures}"),
             *((name, f"{duration(x[0])} -> {duration(x[1])} ({x[0] / x[1]:.2f}x)") for name, x in totals if x and x[1]),
             ("verdict", result.note),

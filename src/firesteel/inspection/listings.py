@@ -3,9 +3,11 @@
 from dataclasses import fields
 from typing import Any
 
+from firesteel import build
 from firesteel.capture.record import Record
 from firesteel.headroom import room_to_compile
 from firesteel.inspection.program import Piece, Program
+from firesteel.ir.cubin import Cubin
 from firesteel.ir.graph import Call, Graph, Value
 from firesteel.ir.image import Job
 from firesteel.ir.kernel import Schedule
@@ -75,8 +77,12 @@ def _step_text(step: Lowered | Run | Call) -> str:
 
 
 def assembly_of(program: Program, launch: Launch) -> str:
-    """This loads LLVM in this process."""
-    from firesteel.build.codegen import assembly
-
+    """For a GPU, the Triton source. For a CPU, this loads LLVM in this process."""
+    job = Job(program.traced.target, *program.plan.kernels[launch.kernel])
     with room_to_compile():
-        return assembly(Job(program.traced.target, *program.plan.kernels[launch.kernel]))
+        if job.target.is_gpu:
+            cubin = Cubin.of(build.build([job], [f"kernel {launch.kernel}"])[0])
+            return (f"# first, PyTorch runs {cubin.library.operator}\n" if cubin.library else "") + cubin.source
+        from firesteel.build.codegen import assembly
+
+        return assembly(job)
