@@ -18,10 +18,11 @@ MAY_IMPORT = {  # beyond itself, `errors` and the standard library
     "ir": set(),
     "passes": {"ir"},
     "cpu": {"ir"},
+    "cuda": {"ir"},
     "ops": {"ir", *TORCH},
     "capture": {"ir", "ops", *TORCH},
-    "build": {"ir", "cpu", "llvmlite", "platformdirs", "tqdm", "starlette", "prometheus_client"},
-    "runtime": {"ir", "safetensors", *TORCH},
+    "build": {"ir", "cpu", "cuda", "llvmlite", "triton", "platformdirs", "tqdm", "starlette", "prometheus_client"},
+    "runtime": {"ir", "safetensors", "numpy", "triton", *TORCH},
 }
 
 SCRIPT = """

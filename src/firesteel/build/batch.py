@@ -42,7 +42,7 @@ class Batch:
         self._images = {text: image for text in self._names if (image := _cached(text))}
         self.misses = len(self._names) - len(self._images)
         self._request: Request | None = None
-        if self.misses and (server := os.environ.get("FIRESTEEL_SERVER")):
+        if self.misses and not jobs[0].target.is_gpu and (server := os.environ.get("FIRESTEEL_SERVER")):
             from firesteel.build import remote
 
             self._request = remote.ask(server, self._missing())

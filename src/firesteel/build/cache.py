@@ -155,9 +155,12 @@ def _shrink_to(size: int) -> None:
 
 @cache
 def _fingerprint() -> bytes:
-    import llvmlite  # its version alone: LLVM loads with llvmlite.binding
+    digest = source_digest(os.path.dirname(os.path.dirname(__file__)))
+    with suppress(ImportError):  # a GPU needs none
+        import llvmlite  # its version alone: LLVM loads with llvmlite.binding
 
-    return source_digest(os.path.dirname(os.path.dirname(__file__))) + llvmlite.__version__.encode()
+        digest += llvmlite.__version__.encode()
+    return digest
 
 
 def source_digest(package: str) -> bytes:

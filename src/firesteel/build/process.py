@@ -104,12 +104,13 @@ def _environment() -> dict[str, str]:
     """Of Python's own variables, only those that locate it. The fixed hash seed makes builds repeatable."""
     kept = ("PYTHONHOME", "PYTHONPLATLIBDIR", "PYTHONPYCACHEPREFIX")
     inherited = {name: value for name, value in os.environ.items() if name in kept or not name.startswith("PYTHON")}
+    inherited.pop("TRITON_INTERPRET", None)  # a job's target says whether to compile
     return inherited | {"PYTHONHASHSEED": "0"}
 
 
 def _search_path() -> list[str]:
-    """Where a worker finds llvmlite. The rest of the user's path stays out, so that it can shadow nothing."""
+    """Where a worker finds llvmlite and Triton. The rest of the user's path stays out, and can shadow nothing."""
     from importlib.util import find_spec
 
-    spec = find_spec("llvmlite")
-    return [os.path.dirname(os.path.dirname(spec.origin))] if spec and spec.origin else []
+    specs = [find_spec(name) for name in ("llvmlite", "triton")]
+    return list(dict.fromkeys(os.path.dirname(os.path.dirname(spec.origin)) for spec in specs if spec and spec.origin))

@@ -58,22 +58,27 @@ def _exit_with(parent: int) -> None:
 def _prepare() -> None:
     """Do ahead of the first job, while the parent is still tracing, whatever every job needs."""
     import firesteel.ir.serial
-    from firesteel.build.codegen import image_from_text
     from firesteel.ir.target import TARGETS
 
     with suppress(Exception):  # the job that needs it will report the error
         import firesteel.cpu.emit  # noqa: F401
-    native = [target for target in TARGETS.values() if target.triple.startswith(os.uname().machine)]
-    if native and not _job_arrives(0):
-        image_from_text(_WARM_UP, "f", native[0])
+        from firesteel.build.codegen import image_from_text
+
+        native = [target for target in TARGETS.values() if target.triple.startswith(os.uname().machine)]
+        if native and not _job_arrives(0):
+            image_from_text(_WARM_UP, "f", native[0])
 
 
 def _answer(line: bytes) -> dict[str, Any]:
-    from firesteel.build import codegen
     from firesteel.ir import serial
 
     try:
-        image = codegen.build_image(serial.loads(line))
+        job = serial.loads(line)
+        if job.target.is_gpu:
+            from firesteel.build.cubins import build_image
+        else:
+            from firesteel.build.codegen import build_image
+        image = build_image(job)
     except Exception:
         import traceback
 

@@ -7,14 +7,14 @@ from math import inf
 
 from firesteel.cpu.arithmetic import ELEMENTS, ordered_extreme
 from firesteel.cpu.code import constant
-from firesteel.cpu.loops import emit_stores, stores_reading
+from firesteel.cpu.loops import emit_stores
 from firesteel.cpu.point import Point
 from firesteel.cpu.tiles import Span, add_products, copy_block, get, put
 from firesteel.ir import scalar
 from firesteel.ir.cost import ceil
 from firesteel.ir.elementary import exp_of_nonpositive
 from firesteel.ir.index import Formula, Index, ceildiv, least, most
-from firesteel.ir.kernel import Kernel, Schedule
+from firesteel.ir.kernel import Kernel, Schedule, stores_reading
 from firesteel.ir.node import free_in, rewrite, walk
 from firesteel.ir.scalar import Scalar
 from firesteel.ir.tiling import attention_of, task_grid

@@ -1,7 +1,6 @@
 """Kernels that are a plain nest of loops, one of them vectorised: maps, reductions, scatters and scans."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from firesteel.cpu.arithmetic import combine
 from firesteel.cpu.code import Reg
@@ -10,9 +9,8 @@ from firesteel.cpu.point import Point
 from firesteel.cpu.reductions import side_by_side
 from firesteel.ir import scalar
 from firesteel.ir.index import Formula, Index, ceildiv, least, stride_along
-from firesteel.ir.kernel import Kernel, Schedule, Store
-from firesteel.ir.node import rewrite
-from firesteel.ir.scalar import TRUE, Scalar
+from firesteel.ir.kernel import Kernel, Schedule, Store, stores_reading
+from firesteel.ir.scalar import TRUE
 from firesteel.ir.tiling import loop_order, reductions_in, step_along, task_grid
 
 
@@ -71,20 +69,6 @@ def points_of(point: Point, kernel: Kernel, schedule: Schedule, axes: Sequence[F
             yield from nest(outer.at({axis: start}), (*counters, at))
 
     return nest(point, ())
-
-
-def stores_reading(kernel: Kernel, result: Scalar) -> list[Store]:
-    """The kernel's stores, with `result` in the place of its anchor."""
-    return stores_with(kernel, {kernel.anchor: result})
-
-
-def stores_with(kernel: Kernel, replacements: Mapping[Any, Scalar]) -> list[Store]:
-    done = dict(replacements)
-
-    def changed(root: Scalar | Index) -> Scalar:
-        return rewrite(root, done, lambda node: isinstance(node, Scalar) or node.loads)
-
-    return [Store(s.buffer, changed(s.address), changed(s.value), s.combiner, changed(s.when)) for s in kernel.stores]  # type: ignore[arg-type]
 
 
 def _store_interleaved(point: Point, stores: Sequence[Store], values: Sequence[Reg]) -> set[Store]:

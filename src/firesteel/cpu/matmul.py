@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from firesteel.cpu.arithmetic import ELEMENTS
 from firesteel.cpu.code import Reg, constant
-from firesteel.cpu.loops import emit_stores, stores_reading
+from firesteel.cpu.loops import emit_stores
 from firesteel.cpu.memory import pointer_to
 from firesteel.cpu.point import Point
 from firesteel.cpu.tiles import (
@@ -27,11 +27,12 @@ from firesteel.cpu.tiles import (
     tile_heights,
 )
 from firesteel.ir import scalar
+from firesteel.ir.dtypes import BF16
 from firesteel.ir.index import Formula, Index, ceildiv, high, least, product, stride_along, unflatten, var
-from firesteel.ir.kernel import Kernel, Schedule, indices_in, walk_as_one
+from firesteel.ir.kernel import Kernel, Schedule, indices_in, stores_reading, walk_as_one
 from firesteel.ir.lanes import fitted
 from firesteel.ir.scalar import Scalar
-from firesteel.ir.tiling import as_bfloat16, contraction_of, tile_counts, weight_load
+from firesteel.ir.tiling import as_half, contraction_of, tile_counts, weight_load
 
 
 def emit_matmul(point: Point, kernel: Kernel, schedule: Schedule) -> None:
@@ -53,7 +54,7 @@ class _Matmul:
             self.dtype, (schedule.rows if self.depth_blocks == 1 else self.block_rows) * self.panel
         )
         self.row = var("row", self.block_rows + 1)  # within the task
-        narrow = as_bfloat16(found.left) if schedule.paired else None
+        narrow = as_half(found.left, BF16) if schedule.paired else None
         self.source = self.left = found.left if narrow is None else narrow
         self.stride = 2 if schedule.paired else 1  # of the innermost loop of the sum
 

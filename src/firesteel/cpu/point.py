@@ -14,7 +14,7 @@ from firesteel.cpu.reductions import emit_reduction
 from firesteel.ir import elementary
 from firesteel.ir.index import Formula, Index, ceildiv, least, most, never_negative, stride_along, var
 from firesteel.ir.node import free_in, substituter, walk
-from firesteel.ir.scalar import BINDERS, FUNCTIONS, Scalar, const
+from firesteel.ir.scalar import BINDERS, FUNCTIONS, Scalar, conjuncts, const
 
 _NARROW = 1 << 30  # indices within this are computed in 32 bits
 
@@ -58,7 +58,7 @@ class Point:
     def where(self, condition: Scalar) -> "Point":
         """Where memory is touched only if `condition` holds."""
         child = self.at({})
-        parts = [self.value(part) for part in _conjuncts(condition)]
+        parts = [self.value(part) for part in conjuncts(condition)]
         parts = [part for part in parts if part != constant(1, "i1")]
         child.guard = memory.conjoin(self.code, self.guard, *(part for part in parts if part.lanes == 1))
         child.lane_guard = memory.conjoin(self.code, self.lane_guard, *(part for part in parts if part.lanes > 1))
@@ -203,7 +203,3 @@ class Point:
             with self.code.hoisted(home._depth if home is not self else self.code.depth):
                 result = self.code.remember(key, emit_reduction(home, node), self.code.depth)
         return result
-
-
-def _conjuncts(condition: Scalar) -> list[Scalar]:
-    return [part for arg in condition.args for part in _conjuncts(arg)] if condition.op == "and" else [condition]

@@ -1,17 +1,18 @@
 """Reductions inside an expression. An anchor that no algorithm has tiled is also computed here, plainly."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import product
-from math import inf, prod
+from math import prod
 from typing import TYPE_CHECKING
 
 from firesteel.cpu.arithmetic import ELEMENTS, cast, combine
 from firesteel.cpu.code import Code, Reg, constant
 from firesteel.ir import scalar
-from firesteel.ir.dtypes import F32, F64, FLOATS, HALVES, I64, DType
-from firesteel.ir.index import Formula, ceildiv, var
+from firesteel.ir.dtypes import F32, F64, FLOATS, DType
+from firesteel.ir.index import Formula, ceildiv
 from firesteel.ir.lanes import across_lanes
-from firesteel.ir.node import substitute, walk
+from firesteel.ir.node import walk
+from firesteel.ir.plain import plain_form
 from firesteel.ir.scalar import Scalar
 
 if TYPE_CHECKING:
@@ -23,13 +24,10 @@ ACCUMULATORS = 4  # that hide the latency of an addition
 
 
 def emit_reduction(point: "Point", node: Scalar) -> Reg:
-    if node.op == "dot":
-        node = scalar.reduce("add", node.args[0] * node.args[1], *node.bound)
-    elif node.op != "reduce":
-        return point.value(_PLAIN_FORMS[node.op](*node.args))
-    combiner, body = node.args[:2]
-    if node.dtype in HALVES:
-        return point.value(scalar.reduce(combiner, body.to(F32), *node.bound).to(node.dtype))
+    if (plain := plain_form(node)) is not node:
+        if plain.op != "reduce":
+            return point.value(plain)
+        node = plain
     if point.varies(node):
         return side_by_side([point], node, point.lanes)[0]
     variable, lanes, _ = across_lanes(node, point.frame.target.vector_bytes)
@@ -101,43 +99,3 @@ def _fold_lanes(code: Code, combiner: str, dtype: DType, x: Reg) -> Reg:
         half = x.lanes // 2
         x = combine(code, combiner, dtype, code.shuffle(x, x, range(half)), code.shuffle(x, x, range(half, x.lanes)))
     return x
-
-
-def _plain_attention(score: Scalar, value: Scalar, keys: Formula | int, hidden_row: Scalar, key: Formula) -> Scalar:
-    def total(combiner: str, name: str, body: Scalar) -> Scalar:
-        other = var(f"{key}{name}", key.extent)
-        return scalar.reduce(combiner, substitute(body, {key: other}), other)
-
-    seen = scalar.where(key < keys, score, -inf)
-    top = total("max", "top", seen)
-    weight = scalar.exp(seen - top)
-    return scalar.where(top.eq(-inf), hidden_row, total("add", "mean", weight * value) / total("add", "all", weight))
-
-
-def _plain_scan(combiner: str, body: Scalar, position: Formula | int, variable: Formula) -> Scalar:
-    term = scalar.where(variable <= position, body, scalar.identity(combiner, body.dtype))
-    return scalar.reduce(combiner, term, variable)
-
-
-def _plain_sort(descending: int, key: Scalar, position: Formula | int, variable: Formula) -> Scalar:
-    """The element that has exactly `position` others before it."""
-    other = var(f"{variable}other", variable.extent)
-    mine = sort_key(key, descending)
-    theirs = substitute(mine, {variable: other})
-    rank = scalar.reduce("add", ((theirs < mine) | (theirs.eq(mine) & (other < variable))).to(I64), other)
-    return scalar.reduce("max", scalar.where(rank.eq(position), scalar.from_index(variable), 0), variable)
-
-
-def sort_key(key: Scalar, descending: int) -> Scalar:
-    """An int64 that rises as `key` comes later."""
-    if key.dtype in FLOATS:
-        bits = scalar.bitcast(abs(key.to(F64)), I64)
-        key = scalar.where(scalar.isnan(key), (1 << 63) - 1, scalar.where(key < 0, -bits, bits))
-    return ~key.to(I64) if descending else key.to(I64)
-
-
-_PLAIN_FORMS: dict[str, Callable[..., Scalar]] = {
-    "attention": _plain_attention,
-    "scan": _plain_scan,
-    "sort": _plain_sort,
-}

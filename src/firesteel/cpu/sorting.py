@@ -1,12 +1,12 @@
 """Sorting along an axis: a stable merge sort, or insertion when only the first few places are wanted."""
 
 from firesteel.cpu.code import Code, Reg, constant
-from firesteel.cpu.loops import emit_stores, points_of, stores_reading
+from firesteel.cpu.loops import emit_stores, points_of
 from firesteel.cpu.point import Point
-from firesteel.cpu.reductions import sort_key
 from firesteel.ir import scalar
 from firesteel.ir.dtypes import I64
-from firesteel.ir.kernel import Kernel, Schedule
+from firesteel.ir.kernel import Kernel, Schedule, stores_reading
+from firesteel.ir.plain import sort_key
 from firesteel.ir.tiling import loop_order
 
 MOST_INSERTED = 64

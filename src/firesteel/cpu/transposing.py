@@ -1,11 +1,11 @@
 """Loops that read across the grain: such operands are first turned around in blocks, in registers."""
 
-from firesteel.cpu.loops import emit_stores, stores_with
+from firesteel.cpu.loops import emit_stores
 from firesteel.cpu.point import Point
 from firesteel.cpu.tiles import Span, copy_block, panel_vectors
 from firesteel.ir import scalar
 from firesteel.ir.index import Formula, Index, least
-from firesteel.ir.kernel import Kernel, Schedule
+from firesteel.ir.kernel import Kernel, Schedule, stores_with
 from firesteel.ir.tiling import crossing_loads, task_grid
 
 

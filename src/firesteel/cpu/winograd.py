@@ -9,7 +9,7 @@ from functools import partial, reduce
 
 from firesteel.cpu.arithmetic import ELEMENTS, any_lane
 from firesteel.cpu.code import Code, Reg, constant
-from firesteel.cpu.loops import emit_stores, stores_reading
+from firesteel.cpu.loops import emit_stores
 from firesteel.cpu.point import Point
 from firesteel.cpu.tiles import (
     Span,
@@ -25,7 +25,7 @@ from firesteel.cpu.tiles import (
 from firesteel.ir import scalar
 from firesteel.ir.cost import ceil
 from firesteel.ir.index import Index, least, product, unflatten
-from firesteel.ir.kernel import Kernel, Schedule
+from firesteel.ir.kernel import Kernel, Schedule, stores_reading
 from firesteel.ir.node import substitute
 from firesteel.ir.tiling import contraction_of, tile_counts, tile_rows, weight_load
 from firesteel.ir.winograd import FILTER, INPUT, OUTPUT, Matrix

@@ -8,7 +8,8 @@ from firesteel.ir.scalar import FUNCTIONS
 
 Hints = Mapping[Formula, int]
 
-_OPERATIONS = dict.fromkeys(FUNCTIONS, 16) | {"div": 5, "rem": 5, "sqrt": 5, "const": 0, "read": 0, "load": 0}
+_OPERATIONS = dict.fromkeys(FUNCTIONS, 16) | dict.fromkeys(("div", "rem", "sqrt"), 5)
+_OPERATIONS |= dict.fromkeys(("const", "read", "load", "tf32"), 0)
 
 
 def guess(size: Index, hints: Hints) -> int:

@@ -1,6 +1,8 @@
 """What is built for a GPU. It travels as an `Image`, so the workers, the cache and the tuner need not know."""
 
+import linecache
 from dataclasses import dataclass
+from typing import Any
 
 from firesteel.ir import serial
 from firesteel.ir.calls import EagerCall
@@ -34,6 +36,13 @@ class Cubin:
     spilled_bytes: int = 0
     tensor_cores: bool = False  # whether it holds their instructions
     binary: bytes = b""  # empty for the interpreter
+
+    def definitions(self) -> dict[str, Any]:
+        """Run the source, and return its globals. Triton reads a function's text back through `linecache`."""
+        name = f"<firesteel kernel {hash(self.source):x}>"
+        linecache.cache[name] = (len(self.source), None, self.source.splitlines(keepends=True), name)
+        exec(compile(self.source, name, "exec"), names := {"__name__": "firesteel_kernel"})
+        return names
 
     def image(self) -> Image:
         facts = tuple(getattr(self, name) for name in self.__dataclass_fields__ if name != "binary")

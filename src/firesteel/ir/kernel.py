@@ -1,14 +1,16 @@
 """A kernel says what to compute, on numbered buffers; a schedule says how."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Formula, Index, stride_along
-from firesteel.ir.node import Node, walk
+from firesteel.ir.node import Node, rewrite, walk
 from firesteel.ir.scalar import ANCHORS, BINDERS, TRUE, Scalar
+
+GPU_ALGORITHMS = ("tiles", "running", "in_order", "products", "flash", "library")
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,6 +133,20 @@ def transformed(kernel: Kernel, change: Callable[[Any, list[Any]], Any], done: d
         replace(store, address=done.get(store.address, store.address), value=done[store.value], when=done[store.when])
         for store in kernel.stores
     )
+
+
+def stores_reading(kernel: Kernel, result: Scalar) -> list[Store]:
+    """The kernel's stores, with `result` in the place of its anchor."""
+    return stores_with(kernel, {kernel.anchor: result})
+
+
+def stores_with(kernel: Kernel, replacements: Mapping[Any, Scalar]) -> list[Store]:
+    done = dict(replacements)
+
+    def changed(root: Scalar | Index) -> Scalar:
+        return rewrite(root, done, lambda node: isinstance(node, Scalar) or node.loads)
+
+    return [Store(s.buffer, changed(s.address), changed(s.value), s.combiner, changed(s.when)) for s in kernel.stores]  # type: ignore[arg-type]
 
 
 def rebuilt(node: Node, args: list[Any]) -> Any:

@@ -285,6 +285,10 @@ def all_of(conditions: Sequence[Scalar]) -> Scalar:
     return result
 
 
+def conjuncts(condition: Scalar) -> list[Scalar]:
+    return [part for arg in condition.args for part in conjuncts(arg)] if condition.op == "and" else [condition]
+
+
 def invert(x: Scalar) -> Scalar:
     if x.op == "nonnegative":
         return nonnegative(-1 - x.args[0])
@@ -330,6 +334,11 @@ def fma(a: Operand, b: Operand, c: Operand) -> Scalar:
     """`a * b + c`, rounded once."""
     a, b, c = _alike(a, b, c)
     return make("fma", a.dtype, a, b, c) if a.dtype in FLOATS else a * b + c
+
+
+def tf32(x: Scalar) -> Scalar:
+    """`x`, as a factor of a `dot` that may keep only the first 10 bits of each factor's fraction."""
+    return make("tf32", x.dtype, x)
 
 
 def isnan(x: Scalar) -> Scalar:

@@ -7,6 +7,7 @@ CUDA = "cuda"
 # The features of a GPU target.
 INTERPRETED = "+interpreted"  # Triton's interpreter runs the kernels, so nothing is compiled
 LIBRARIES = "+libraries"  # cuBLAS and cuDNN may stand in for a template
+DETERMINISTIC = "+deterministic"  # writes that may meet at one address take effect in order
 TF32_MATMUL, TF32_CONV = "+tf32-matmul", "+tf32-conv"
 
 

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from firesteel.ir.dtypes import BF16
+from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Formula, Index, ceildiv, product, stride_along, terms
-from firesteel.ir.kernel import Kernel, Packing, Schedule
+from firesteel.ir.kernel import GPU_ALGORITHMS, Kernel, Packing, Schedule
 from firesteel.ir.node import free_in, substitute, walk
 from firesteel.ir.scalar import BINDERS, Scalar, const, guard
 
@@ -78,7 +78,9 @@ def is_3x3(found: Contraction) -> bool:
 
 def weight_load(kernel: Kernel, found: Contraction) -> Scalar | None:
     """The load of the right operand, if it is of a weight that can be repacked."""
-    load = found.right.args[0] if found.right.op == "cast" else found.right
+    load = found.right
+    for wrapper in ("tf32", "cast"):
+        load = load.args[0] if load.op == wrapper else load
     if load.op != "load" or load.args[0] not in kernel.weights or load.symbolic:
         return None
     strides = [stride_along(load.args[1], axis) for axis in (*found.batch, *found.depth, found.column)]
@@ -88,12 +90,12 @@ def weight_load(kernel: Kernel, found: Contraction) -> Scalar | None:
     return load if len(others) == 1 else None
 
 
-def as_bfloat16(operand: Scalar) -> Scalar | None:
-    """The bfloat16 number that `operand` is widened from, if it is."""
+def as_half(operand: Scalar, dtype: DType) -> Scalar | None:
+    """The number of the 16-bit `dtype` that `operand` is widened from, if it is."""
     if operand.op == "guard" and operand.args[2] is const(0, operand.dtype):
-        inner = as_bfloat16(operand.args[1])
+        inner = as_half(operand.args[1], dtype)
         return None if inner is None else guard(operand.args[0], inner, 0)
-    return operand.args[0] if operand.op == "cast" and operand.args[0].dtype == BF16 else None
+    return operand.args[0] if operand.op == "cast" and operand.args[0].dtype == dtype else None
 
 
 def packings_for(kernel: Kernel, schedule: Schedule) -> dict[int, Packing]:
@@ -106,7 +108,7 @@ def packings_for(kernel: Kernel, schedule: Schedule) -> dict[int, Packing]:
     axes = (*found.batch, *found.depth, found.column)
     strides, offset = terms(address)
     shape = tuple(int(axis.high) + 1 for axis in axes)
-    panel = schedule.lanes * schedule.vectors
+    panel = 1 if schedule.algorithm in GPU_ALGORITHMS else schedule.lanes * schedule.vectors
     dtype = found.node.dtype if schedule.winograd else load.dtype
     steps = tuple(strides[axis] for axis in axes)
     return {buffer: Packing(shape, steps, offset, len(found.batch), panel, dtype, schedule.winograd, schedule.paired)}
@@ -183,4 +185,9 @@ def step_along(kernel: Kernel, schedule: Schedule, axis: Formula) -> int:
 
 
 def task_count(kernel: Kernel, schedule: Schedule) -> Index:
+    """On a GPU, a task is a block."""
+    if schedule.algorithm in GPU_ALGORITHMS:
+        from firesteel.ir.grid import block_count
+
+        return block_count(kernel, schedule)
     return product(task_grid(kernel, schedule))

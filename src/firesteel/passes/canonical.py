@@ -25,8 +25,11 @@ def canonical(kernel: Kernel) -> tuple[Kernel, list[int]]:
             kernel = _with_loops(kernel, *split)
         kernel = _merged(kernel)
     kernel, shifts = _without_offsets(contract_polynomials(kernel))
-    symbols = sorted(symbols_in([*kernel.axes, *kernel.expressions]), key=str)
-    return replace(kernel, symbols=tuple(symbols)), shifts
+    return with_symbols(kernel), shifts
+
+
+def with_symbols(kernel: Kernel) -> Kernel:
+    return replace(kernel, symbols=tuple(sorted(symbols_in([*kernel.axes, *kernel.expressions]), key=str)))
 
 
 def _with_loops(kernel: Kernel, values: dict[Formula, Index], loops: Loops) -> Kernel:
@@ -103,11 +106,16 @@ def _without_offsets(kernel: Kernel) -> tuple[Kernel, list[int]]:
         start = terms(address)[1]
         starts[buffer] = min(start, starts.get(buffer, start))
     shifts = [max(0, starts.get(buffer, 0)) for buffer in range(len(kernel.buffers))]
-    if not any(shifts):
-        return kernel, shifts
+    return shifted(kernel, shifts), shifts
+
+
+def shifted(kernel: Kernel, shifts: Sequence[Index]) -> Kernel:
+    """The kernel for buffers whose addresses are advanced by so many elements."""
+    if all(shift == 0 for shift in shifts):
+        return kernel
 
     def change(node: Any, args: list[Any]) -> Any:
         return scalar.load(args[0], node.dtype, args[1] - shifts[args[0]]) if node.op == "load" else rebuilt(node, args)
 
     stores = transformed(kernel, change, {})
-    return replace(kernel, stores=tuple(replace(s, address=s.address - shifts[s.buffer]) for s in stores)), shifts
+    return replace(kernel, stores=tuple(replace(s, address=s.address - shifts[s.buffer]) for s in stores))

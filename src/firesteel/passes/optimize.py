@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from firesteel.ir.cost import Hints
@@ -28,24 +29,30 @@ Watch = Callable[[str, Any], object]  # is told each stage's name and result
 
 
 def optimize(graph: Graph, target: Target, choose: Choose = default_schedule, watch: Watch = lambda *_: None) -> Plan:
+    if target.is_gpu:
+        from firesteel.passes import gpu
+
+        watch("precision", graph := gpu.choose_precisions(graph, target))
     watch("writes", graph := isolate_writes(graph))
     watch("splitting", graph := split_reductions(graph, target))
     visible = visible_values(graph)
     places = place_values(graph, choose_layouts(graph, visible), visible)
     watch("layout", places)
     weights = _constant_values(graph)
-    known: dict[Kernel, tuple[Scheduled, list[int]]] = {}
+    plainest = cache(canonical)
+
+    @cache
+    def schedule_of(kernel: Kernel) -> Scheduled:
+        schedule = choose(kernel, target, graph.hints)
+        reusable = () if target.is_gpu else _reusable(kernel, schedule)  # there, several threads may load an element
+        return Scheduled(kernel, schedule, task_count(kernel, schedule), packings_for(kernel, schedule), reusable)
 
     def scheduled(lowered: Lowered) -> Run:
-        raw, arguments, failure, origin, _ = lowered
-        if raw not in known:
-            kernel, shifts = canonical(raw)
-            schedule = choose(kernel, target, graph.hints)
-            facts = task_count(kernel, schedule), packings_for(kernel, schedule), _reusable(kernel, schedule)
-            known[raw] = Scheduled(kernel, schedule, *facts), shifts
-        found, shifts = known[raw]
-        arguments = [(owner, offset + shift) for (owner, offset), shift in zip(arguments, shifts, strict=True)]
-        return Run(found, arguments, failure, origin)
+        kernel, shifts = plainest(lowered.kernel)
+        arguments = [(owner, offset + shift) for (owner, offset), shift in zip(lowered.arguments, shifts, strict=True)]
+        if target.is_gpu:
+            kernel, arguments = gpu.aligned(gpu.sorted_by_rank(kernel), arguments)
+        return Run(schedule_of(kernel), arguments, lowered.failure, lowered.origin)
 
     kernels = [
         step if isinstance(step, Call) else lower(step, places, weights) for step in fuse(graph, places, visible)

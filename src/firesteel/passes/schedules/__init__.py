@@ -8,6 +8,10 @@ from firesteel.passes.schedules.loops import loop_schedule
 
 
 def default_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedule:
+    if target.is_gpu:
+        from firesteel.passes.schedules.gpu import gpu_schedule
+
+        return gpu_schedule(kernel, target, hints)
     anchor, tiled = kernel.anchor, None
     if anchor is not None and not kernel.ordered:
         if anchor.op == "dot":

@@ -4,12 +4,13 @@ from dataclasses import replace
 
 from firesteel.ir import dtypes
 from firesteel.ir.cost import Hints, ceil, divisors, guess, points
+from firesteel.ir.dtypes import BF16
 from firesteel.ir.index import stride_along
 from firesteel.ir.kernel import Kernel, Schedule, indices_in
 from firesteel.ir.lanes import fitted
 from firesteel.ir.scalar import Scalar, const
 from firesteel.ir.target import Target
-from firesteel.ir.tiling import Contraction, as_bfloat16, attention_of, contraction_of, tile_counts, weight_load
+from firesteel.ir.tiling import Contraction, as_half, attention_of, contraction_of, tile_counts, weight_load
 from firesteel.passes.schedules.winograd import winograd_schedule
 
 LARGEST_UNPACKED = 4096  # elements of a weight that is read in place, so that any change to it is seen
@@ -21,7 +22,7 @@ KEY_BLOCK = 256
 
 def contraction_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedule | None:
     """None where plain loops do better: with nothing to reuse, a tile gains nothing."""
-    vector_axis = _column_axis(kernel, hints)
+    vector_axis = column_axis(kernel, hints)
     if vector_axis is None:
         return None
     found = contraction_of(kernel, vector_axis)
@@ -65,7 +66,7 @@ def contraction_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedu
     return winograd_schedule(schedule, found, target, hints) or _with_blocks(schedule, found, target, hints)
 
 
-def _column_axis(kernel: Kernel, hints: Hints) -> int | None:
+def column_axis(kernel: Kernel, hints: Hints) -> int | None:
     """An axis that only one operand has: a weight's if there is one, and else the innermost."""
     assert kernel.anchor is not None
     a, b = kernel.anchor.args[:2]
@@ -81,7 +82,7 @@ def _column_axis(kernel: Kernel, hints: Hints) -> int | None:
 def _paired_operand(found: Contraction, target: Target) -> Scalar | None:
     """The left operand in bfloat16, if the machine can multiply such pairs."""
     usable = "+avx512bf16" in target.features and found.depth[-1].extent % 2 == 0
-    return as_bfloat16(found.left) if usable and as_bfloat16(found.right) is not None else None
+    return as_half(found.left, BF16) if usable and as_half(found.right, BF16) is not None else None
 
 
 def _is_guarded(operand: Scalar) -> bool:

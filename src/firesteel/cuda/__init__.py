@@ -1,0 +1,1 @@
+"""From a kernel and its schedule to the source of a Triton function."""

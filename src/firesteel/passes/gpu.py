@@ -1,0 +1,81 @@
+"""What only a GPU needs done to a graph and to its kernels."""
+
+from dataclasses import replace
+from typing import Any
+
+from firesteel.ir import dtypes, scalar
+from firesteel.ir.cubin import ALIGNMENT
+from firesteel.ir.dtypes import F32, HALVES
+from firesteel.ir.graph import Graph, GraphNode, Map, Value, operands_of
+from firesteel.ir.grid import narrowest
+from firesteel.ir.index import Index, exact_quotient, indirect, terms
+from firesteel.ir.kernel import Kernel, rebuilt, stores_reading, transformed
+from firesteel.ir.node import Node, walk
+from firesteel.ir.plain import rank_of
+from firesteel.ir.scalar import Scalar
+from firesteel.ir.target import TF32_CONV, TF32_MATMUL, Target
+from firesteel.ir.tiling import running_axis
+from firesteel.passes.canonical import shifted, with_symbols
+from firesteel.passes.layout import visible_values
+from firesteel.passes.lowering import Argument
+
+
+def choose_precisions(graph: Graph, target: Target) -> Graph:
+    """Let tensor cores have their operands: keep a copy of 16-bit floats in 16 bits, and mark what may use TF32."""
+    fixed = visible_values(graph) | {x for node in graph.nodes if not isinstance(node, Map) for x in operands_of(node)}
+    narrowed: dict[Value, Value] = {}
+    nodes: list[GraphNode] = []
+    for node in graph.nodes:
+        if isinstance(node, Map):
+            is_convolution = "conv" in node.result.origin.partition(" ")[0]
+            body = _with_precisions(node.body, narrowed, target.has(TF32_CONV if is_convolution else TF32_MATMUL))
+            if node.stored and node.result not in fixed and body.dtype == F32 and narrowest(body)[0].dtype in HALVES:
+                (body,) = narrowest(body)
+                narrowed[node.result] = replace(node.result, dtype=body.dtype)
+            node = replace(node, result=narrowed.get(node.result, node.result), body=body)
+        nodes.append(node)
+    return replace(graph, nodes=tuple(nodes))
+
+
+def _with_precisions(body: Scalar, narrowed: dict[Value, Value], tf32: bool) -> Scalar:
+    done: dict[Any, Any] = {}
+    for node in walk([body], lambda node: node.loads):
+        args = [done.get(arg, arg) if isinstance(arg, Node) else arg for arg in node.args]
+        if node.op == "read" and args[0] in narrowed:
+            done[node] = narrowed[args[0]].read(args[1:]).to(node.dtype)
+            continue
+        if node.op == "dot" and tf32 and narrowest(*args[:2])[0].dtype == F32:
+            args[0] = scalar.tf32(args[0])
+        done[node] = rebuilt(node, args)
+    return done.get(body, body)
+
+
+def sorted_by_rank(kernel: Kernel) -> Kernel:
+    """A sort as a scatter: each element counts those that come before it, and goes to that place."""
+    node, along = kernel.anchor, running_axis(kernel)
+    if node is None or node.op != "sort" or along is None or kernel.ordered:
+        return kernel
+    descending, key, _, element = node.args
+    rank = rank_of(descending, key, element)
+    found = replace(kernel, stores=tuple(stores_reading(kernel, scalar.from_index(element))))
+    stores = transformed(found, rebuilt, {along: indirect(rank, along.extent)})
+    if along.extent != element.extent:
+        stores = tuple(replace(store, when=store.when & (rank < along.extent)) for store in stores)
+    return replace(kernel, axes=(*(axis for axis in kernel.axes if axis is not along), element), stores=stores)
+
+
+def aligned(kernel: Kernel, arguments: list[Argument]) -> tuple[Kernel, list[Argument]]:
+    """The kernel takes on the part of each offset that would leave a buffer's address unaligned."""
+    excess = [
+        _excess(offset, ALIGNMENT // dtypes.BYTES[dtype])
+        for (_, offset), dtype in zip(arguments, kernel.buffers, strict=True)
+    ]
+    if all(part == 0 for part in excess):
+        return kernel, arguments
+    moved = [(owner, offset - part) for (owner, offset), part in zip(arguments, excess, strict=True)]
+    return with_symbols(shifted(kernel, [-part for part in excess])), moved
+
+
+def _excess(offset: Index, step: int) -> Index:
+    constant = terms(offset)[1]
+    return offset if exact_quotient(offset - constant, step) is None else constant % step

@@ -1,0 +1,81 @@
+"""Running a kernel's source in Triton's interpreter, on CPU tensors.
+
+Four names of the source get stand-ins. The interpreter's `fma` rounds twice, which the elementary functions do not
+survive, and it has no `libdevice`. It would also call a reduction's combiner once for each element, where these call
+it on whole slices.
+"""
+
+import ctypes
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+
+from firesteel.ir.cubin import FUNCTION, Cubin
+
+_launching = threading.Lock()  # the interpreter patches `triton.language` while it runs
+
+
+class Interpreted:
+    def __init__(self, cubin: Cubin) -> None:
+        names = cubin.definitions()
+        names.update(fma=_fma, libdevice=_CLibrary(), reduce=_reduce, associative_scan=_scan)
+        self._function = InterpretedFunction(names[FUNCTION].fn)
+
+    def __call__(self, blocks: int, buffers: Sequence[torch.Tensor], sizes: Sequence[int]) -> None:
+        """Each buffer is a flat tensor that starts at the address that the kernel is given."""
+        flat = [x.view(torch.uint8) if x.dtype == torch.bool else x for x in buffers]
+        with _launching, np.errstate(all="ignore"):
+            self._function[(blocks,)](*flat, *sizes)
+
+
+def _tensor(data: Any, dtype: Any, is_block: bool = True) -> Any:
+    kind = tl.block_type(dtype, list(data.shape)) if is_block else dtype
+    return tl.tensor(TensorHandle(data, dtype), kind)
+
+
+def _elementwise(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    arrays = [x.handle.data for x in operands]
+    result = function(*arrays).astype(arrays[0].dtype)
+    return _tensor(result, operands[0].dtype, any(x.type.is_block() for x in operands))
+
+
+class _CLibrary:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def call(*operands: Any) -> Any:
+            function = ctypes.CDLL("libm.so.6")[name]
+            function.restype, function.argtypes = ctypes.c_double, [ctypes.c_double] * len(operands)
+            return _elementwise(np.vectorize(function, otypes=[float]), operands)
+
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return call
+
+
+def _fma(*operands: Any) -> Any:
+    if operands[0].dtype == tl.float64:
+        return _CLibrary().fma(*operands)
+    return _elementwise(lambda a, b, c: a.astype(float) * b + c, operands)  # in float64 the product is exact
+
+
+def _combined(combiner: Any, a: Any, b: Any, dtype: Any) -> Any:
+    return combiner.fn(_tensor(a, dtype), _tensor(b, dtype)).handle.data
+
+
+def _reduce(x: Any, axis: int | None, combiner: Any, keep_dims: bool = False) -> Any:
+    data = x.handle.data.reshape(1, -1) if axis is None else x.handle.data
+    while data.shape[1] > 1:
+        left, right = np.split(data, 2, axis=1)
+        data = _combined(combiner, left, right, x.dtype)
+    return _tensor(data if keep_dims else data.reshape(-1), x.dtype, axis is not None)
+
+
+def _scan(x: Any, axis: int, combiner: Any) -> Any:
+    data, size = x.handle.data.copy(), x.handle.data.shape[axis]
+    for step in (1 << bit for bit in range(size.bit_length() - 1)):
+        data[:, step:] = _combined(combiner, np.roll(data, step, axis), data, x.dtype)[:, step:]
+    return _tensor(data, x.dtype)
