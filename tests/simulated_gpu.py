@@ -96,7 +96,7 @@ def install():
     torch.cuda.set_rng_state = lambda state, device="cuda": generators[_index(device)].set_state(state)
     torch.cuda.manual_seed = torch.cuda.manual_seed_all = lambda seed: [x.manual_seed(seed + 1) for x in generators]
     torch.cuda.default_generators = generators
-    torch.backends.cudnn.enabled = False
+    torch.backends.cudnn.set_flags(False)
     has = torch._C._dispatch_has_kernel_for_dispatch_key
     kernels = {"native_dropout": _dropout}
     for name in torch._C._dispatch_get_all_op_names():

@@ -11,11 +11,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tracing import traced
 
 import firesteel
-from firesteel import eager, pipeline
+from firesteel import dispatch, eager, pipeline
 from firesteel.capture.result import Untraceable
 from firesteel.compilation import Source, fits, stand_in
 from firesteel.history import Call, History
 from firesteel.ir.graph import Call as CallNode
+from firesteel.ir.target import gpu_target
 from firesteel.options import Options
 from firesteel.report import Ledger
 from firesteel.runtime.arguments import current_modes
@@ -165,6 +166,7 @@ def test_mixed_devices_raise_what_eager_raises(program, other):
         (lambda x, host: x.cpu(), "returns a tensor on the CPU"),
         (lambda x, host: (x, host + 1), "returns a tensor on the CPU"),
         (lambda x, host: host.copy_(x).cuda(), "writes to a tensor on the CPU"),
+        (lambda x, host: x.repeat(2, 1).t().view(6), "does not fit the strides"),
         (lambda x, host: x.to("cuda:1") + 1, "both cuda:0 and cuda:1"),
         (lambda x, host: [torch.cuda.manual_seed(5), x][1], "seeds the random generator"),
     ],
@@ -297,3 +299,29 @@ def test_saving_is_refused(device, moved, target, tmp_path):
     with pytest.raises(firesteel.FiresteelError, match="compiled for a GPU"):
         save(tmp_path / "program", "wave", [source], Options(target=target))
     assert not list(tmp_path.iterdir())
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """What the entry points capture. Nothing is built, so PyTorch then runs each call."""
+    found = []
+
+    def build_variant(job, *_):
+        found.append(job.capture)
+        raise Untraceable("nothing is built")
+
+    monkeypatch.setattr(dispatch, "build_variant", build_variant)
+    monkeypatch.setattr(pipeline, "target_for", lambda *_: gpu_target(80))
+    monkeypatch.setattr(pipeline, "_start_workers_if_new", lambda *_: None)
+    return found
+
+
+@pytest.mark.filterwarnings("ignore::firesteel.FallbackWarning")
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_backend_captures_graphs_of_cuda_tensors(graphs, compile_with_backend, dynamic, monkeypatch):
+    for name in ("is_available", "is_initialized"):  # or Dynamo would ask the driver about streams
+        monkeypatch.setattr(torch.cuda, name, lambda: False)
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.LayerNorm(4), nn.GELU()).cuda().eval()
+    with torch.no_grad():
+        compile_with_backend(lambda x, scale: model(x) * scale, dynamic=dynamic)(gpu(3, 4), 0.5)
+    assert [(capture.device, capture.fallbacks) for capture in graphs] == [(GPU, ())]

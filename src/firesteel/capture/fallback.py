@@ -67,7 +67,9 @@ def _layout_of(application: Application, result: Any) -> Layout:
         _pin_sizes(application)
         return NUMBER_DTYPES[type(result)], (), ()
     if not is_dense(result):
-        raise Untraceable(f"{application.operator.family} returns something other than a dense tensor on the CPU or a GPU")
+        raise Untraceable(
+            f"{application.operator.family} returns something other than a dense tensor on the CPU or a GPU"
+        )
     dtype, shape, strides = dtype_name(result.dtype), tuple(result.shape), result.stride()
     sizes = _symbolic_shape(application)
     if sizes is not None and tuple(map(draft.hint, sizes)) == shape:

@@ -67,6 +67,9 @@ class Tracer(torch_private.DispatchMode):
         except Untraceable as refusal:
             raise self.refuse(str(refusal)) from None
         except Exception as error:
+            # On a GPU, eager's strides can depend on which library takes an operator, so it may yet allow the view.
+            if self.recorder.gpus and "view size is not compatible" in str(error):
+                raise self.refuse("a view does not fit the strides that tracing expects") from None
             error.add_note(f"In {describe(func).family} ({place}).")
             raise
 
