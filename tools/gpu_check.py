@@ -18,7 +18,7 @@ from firesteel.cli.bench import print_results, stoppable
 from firesteel.cli.output import print_table
 
 ROOT = Path(__file__).resolve().parent.parent
-TESTS = ("tests/cuda", "tests/runtime/gpu")
+TESTS = ("tests/cuda", "tests/runtime/gpu", "tests/tune/test_gpu.py")
 RIVAL = "inductor"
 SETTINGS = Settings(device="cuda", seconds=5.0, timeout=1800.0)
 AS_FAST, SOONER = 1.0, 3.0  # the targets: Inductor's latency and first call, each over ours

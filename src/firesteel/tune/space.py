@@ -11,6 +11,7 @@ from firesteel.ir.kernel import Kernel, Schedule
 from firesteel.ir.lanes import fitted, lanes_for
 from firesteel.ir.target import Target
 from firesteel.ir.tiling import contraction_of, is_3x3, tile_rows
+from firesteel.passes.schedules.gpu import gpu_candidates
 from firesteel.passes.schedules.winograd import FEWEST_CHANNELS
 
 Choices = dict[str, Sequence[Any]]
@@ -31,9 +32,7 @@ class Space:
         self._fixed = self._fixed_choices()
         self.listed: list[Schedule] = []  # a GPU's other schedules, which take the place of all the rest here
         if target.is_gpu:
-            from firesteel.passes.schedules.gpu import gpu_candidates
-
-            self.listed = [x for x in dict.fromkeys(gpu_candidates(kernel, target)) if x != default]
+            self.listed = [x for x in dict.fromkeys(gpu_candidates(kernel, target, hints)) if x != default]
 
     def choices(self, schedule: Schedule) -> Choices:
         """The fields that may change, with their values. Blocks count tiles, so theirs depend on `schedule`."""
