@@ -66,7 +66,7 @@ class GpuVariant:
         used = {dtype for cubin in cubins for dtype in cubin.buffers}
         self._tolerance = comparison.tolerance_for(used, target.has(TF32_MATMUL) or target.has(TF32_CONV))
         self._replays: Replays | None = None
-        launches = any(isinstance(step, Launch) for step in plan.steps)
+        launches = any(isinstance(step, Launch) and step.tasks != 0 for step in plan.steps)
         symbolic = any(isinstance(size, Formula) for spec in specs for size in (*spec.shape, *spec.strides))
         if isinstance(device, Gpu) and launches and not symbolic and not self._execution.needs_host:
             arguments = {at for at in supplied if not specs[at].weight}
@@ -170,34 +170,38 @@ class GpuVariant:
 
     def _refereed(self, referee: Referee, match: Match, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The kernels write to copies and their random numbers are put back, so only eager's run has effects."""
-        staging, ours, reason = self._staging, None, ""
+        staging, results, reason = self._staging, [], ""
         undraw, copies = self._device.random_state(), staging.copies(match.inputs, staging.written)
         try:
-            ours = self._answer(match, copies)
+            for _ in range(2 if self._replays and not copies else 1):  # the second is the CUDA graph
+                results.append(self._answer(match, copies or None))
             self._device.finish()
-        except (Stopped, torch.OutOfMemoryError):
+        except Stopped as stopped:  # eager would end in a device-side assert, which no program survives
+            if stopped.failure.exception is not None:
+                staging.copy_back(match.inputs, copies)
+            raise
+        except torch.OutOfMemoryError:
             raise
         except Exception as error:
             reason = f"its first use on the GPU raised {first_line(error)}"
-        finally:
-            undraw()
-        theirs = referee._run_eagerly(args, kwargs)
-        if not reason and (difference := self._difference(match, copies, ours, theirs)):
+        undraw()
+        expected = referee._run_eagerly(args, kwargs)
+        if not reason and (difference := self._difference(match, copies, results, expected)):
             reason = f"in its first use on the GPU, {difference}"
         if reason:
             referee._reject(self, reason, args, kwargs)
         else:
             self.referee = None
-        return theirs if reason or copies else ours
+        return expected if reason or copies else results[-1]
 
-    def _difference(self, match: Match, copies: dict[int, torch.Tensor], ours: Any, theirs: Any) -> str:
+    def _difference(self, match: Match, copies: dict[int, torch.Tensor], results: list[Any], expected: Any) -> str:
         with torch_private.no_torch_function(), torch.no_grad():
-            likenesses = self._likenesses(match, copies)
-            written = (
-                (f"written input {at}", likenesses[at], match.inputs[at]) for at in self._staging.members(copies)
-            )
-            result = comparison.result_difference(self._result, ours, theirs, self._tolerance)
-            return result or comparison.first_difference(written, self._tolerance)
+            for result in results:
+                if found := comparison.result_difference(self._result, result, expected, self._tolerance):
+                    return found
+            ours, theirs, positions = self._likenesses(match, copies), match.inputs, self._staging.members(copies)
+            written = ((f"written input {at}", ours[at].to(theirs[at].device), theirs[at]) for at in positions)
+            return comparison.first_difference(written, self._tolerance)
 
 
 def _count_writes(written: Sequence[torch.Tensor]) -> None:
