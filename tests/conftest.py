@@ -5,7 +5,7 @@ import torch
 
 import firesteel
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "hard_case_runs")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -9,7 +9,7 @@ import torch
 
 from firesteel.capture.patterns import leaves_of
 from firesteel.eager import dtype_name
-from firesteel.runtime.gpu.settings import tf32_features
+from firesteel.runtime.gpu.settings import settings_as_features
 from firesteel.torch_private import in_dispatch_mode, marked_dynamic
 
 Facts = dict[tuple[int | str | None, int, str], str]  # by argument (None for PyTorch's modes), leaf and aspect
@@ -110,7 +110,7 @@ def _facts(call: Call) -> Facts:
     facts: Facts = {
         (None, 0, "autocast"): _autocast("cpu"),
         (None, 2, "CUDA's autocast"): _autocast("cuda"),
-        (None, 3, "TF32"): " and ".join(name.removeprefix("+tf32-") for name in tf32_features()) or "off",
+        (None, 3, "the GPU's settings"): " and ".join(name[1:] for name in settings_as_features()) or "none",
         (None, 1, "the default dtype"): dtype_name(torch.get_default_dtype()),
     }
     for key, group in call.groups.items():

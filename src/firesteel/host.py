@@ -19,6 +19,7 @@ _NEEDS = {  # best first, in PyTorch's spelling
     "neon": ("neon",),
 }
 _OLDEST_GPU, _OLDEST_TRITON = 80, (3, 6)
+_INTERPRETED_BLOCKS = 4  # that schedules aim for: the interpreter takes as long for a small tile as for a large one
 
 
 def resolve_target(name: str | None, threads: int) -> Target:
@@ -51,7 +52,7 @@ def resolve_target(name: str | None, threads: int) -> Target:
 
 def resolve_gpu(device: torch.device | None = None, libraries: bool = True) -> Target:
     """The GPU `device`, or Triton's interpreter for the CPU. By default, the interpreter if it is switched on."""
-    from firesteel.runtime.gpu.settings import tf32_features
+    from firesteel.runtime.gpu.settings import settings_as_features
 
     interpreting = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
     if device is None:
@@ -62,7 +63,8 @@ def resolve_gpu(device: torch.device | None = None, libraries: bool = True) -> T
                 "target='cuda' needs tensors on an NVIDIA GPU, and these are on the CPU.\n"
                 "Move them to one, or set TRITON_INTERPRET=1 to run the kernels in Triton's interpreter."
             )
-        return gpu_target(_OLDEST_GPU, [INTERPRETED, *tf32_features(), _triton_feature()])
+        features = [INTERPRETED, *settings_as_features(), _triton_feature()]
+        return gpu_target(_OLDEST_GPU, features, processors=_INTERPRETED_BLOCKS)
     if torch.version.hip:
         raise Untraceable("its tensors are on an AMD GPU, and firesteel compiles for NVIDIA's")
     if interpreting:
@@ -70,7 +72,7 @@ def resolve_gpu(device: torch.device | None = None, libraries: bool = True) -> T
     gpu: Any = torch.cuda.get_device_properties(device)
     if (capability := 10 * gpu.major + gpu.minor) < _OLDEST_GPU:
         raise Untraceable(f"the {gpu.name} is an sm_{capability} GPU, and firesteel needs sm_{_OLDEST_GPU} or later")
-    features = [*[LIBRARIES] * libraries, *tf32_features(), _triton_feature()]
+    features = [*[LIBRARIES] * libraries, *settings_as_features(), _triton_feature()]
     return gpu_target(capability, features, gpu.shared_memory_per_block_optin, gpu.multi_processor_count, gpu.name)
 
 

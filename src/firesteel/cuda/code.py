@@ -81,7 +81,12 @@ class Code:
         return self.pure(f"tl.full([], {value!r}, {type_name(dtype)})", dtype)
 
     def binary(self, a: Tile, symbol: str, b: Tile) -> Tile:
-        return self.pure(f"{a} {symbol} {b}", BOOL if symbol in ("<", "<=", "==", "!=", ">=") else a.dtype, a, b)
+        if symbol not in ("<", "<=", "==", "!=", ">="):
+            return self.pure(f"{a} {symbol} {b}", a.dtype, a, b)
+        holds = self.pure(f"{a} {symbol} {b}", BOOL, a, b)
+        if holds.shape == SCALAR and a.dtype in FLOATS:  # Triton's interpreter would spread it over a tile as a float
+            return self.where(holds, self.constant(1, BOOL), self.constant(0, BOOL))
+        return holds
 
     def call(self, function: str, *operands: Tile) -> Tile:
         return self.pure(f"{function}({', '.join(map(str, operands))})", operands[-1].dtype, *operands)

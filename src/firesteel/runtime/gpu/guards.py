@@ -10,10 +10,10 @@ import torch
 from firesteel import torch_private
 from firesteel.ir.index import SMALLEST_SYMBOL, Formula, Index, low
 from firesteel.ir.signature import LENGTH, InputSpec, Modes, Signature, Size, Tensor
-from firesteel.ir.target import TF32_CONV, TF32_MATMUL, Target
+from firesteel.ir.target import Target
 from firesteel.runtime.arguments import State, current_modes
 from firesteel.runtime.gpu.patterns import Leaves, is_same, take_apart
-from firesteel.runtime.gpu.settings import tf32_features
+from firesteel.runtime.gpu.settings import SETTINGS, settings_as_features
 from firesteel.runtime.gpu.sizes import Sizes
 from firesteel.runtime.packing import span_of
 
@@ -34,7 +34,7 @@ class Surroundings(NamedTuple):
     device: torch.device
 
     def hold(self) -> bool:
-        if tf32_features() != tuple(filter(self.target.has, (TF32_MATMUL, TF32_CONV))):
+        if settings_as_features() != tuple(filter(self.target.has, SETTINGS)):
             return False
         if self.modes and (torch_private.in_dispatch_mode() or current_modes(self.device.type) != self.modes):
             return False

@@ -8,12 +8,14 @@ it on whole slices.
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import InterpretedFunction, TensorHandle
+from triton.runtime.interpreter import InterpretedFunction, TensorHandle, interpreter_builder
 
 from firesteel.ir.cubin import FUNCTION, Cubin
 
@@ -24,12 +26,16 @@ class Interpreted:
     def __init__(self, cubin: Cubin) -> None:
         names = cubin.definitions()
         names.update(fma=_fma, libdevice=_CLibrary(), reduce=_reduce, associative_scan=_scan)
+        # Triton 3.6 turns a loop's count into an int in a way that recent NumPy refuses.
+        names["range"] = lambda count: range(count.handle.data.item() if isinstance(count, tl.tensor) else count)
         self._function = InterpretedFunction(names[FUNCTION].fn)
 
     def __call__(self, blocks: int, buffers: Sequence[torch.Tensor], sizes: Sequence[int]) -> None:
         """Each buffer is a flat tensor that starts at the address that the kernel is given."""
         flat = [x.view(torch.uint8) if x.dtype == torch.bool else x for x in buffers]
-        with _launching, np.errstate(all="ignore"):
+        # Its checks for overflow would take most of the time, and their results are not looked at.
+        options = replace(interpreter_builder.options, sanitize_overflow=False)
+        with _launching, np.errstate(all="ignore"), patch.object(interpreter_builder, "options", options):
             self._function[(blocks,)](*flat, *sizes)
 
 

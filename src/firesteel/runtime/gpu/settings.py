@@ -1,11 +1,15 @@
 """The settings of PyTorch that a GPU's code depends on."""
 
+from itertools import compress
+
 import torch
 
-from firesteel.ir.target import TF32_CONV, TF32_MATMUL
+from firesteel.ir.target import DETERMINISTIC, TF32_CONV, TF32_MATMUL
+
+SETTINGS = (TF32_MATMUL, TF32_CONV, DETERMINISTIC)
 
 
-def tf32_features() -> tuple[str, ...]:
+def settings_as_features() -> tuple[str, ...]:
     """`allow_tf32` and `set_float32_matmul_precision` write these too, and raise when read after a mix of the two."""
     matmul, conv = torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
-    return (TF32_MATMUL,) * (matmul == "tf32") + (TF32_CONV,) * (conv == "tf32")
+    return tuple(compress(SETTINGS, (matmul == "tf32", conv == "tf32", torch.are_deterministic_algorithms_enabled())))
