@@ -37,6 +37,7 @@ def refusal(done):
 
 @pytest.mark.parametrize("entry", ["", "--backend"])
 def test_run_compares_with_eager(firesteel, entry):
+    torch.compiler.reset()  # the backend's report covers the whole process
     facts = json.loads(firesteel(f"run net.py:build --target cuda --strict --seconds 0 --json {entry}").stdout)
     assert (facts["target"], facts["gpu"]) == ("cuda", "Triton's interpreter")
     assert facts["difference"] < 1e-3 and facts["report"]["kernels"] == 1

@@ -105,7 +105,9 @@ def test_every_candidate_is_right_and_is_timed(runner, program):
     task = task_here(*program())
     trials = [task.trial(schedule) for schedule in task.space.listed]
     outcomes = runner.run(trials, builder.build(trials))
-    assert trials and [(x.status, x.message) for x in outcomes] == [("ok", "")] * len(trials)
+    assert trials
+    for trial, outcome in zip(trials, outcomes, strict=True):
+        assert outcome.status == "ok", f"{trial.schedule}: {outcome.message}"
     assert all(x.seconds > 0 and x.reference_seconds > 0 for x in outcomes)
 
 

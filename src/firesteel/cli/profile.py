@@ -49,7 +49,6 @@ def command(
     import torch
 
     from firesteel.capture.result import Untraceable
-    from firesteel.inspection.profiling import measure, summarise
     from firesteel.inspection.program import plan_program, timed_variant
     from firesteel.inspection.trace import chrome_trace
 
@@ -62,6 +61,8 @@ def command(
         except Untraceable as error:
             raise UnsupportedError(f"{workload.name} has no kernels, since it runs in PyTorch: {error}") from None
         _require_cpu(program.traced.target.is_gpu)
+        from firesteel.inspection.profiling import measure, summarise  # it loads LLVM
+
         measured = measure(program, timed_variant(program, options), workload.args, workload.kwargs, seconds)
     facts = targets.setting_of(workload, options) | summarise(program, measured)
     if top:

@@ -83,7 +83,9 @@ def _compare(workload: "Workload", backend: bool, options: dict[str, Any], secon
     start = time.perf_counter()
     fast: Any
     if backend:
-        fast = torch.compile(workload.model, backend="firesteel", options=options)
+        from firesteel.backend import backend as compiler  # by name, it would need firesteel to be installed
+
+        fast = torch.compile(workload.model, backend=compiler, options=options)
     else:
         fast = firesteel.compile(workload.model, **options)
     compiled = completed(partial(fast, *workload.args, **workload.kwargs), device)
