@@ -130,6 +130,13 @@ def in_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def hide_from_dynamo(function: Any) -> None:
+    """After a graph break, Dynamo leaves its frame and all that it calls alone. This does not import Dynamo."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
 def marked_dynamic(x: torch.Tensor, axis: int) -> bool | None:
     """What `torch._dynamo.mark_dynamic`, `mark_static` and their kin say of the axis, if anything."""
     marks = {"_dynamo_dynamic_indices": True, "_dynamo_weak_dynamic_indices": True, "_dynamo_static_indices": False}

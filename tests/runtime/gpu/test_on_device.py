@@ -111,6 +111,33 @@ def test_misaligned_arguments_are_read_and_written(dynamic):
         assert_close(memory, expected)
 
 
+def test_overlapping_arguments_are_copied_as_one():
+    def program(a, b):
+        a.mul_(2)
+        return b + 1
+
+    fast = firesteel.compile(program)
+    for ours in (randn(24) for _ in range(4)):
+        theirs = ours.clone()
+        assert_close(fast(ours[1:9], ours[4:12]), program(theirs[1:9], theirs[4:12]))
+        assert_close(ours, theirs)
+
+
+def test_a_program_may_reach_the_gpu_by_itself():
+    fast = firesteel.compile(lambda x: x.cuda() + torch.arange(9, device="cuda"))
+    for x in (torch.randn(9) for _ in range(3)):
+        assert_close(fast(x), (x + torch.arange(9)).cuda())
+
+
+def test_weights_with_no_version_counter_are_watched():
+    with torch.inference_mode():
+        model, x = layers(), randn(16, 32)
+        fast = firesteel.compile(model)
+        for _ in range(3):
+            model[1].running_mean.add_(1)
+            assert_close(fast(x), model(x))
+
+
 def test_a_scalar_on_the_cpu_is_read_at_each_call():
     fast, x = firesteel.compile(lambda x, scale: x * scale), randn(64)
     for scale in (2.0, 3.0, 4.0):

@@ -14,7 +14,7 @@ import firesteel
 from firesteel import host
 from firesteel.errors import FallbackWarning, UnsupportedError
 from firesteel.ir.target import TF32_CONV, TF32_MATMUL
-from firesteel.runtime.gpu.settings import tf32_features
+from firesteel.runtime.gpu.settings import settings_as_features
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("error::firesteel.errors.FallbackWarning")
@@ -151,6 +151,14 @@ def test_a_dispatch_mode_sees_each_operator():
     assert seen == ["aten.mul.Tensor"]
 
 
+def test_dynamo_does_not_trace_into_a_variant(compile_with_backend):
+    inner = firesteel.compile(double)
+    inner(torch.randn(8))
+    outer = compile_with_backend(lambda x: inner(x + 1) - 1)
+    for size in (8, 8, 9):
+        assert_calls_match(outer, lambda x: double(x + 1) - 1, torch.randn(size))
+
+
 def test_autocast_and_the_training_flag_are_compared():
     model, x = layers(), torch.randn(4, 16)
     fast = firesteel.compile(model, strict=True)
@@ -250,8 +258,8 @@ def test_tf32_follows_pytorchs_settings(precision, setting, features):
     fast(x)
     exec(setting)
     fast(x)
-    assert tf32_features() == features and fast.report().variants == 2
-    assert "TF32" in fast.report().recompiles[0]
+    assert settings_as_features() == features and fast.report().variants == 2
+    assert "tf32" in fast.report().recompiles[0]
 
 
 def test_bfloat16_falls_back_visibly():

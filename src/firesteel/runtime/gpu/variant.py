@@ -204,6 +204,9 @@ class GpuVariant:
             return comparison.first_difference(written, self._tolerance)
 
 
+torch_private.hide_from_dynamo(GpuVariant._call)
+
+
 def _count_writes(written: Sequence[torch.Tensor]) -> None:
     for x in written:
         if not x.is_inference():
