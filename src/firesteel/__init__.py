@@ -6,7 +6,7 @@ Names load when first used, since a build worker imports this package and must n
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from firesteel.errors import BuildError, FallbackWarning, FiresteelError, FormatError, UnsupportedError
+from firesteel.errors import BuildError, FallbackWarning, FiresteelError, FormatError, LaunchError, UnsupportedError
 
 if TYPE_CHECKING:
     from firesteel.backend import backend_report
@@ -19,6 +19,7 @@ __all__ = [
     "FallbackWarning",
     "FiresteelError",
     "FormatError",
+    "LaunchError",
     "Report",
     "UnsupportedError",
     "backend_report",
