@@ -10,7 +10,7 @@ import torch
 from firesteel import build
 from firesteel.build import cache
 from firesteel.capture.patterns import leaves_of
-from firesteel.capture.result import Capture, Untraceable
+from firesteel.capture.result import Capture, Untraceable, Untraceable
 from firesteel.compilation import Compilation, Source, fits, stand_in, supplied_positions
 from firesteel.eager import CPU
 from firesteel.errors import BuildError, LaunchError, UnsupportedError, first_line
@@ -42,18 +42,21 @@ class Traced(NamedTuple):
     trusted: bool = False  # Dynamo guards the calls
     early_entry: "build.Batch | None" = None
     example: Capture | None = None  # with the arguments themselves, for tuning to run
+    beside_gpu: tuple[Any, ...] = ()  # the tracing thread's settings, for a program on a GPU
 
 
 def target_for(options: Options, device: torch.device | None = None) -> Target:
     """`device` is where the program's tensors are, if that is known."""
     on_gpu = device is not None and device.type == CUDA
     if on_gpu and options.target not in (None, CUDA):
-        raise UnsupportedError(
-            f"target={options.target!r} is a CPU, and the tensors are on {device}.\n"
-            "Leave the target out, or move them to the CPU."
-        )
-    if on_gpu or options.target == CUDA:
+        raise Untraceable(f"target={options.target!r} is a CPU, and the tensors are on {device}")
+    if options.target == CUDA:
         return resolve_gpu(device, libraries=not options.strict)
+    if on_gpu:
+        try:
+            return resolve_gpu(device, libraries=not options.strict)
+        except UnsupportedError as error:  # nobody asked for Triton, so the call goes on without it
+            raise Untraceable(" ".join(str(error).split()).rstrip(".")) from None
     return replace(resolve_target(options.target, torch.get_num_threads()), winograd=options.winograd)
 
 
@@ -67,6 +70,7 @@ def trace_variant(
     symbolic: Callable[[int, int | None, int], bool],
     weights: Collection[int] = (),
     trusted: bool = False,
+    calls_modules: bool = True,
 ) -> Traced:
     """The only part of compiling that touches the program. Unless tuning, it keeps no argument but weights."""
     with ledger.stage("capture"):
@@ -75,8 +79,12 @@ def trace_variant(
         early_entry = _start_workers_if_new(program, target) if target else None
         from firesteel.capture.trace import capture
         from firesteel.runtime.arguments import current_modes
+        from firesteel.runtime.gpu.settings import thread_settings
 
-        found = capture(program, args, kwargs, symbolic=symbolic, weights=weights, strict=options.strict)
+        found = capture(
+            program, args, kwargs, symbolic=symbolic, weights=weights, strict=options.strict,
+            calls_modules=calls_modules,
+        )  # fmt: skip
         assert found.record is not None
         if target is None or found.device != (expected or CPU):
             target = target_for(options, found.device)
@@ -87,7 +95,8 @@ def trace_variant(
         )
         example = found if options.search_space and not options.background else None
         modes = current_modes(found.device.type)
-        return Traced(replace(found, inputs=inputs), modes, target, trusted, early_entry, example)
+        beside_gpu = () if found.device == CPU else thread_settings()
+        return Traced(replace(found, inputs=inputs), modes, target, trusted, early_entry, example, beside_gpu)
 
 
 def _gpu_among(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> torch.device | None:
@@ -193,7 +202,7 @@ def _load_on_gpu(
 
         cubins, capture, signature = [Cubin.of(image) for image in images], traced.capture, source.signature
         surroundings = Surroundings(
-            capture.state, None if traced.trusted else source.modes, traced.target, capture.device
+            capture.state, None if traced.trusted else source.modes, traced.target, capture.device, traced.beside_gpu
         )
         variant = GpuVariant(
             plan, signature, cubins, source.inputs, supplied_positions(signature), surroundings,

@@ -5,17 +5,18 @@ from dataclasses import replace
 from firesteel.cuda.arithmetic import COMBINING
 from firesteel.cuda.flash import emit_flash
 from firesteel.cuda.frame import Frame
-from firesteel.cuda.loops import emit_in_order, emit_running, emit_tiles
+from firesteel.cuda.loops import emit_in_order, emit_running, emit_squares, emit_tiles
 from firesteel.cuda.products import emit_products
 from firesteel.ir import scalar
 from firesteel.ir.cubin import FUNCTION, Cubin
-from firesteel.ir.grid import FLASH, IN_ORDER, LIBRARY, PRODUCTS, RUNNING, TILES
+from firesteel.ir.grid import FLASH, IN_ORDER, LIBRARY, PRODUCTS, RUNNING, SQUARES, TILES
 from firesteel.ir.kernel import Kernel, Schedule, stores_reading
 from firesteel.ir.library import library_call
 from firesteel.ir.target import Target
 
 ALGORITHMS = {
     TILES: emit_tiles,
+    SQUARES: emit_squares,
     RUNNING: emit_running,
     IN_ORDER: emit_in_order,
     PRODUCTS: emit_products,

@@ -16,6 +16,11 @@ def emit_tiles(frame: Frame, kernel: Kernel, schedule: Schedule) -> None:
         emit_stores(frame, rows | lanes, kernel.stores, atomic=bool(kernel.ordered))
 
 
+def emit_squares(frame: Frame, kernel: Kernel, schedule: Schedule) -> None:
+    rows, lanes = frame.own_spans(block_grid(kernel, schedule))
+    emit_stores(frame, rows | lanes, kernel.stores)
+
+
 def emit_in_order(frame: Frame, kernel: Kernel, schedule: Schedule) -> None:
     (rows,) = frame.own_spans(block_grid(kernel, schedule))
     for step in frame.sweep(split_axes(kernel, schedule)[1], 1):

@@ -3,6 +3,7 @@
 | algorithm | one block does |
 | --- | --- |
 | `tiles` | `rows` points of the first `task_axes` axes; it takes `lanes` at once of the other axes and of long sums |
+| `squares` | `rows` points of the first `task_axes` axes by `lanes` of the others, for a transposition |
 | `running` | `rows` lines of a scan, in steps of `lanes` |
 | `in_order` | `rows` points of the axes that are independent, and the ordered ones step by step |
 | `products` | `rows` by `lanes` of a contraction whose column is `vector_axis`, in steps of `depth_block` |
@@ -20,7 +21,7 @@ from firesteel.ir.kernel import GPU_ALGORITHMS, Kernel, Schedule
 from firesteel.ir.scalar import Scalar
 from firesteel.ir.tiling import as_half, attention_of, contraction_of, running_axis
 
-TILES, RUNNING, IN_ORDER, PRODUCTS, FLASH, LIBRARY = GPU_ALGORITHMS
+TILES, SQUARES, RUNNING, IN_ORDER, PRODUCTS, FLASH, LIBRARY = GPU_ALGORITHMS
 SMALLEST_DOT = 16  # of each side of a tile that tensor cores take
 # The dtypes in which each combiner is one indivisible change of memory.
 ATOMIC = {"add": (F16, BF16, F32, F64, I32, I64), "min": (F32, F64, I32, I64), "max": (F32, F64, I32, I64)}
@@ -72,7 +73,8 @@ def block_grid(kernel: Kernel, schedule: Schedule) -> list[tuple[Variables, int]
         assert parts is not None
         features = max(SMALLEST_DOT, covering(parts.feature.extent))
         return [(parts.batch, 1), ((parts.query,), schedule.rows), ((parts.feature,), features)]
-    return [(split_axes(kernel, schedule)[0], schedule.rows)]
+    outer, inner = split_axes(kernel, schedule)
+    return [(outer, schedule.rows), *[(inner, schedule.lanes)] * (schedule.algorithm == SQUARES)]
 
 
 def block_count(kernel: Kernel, schedule: Schedule) -> Index:

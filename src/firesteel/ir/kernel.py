@@ -10,7 +10,7 @@ from firesteel.ir.index import Formula, Index, stride_along
 from firesteel.ir.node import Node, rewrite, walk
 from firesteel.ir.scalar import ANCHORS, BINDERS, TRUE, Scalar
 
-GPU_ALGORITHMS = ("tiles", "running", "in_order", "products", "flash", "library")
+GPU_ALGORITHMS = ("tiles", "squares", "running", "in_order", "products", "flash", "library")
 
 
 @dataclass(frozen=True, slots=True)

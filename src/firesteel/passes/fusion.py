@@ -34,14 +34,14 @@ NEGLIGIBLE = 512  # operations in all that are not worth a kernel
 Uses = dict[tuple[Group, Scalar], list[Site]]
 
 
-def fuse(graph: Graph, places: dict[Value, Place], visible: set[Value]) -> list[Group | Call]:
-    """The kernels and the calls to PyTorch, in order."""
-    return _Fusion(graph, places, visible).run()
+def fuse(graph: Graph, places: dict[Value, Place], visible: set[Value], whole_rows: bool) -> list[Group | Call]:
+    """The kernels and the calls to PyTorch, in order. `whole_rows` says that a row stays in registers, as on a GPU."""
+    return _Fusion(graph, places, visible, whole_rows).run()
 
 
 class _Fusion:
-    def __init__(self, graph: Graph, places: dict[Value, Place], visible: set[Value]) -> None:
-        self.graph, self.places, self.hints = graph, places, graph.hints
+    def __init__(self, graph: Graph, places: dict[Value, Place], visible: set[Value], whole_rows: bool) -> None:
+        self.graph, self.places, self.hints, self.whole_rows = graph, places, graph.hints, whole_rows
         self.overwritten_at = {old: at for at, node in enumerate(graph.nodes) for old, _ in overwritten_by(node)}
         self.needed = visible | set(self.overwritten_at)  # in memory, whoever else reads them
         self.facts = {node.result: Facts([node.body]) for node in graph.nodes if isinstance(node, Map)}
@@ -131,6 +131,13 @@ class _Fusion:
         once = len(uses) == 1 and work <= self.size(node.result)
         if facts.reduces:
             return once and roles <= {PLAIN, SUMMED} and not group.anchored
+        if (
+            self.whole_rows
+            and roles == {PLAIN, SUMMED}
+            and work <= 2 * self.size(node.result)
+            and self.in_row(facts, uses)
+        ):
+            return True
         if node.result in self.epilogues:
             return once and not roles & {LEFT, ANCHORED}
         cheap = facts.cost <= CHEAP and len(uses) <= MOST_COPIES
@@ -141,6 +148,11 @@ class _Fusion:
         if len(uses) > 1:
             return cheap and len(facts.reads) <= 1
         return once or cheap or work * facts.cost <= NEGLIGIBLE
+
+    def in_row(self, facts: Facts, uses: Uses) -> bool:
+        """Whether it lies between two reductions of one kernel, as a softmax's exponentials do."""
+        sources = [self.facts.get(read.args[0]) for read in facts.reads]
+        return len({group for group, _ in uses}) == 1 and any(source and source.reduces for source in sources)
 
     def may_inline(self, node: Map, facts: Facts, group: Group, read: Scalar) -> bool:
         """Whether there is room, and the map's operands are still intact when `group` runs."""

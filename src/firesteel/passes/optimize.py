@@ -54,9 +54,8 @@ def optimize(graph: Graph, target: Target, choose: Choose = default_schedule, wa
             kernel, arguments = gpu.aligned(gpu.sorted_by_rank(kernel), arguments)
         return Run(schedule_of(kernel), arguments, lowered.failure, lowered.origin)
 
-    kernels = [
-        step if isinstance(step, Call) else lower(step, places, weights) for step in fuse(graph, places, visible)
-    ]
+    groups = fuse(graph, places, visible, whole_rows=target.is_gpu)
+    kernels = [step if isinstance(step, Call) else lower(step, places, weights) for step in groups]
     watch("fusion", kernels)
     seen = {places[value].owner for value in visible} | {node.result for node in graph.nodes if isinstance(node, Input)}
     kernels = merge_uneven(merge_kernels(kernels, seen), graph.hints)

@@ -1,5 +1,7 @@
 """What only a mock of a GPU can be made to do, or show. `test_mocked.py` runs these."""
 
+import contextlib
+
 import mock_cuda
 import pytest
 import torch
@@ -107,3 +109,11 @@ def test_a_background_build_is_checked_too(x):
     assert variant.referee is not None
     assert fast(x).tolist() == double(x).tolist()
     assert variant.referee is None and len(mock_cuda.replays) > before
+
+
+def test_a_bare_cuda_follows_the_current_device(x, monkeypatch):
+    fast = firesteel.compile(lambda x: x + torch.arange(64, device="cuda").sum())
+    fast(x)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    with pytest.warns(FallbackWarning, match="both cuda:0 and cuda:1"), contextlib.suppress(RuntimeError):
+        fast(x)

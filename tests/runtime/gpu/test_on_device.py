@@ -283,6 +283,20 @@ def test_a_bad_index_raises_and_leaves_the_gpu_usable():
         assert_close(fast(table, torch.tensor([1, 9]).cuda()), table[[1, 9]] * 2)
 
 
+def test_checks_are_part_of_the_graph_and_the_first_that_fails_is_raised(launches):
+    fast, table = firesteel.compile(lambda table, a, b: table[a] + table[:5][b]), randn(10, 16)
+    good, beyond_five, beyond_ten = (torch.tensor([1, last]).cuda() for last in (2, 7, 12))
+    for _ in range(2):
+        fast(table, good, good)
+    launches.clear()
+    with pytest.raises(IndexError, match="index 7"):
+        fast(table, good, beyond_five)
+    with pytest.raises(IndexError, match="index 12"):
+        fast(table, beyond_ten, beyond_five)
+    assert_close(fast(table, beyond_five, good), table[[1, 7]] + table[[1, 2]])
+    assert not launches
+
+
 def test_a_branch_on_a_value_picks_its_variant():
     def program(x):
         return x + 1 if x.sum() > 0 else x - 1
@@ -301,6 +315,16 @@ def test_autocast_on_the_gpu_gets_another_variant():
         assert_close(fast(x), model(x), 1e-2)
 
 
+def test_autocast_on_the_cpu_reaches_the_work_done_there():
+    def program(a, b):
+        return (a @ b).float().cuda()
+
+    fast, a, b = firesteel.compile(program), torch.full((4, 4), 1 + 2**-13), torch.eye(4)
+    fast(a, b)
+    with torch.autocast("cpu", torch.float16):
+        assert fast(a, b).tolist() == program(a, b).tolist() == torch.ones(4, 4).tolist()
+
+
 def test_another_gpu_gets_another_variant():
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
@@ -310,9 +334,11 @@ def test_another_gpu_gets_another_variant():
     assert fast.report().variants == 2
 
 
-def test_a_cpu_target_is_refused():
+def test_a_cpu_target_leaves_the_call_to_pytorch():
+    with pytest.warns(firesteel.FallbackWarning, match="is a CPU, and the tensors are on cuda"):
+        assert_close(firesteel.compile(rows, target="avx2")(x := randn(8, 32)), rows(x))
     with pytest.raises(UnsupportedError, match="is a CPU, and the tensors are on cuda"):
-        firesteel.compile(rows, target="avx2")(randn(8, 32))
+        firesteel.compile(rows, target="avx2", strict=True)(x)
 
 
 def spoil(monkeypatch):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from firesteel.ir.cost import Hints, operations, points
-from firesteel.ir.grid import ATOMIC, IN_ORDER, RUNNING, TILES, count_of, covering, split_axes
+from firesteel.ir.grid import ATOMIC, IN_ORDER, RUNNING, SQUARES, TILES, count_of, covering, split_axes
 from firesteel.ir.index import Formula, stride_along
 from firesteel.ir.kernel import Kernel, Schedule
 from firesteel.ir.lanes import TYPICAL_SIZE
@@ -37,26 +37,30 @@ def _loop_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedule:
         return _sized(Schedule(RUNNING), outer, lanes, TILE // 2, target, hints)
     sums = [node for node in walk(kernel.expressions) if node.op in BINDERS]
     if not sums:
-        return map_schedule(kernel, target, hints)
+        return _transposing(kernel, target, hints) or map_schedule(kernel, target, hints)
     cut = min(range(len(kernel.axes), -1, -1), key=lambda cut: _time(kernel, sums, cut, target, hints))
     outer, inner = kernel.axes[:cut], kernel.axes[cut:]
     longest = max([inner, *(node.bound for node in sums)], key=lambda loops: points(loops, hints))
-    plenty = points(outer, hints) >= target.threads * 4 * WARP
+    most, fewest_rows = LONGEST_ROW if isinstance(count_of(longest), int) else TILE, 1
     if not inner and outer and _runs_along(sums, outer[-1]):  # neighbouring results read neighbouring elements
-        most = 1 if plenty and points(longest, hints) <= SHORT_SUM else WARP
-    else:
-        most = LONGEST_ROW if isinstance(count_of(longest), int) else TILE
-    return _sized(Schedule(TILES, task_axes=cut), outer, _lanes(longest, most, hints), _tile(kernel), target, hints)
+        plenty = points(outer, hints) >= target.threads * 4 * WARP
+        most, fewest_rows = 1 if plenty and points(longest, hints) <= SHORT_SUM else 2 * WARP, 16
+    lanes = _lanes(longest, most, hints)
+    return _sized(Schedule(TILES, task_axes=cut), outer, lanes, _tile(kernel), target, hints, fewest_rows)
 
 
 def map_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedule:
-    row, _ = crossing_loads(kernel)
-    *outer, _ = kernel.axes or (None,)
-    if row is not None and row is outer[-1] and points(kernel.axes[:-1], hints) >= target.threads * 16:
-        # A transposition: a tile is contiguous one way for its loads, and the other way for its stores.
-        lanes = _lanes(kernel.axes[-1:], WARP, hints)
-        return _sized(Schedule(TILES, task_axes=len(outer)), kernel.axes[:-1], lanes, _tile(kernel), target, hints)
     return _sized(Schedule(TILES, task_axes=len(kernel.axes)), kernel.axes, 1, _tile(kernel), target, hints)
+
+
+def _transposing(kernel: Kernel, target: Target, hints: Hints) -> Schedule | None:
+    """A tile is contiguous one way for its loads, and the other way for its stores."""
+    row, _ = crossing_loads(kernel)
+    if row is None or kernel.ordered:
+        return None
+    cut = kernel.axes.index(row) + 1
+    lanes = _lanes(kernel.axes[cut:], WARP, hints)
+    return _sized(Schedule(SQUARES, task_axes=cut), kernel.axes[:cut], lanes, _tile(kernel), target, hints, WARP)
 
 
 def _may_collide_at_once(kernel: Kernel, target: Target) -> bool:
@@ -94,11 +98,11 @@ def _tile(kernel: Kernel) -> int:
 
 
 def _sized(
-    schedule: Schedule, outer: Sequence[Formula], lanes: int, tile: int, target: Target, hints: Hints
+    schedule: Schedule, outer: Sequence[Formula], lanes: int, tile: int, target: Target, hints: Hints, fewest: int = 1
 ) -> Schedule:
     """As many rows as fill a tile, or fewer if there would not be a block for each multiprocessor."""
     rows = covering(count_of(outer), max(1, tile // lanes))
-    while rows * lanes > 4 * WARP and rows > 1 and points(outer, hints) < rows * target.threads:
+    while rows * lanes > 4 * WARP and rows > fewest and points(outer, hints) < rows * target.threads:
         rows //= 2
     size = rows * lanes
     return replace(schedule, rows=rows, lanes=lanes, warps=max(1, min(size // WARP, max(4, size * 4 // tile), 16)))

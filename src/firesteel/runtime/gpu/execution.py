@@ -13,6 +13,7 @@ from firesteel.runtime.gpu.devices import Device, Place, flat_at
 from firesteel.runtime.gpu.sizes import Sizes
 
 Tensors = dict[int, torch.Tensor]  # by buffer
+STATUS = -1  # in `Tensors`, the two words of each check that has yet to be read
 
 
 class Stopped(Exception):
@@ -31,14 +32,17 @@ class Execution:
         failures = [step.failure for step in plan.steps if isinstance(step, Launch) and step.failure]
         calls = [step.call for step in plan.steps if isinstance(step, Invoke)]
         self._may_undraw = any(call.random for call in calls) and any(x.exception is None for x in failures)
-        self._checks = bool(failures)
-        self.needs_host = bool(failures or calls)  # an operator may wait for the GPU, or do anything at all
+        self._failures = failures
+        # An operator may wait for the GPU, or do anything at all. With none, and no argument to spare a write,
+        # the steps can go on past a failed check, since kernels clamp their indices.
+        self.needs_host = bool(calls or (failures and plan.written))
 
     def run(self, given: Tensors, sizes: Sizes) -> Tensors:
         """`given` has the external and prepared buffers, aligned and on the device. The result adds the outputs'."""
         plan, device, tensors = self._plan, self._device.place, dict(given)
         arena = torch.empty(sizes.of(plan.arena_bytes), dtype=torch.uint8, device=device)
-        status = torch.zeros(2, dtype=torch.int64, device=device) if self._checks else arena
+        status = torch.zeros(len(self._failures), 2, dtype=torch.int64, device=device) if self._failures else arena
+        checks = 0  # so far
         undraw: Callable[[], object] | None = self._device.random_state() if self._may_undraw else None
         stream = self._device.stream()
 
@@ -48,22 +52,17 @@ class Execution:
                 raise LaunchError(f"A kernel is planned to start {offset} bytes into a buffer, which is not aligned.")
             if isinstance(buffer, Scratch):
                 return arena, sizes.of(buffer.offset) + offset
-            return status if isinstance(buffer, Status) else tensors[number], offset
+            return (status, 16 * checks + offset) if isinstance(buffer, Status) else (tensors[number], offset)
 
         for step in plan.steps:
             if isinstance(step, Launch):
-                if (blocks := sizes.of(step.tasks)) <= 0:
-                    continue
-                places = [place(number, sizes.of(offset)) for number, offset in step.buffers]
-                self._kernels[step.kernel](
-                    blocks, self._with_library(step, places, sizes), sizes.shape(step.sizes), stream
-                )
-                if step.failure is not None:
-                    failed, detail = status.tolist()
-                    if failed:
-                        if undraw and step.failure.exception is None:  # another variant will draw the same numbers
-                            undraw()
-                        raise Stopped(step.failure, (detail, *sizes.shape(step.failure.sizes)))
+                if (blocks := sizes.of(step.tasks)) > 0:
+                    places = [place(number, sizes.of(offset)) for number, offset in step.buffers]
+                    places = self._with_library(step, places, sizes)
+                    self._kernels[step.kernel](blocks, places, sizes.shape(step.sizes), stream)
+                checks += step.failure is not None
+                if step.failure is not None and self.needs_host:
+                    self._read(status, sizes, undraw)
             elif isinstance(step, Allocate):
                 tensors[step.buffer] = self._allocate(step.buffer, sizes)
             elif isinstance(step, Invoke):
@@ -71,7 +70,19 @@ class Execution:
                 tensors.update((new, tensors[old]) for old, new in step.call.written)
             else:
                 del tensors[step.buffer]
-        return tensors
+        return tensors | {STATUS: status} if self._failures and not self.needs_host else tensors
+
+    def verify(self, tensors: Tensors, sizes: Sizes) -> None:
+        """Wait for the checks that `run` has left unread, if there are any."""
+        if STATUS in tensors:
+            self._read(tensors[STATUS], sizes)
+
+    def _read(self, status: torch.Tensor, sizes: Sizes, undraw: Callable[[], object] | None = None) -> None:
+        for failure, (failed, detail) in zip(self._failures, status.tolist(), strict=True):
+            if failed:
+                if undraw and failure.exception is None:  # another variant will draw the same numbers
+                    undraw()
+                raise Stopped(failure, (detail, *sizes.shape(failure.sizes)))
 
     def _allocate(self, number: int, sizes: Sizes) -> torch.Tensor:
         buffer = self._plan.buffers[number]

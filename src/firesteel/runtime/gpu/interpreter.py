@@ -1,6 +1,6 @@
 """Running a kernel's source in Triton's interpreter, on CPU tensors.
 
-Four names of the source get stand-ins. The interpreter's `fma` rounds twice, which the elementary functions do not
+Some names of the source get stand-ins. The interpreter's `fma` rounds twice, which the elementary functions do not
 survive, and it has no `libdevice`. It would also call a reduction's combiner once for each element, where these call
 it on whole slices.
 """

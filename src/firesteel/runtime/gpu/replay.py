@@ -10,7 +10,7 @@ import torch
 from firesteel.errors import first_line
 from firesteel.ir.plan import Owned, Plan
 from firesteel.runtime.gpu.devices import Gpu
-from firesteel.runtime.gpu.execution import Execution, Tensors
+from firesteel.runtime.gpu.execution import STATUS, Execution, Tensors
 from firesteel.runtime.gpu.sizes import Sizes
 from firesteel.runtime.gpu.staging import Inputs, Staging
 from firesteel.runtime.packing import span_of
@@ -41,7 +41,7 @@ class Replays:
     ) -> None:
         self._execution, self._staging, self._gpu, self._note = execution, staging, gpu, note
         self._arguments = {first for first in staging.used if first in arguments}
-        self._outputs = {x.source for x in plan.outputs if isinstance(plan.buffers[x.source], Owned)}
+        self._outputs = {x.source for x in plan.outputs if isinstance(plan.buffers[x.source], Owned)} | {STATUS}
         self._copies: dict[int, torch.Tensor] = {}
         self._streams: set[Any] = set()
         self._graphs: dict[tuple[int, ...], _Graph] = {}
@@ -105,7 +105,7 @@ class Replays:
             return None
         if len(self._graphs) >= _GRAPHS_KEPT:
             del self._graphs[next(iter(self._graphs))]
-        self._graphs[key] = made = _Graph(graph, {number: tensors[number] for number in self._outputs})
+        self._graphs[key] = made = _Graph(graph, {number: tensors[number] for number in self._outputs & tensors.keys()})
         return made
 
 

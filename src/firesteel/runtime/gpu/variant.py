@@ -127,6 +127,7 @@ class GpuVariant:
             self._device.selected(),
         ):
             tensors = self._run_with_current_weights(match, copies)
+            self._execution.verify(tensors, match.sizes)
             inputs = match.inputs if copies is None else self._likenesses(match, copies)
             tensors |= {number: inputs[position] for number, position in self._staging.positions.items()}
             outputs = [eager.view_of(tensors[window.source], window, match.sizes) for window in self._plan.outputs]
