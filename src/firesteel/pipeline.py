@@ -10,7 +10,7 @@ import torch
 from firesteel import build
 from firesteel.build import cache
 from firesteel.capture.patterns import leaves_of
-from firesteel.capture.result import Capture, Untraceable, Untraceable
+from firesteel.capture.result import Capture, Untraceable
 from firesteel.compilation import Compilation, Source, fits, stand_in, supplied_positions
 from firesteel.eager import CPU
 from firesteel.errors import BuildError, LaunchError, UnsupportedError, first_line

@@ -287,7 +287,7 @@ def test_checks_are_part_of_the_graph_and_the_first_that_fails_is_raised(launche
     fast, table = firesteel.compile(lambda table, a, b: table[a] + table[:5][b]), randn(10, 16)
     good, beyond_five, beyond_ten = (torch.tensor([1, last]).cuda() for last in (2, 7, 12))
     for _ in range(2):
-        fast(table, good, good)
+        fast(table, good, good.clone())
     launches.clear()
     with pytest.raises(IndexError, match="index 7"):
         fast(table, good, beyond_five)
