@@ -339,3 +339,16 @@ def test_report_counts_and_prints():
     assert (report.kernels, report.variants, report.fallbacks) == (1, 1, ())
     assert report.compile_seconds == sum(report.stage_seconds.values()) > 0
     assert [line.split()[0] for line in str(report).splitlines()] == ["variants", "kernels", "compile", "fallbacks"]
+
+
+def test_a_float_that_keeps_changing_is_told_to_become_a_tensor():
+    fast = firesteel.compile(lambda x, dt: x if dt else -x)
+    with pytest.warns(firesteel.FallbackWarning, match="'dt' keeps changing; pass a float that changes as a tensor"):
+        for step in range(VARIANT_LIMIT + 1):
+            fast(torch.ones(2), step + 0.5)
+
+
+def test_an_unknown_mapping_is_refused_with_the_way_around():
+    fast = firesteel.compile(lambda batch: batch["x"] * 2)
+    with pytest.raises(firesteel.UnsupportedError, match=r"type UserDict.\nPass it as dict\(x\)"):
+        fast(collections.UserDict(x=torch.ones(2)))

@@ -18,6 +18,7 @@ from firesteel.report import Ledger, Report
 
 _MODES = (None, "default", "reduce-overhead")
 _INPUT_TYPES = (torch.Tensor, int, float, torch.SymInt, torch.SymFloat, torch.SymBool, type(None))
+_OPERATOR_HOMES = ("torch", "_operator", "builtins", "math")
 _ledger = Ledger()
 
 
@@ -54,6 +55,7 @@ class _Graph(Dispatcher):
         super().__init__(module, options, _ledger)
         self._weights = frozenset(weights)
         self._obstacle = _obstacle_in(module)
+        self._calls_modules = any(map(_may_call_a_module, module.graph.nodes))
         examples = enumerate(map(_example_of, _inputs_of(module)))
         self._symbolic = {(leaf, axis) for leaf, example in examples for axis in _symbolic_axes(example)}
 
@@ -69,6 +71,7 @@ class _Graph(Dispatcher):
         return trace_variant(
             functools.partial(_interpret, self._program), call.args, {}, self._options, self._ledger,
             symbolic=lambda leaf, axis, _: (leaf, axis) in self._symbolic, weights=self._weights, trusted=True,
+            calls_modules=self._calls_modules,
         )  # fmt: skip
 
 
@@ -114,6 +117,13 @@ def _obstacle_in(module: GraphModule) -> str | None:
         if node.op == "call_function" and torch_private.changes_settings(node.target):
             return f"it changes PyTorch's settings with {node.target.__name__}"
     return None
+
+
+def _may_call_a_module(node: Node) -> bool:
+    """Dynamo inlines modules, but does not look inside a function that `allow_in_graph` has marked."""
+    if node.op != "call_function":
+        return node.op == "call_module"
+    return (getattr(node.target, "__module__", None) or "torch").partition(".")[0] not in _OPERATOR_HOMES
 
 
 def _leaving_grad_mode(module: GraphModule, compiled: Callable[..., Any]) -> Callable[..., Any]:

@@ -99,7 +99,8 @@ class History:
         key = max(self._forms, key=lambda key: len(self._forms[key]), default=None)
         if key is None or len(self._forms[key]) < 3:
             return "its branches on tensors' values or the state of its modules keep changing"
-        return f"{call.name(key)} keeps changing"
+        is_float = any(type(x) is float for x in call.groups.get(key, ()))
+        return f"{call.name(key)} keeps changing" + "; pass a float that changes as a tensor" * is_float
 
 
 def _autocast(device_type: str) -> str:
@@ -111,6 +112,7 @@ def _facts(call: Call) -> Facts:
         (None, 0, "autocast"): _autocast("cpu"),
         (None, 2, "CUDA's autocast"): _autocast("cuda"),
         (None, 3, "the GPU's settings"): " and ".join(name[1:] for name in settings_as_features()) or "none",
+        (None, 4, "the current GPU"): str(torch.cuda.current_device() if torch.cuda.is_initialized() else 0),
         (None, 1, "the default dtype"): dtype_name(torch.get_default_dtype()),
     }
     for key, group in call.groups.items():

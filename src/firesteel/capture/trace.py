@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -38,16 +38,18 @@ def capture(
     symbolic: Symbolic,
     weights: Collection[int] = (),
     strict: bool = False,
+    calls_modules: bool = True,
 ) -> Capture:
     """Trace `function(*args, **kwargs)`, leaving the arguments, the modules and the random state as they are.
 
     `symbolic(leaf, axis, size)` says whether a size becomes a symbol. `leaf` counts the leaves of the
-    arguments, as does each of `weights`, and `axis` is None for a Python int.
+    arguments, as does each of `weights`, and `axis` is None for a Python int. Following calls of modules
+    takes hooks that every thread sees, and that make Dynamo recompile there, so say if there are no such calls.
     """
     groups: list[list[Source]] = []
     notes: tuple[str, ...] = ()
     while True:
-        trace = _Trace(symbolic, frozenset(weights), groups)
+        trace = _Trace(symbolic, frozenset(weights), groups, calls_modules)
         try:
             found = trace.run(function, args, kwargs, strict)
         except (Untraceable, FiresteelError):
@@ -75,8 +77,10 @@ def _never(leaf: int, axis: int | None, size: int) -> bool:
 class _Trace:
     """One run of the program. The tensors in each of `groups` are known to overlap while one is written."""
 
-    def __init__(self, symbolic: Symbolic, weights: Collection[int], groups: list[list[Source]]) -> None:
-        self.symbolic, self.weights, self.groups = symbolic, weights, groups
+    def __init__(
+        self, symbolic: Symbolic, weights: Collection[int], groups: list[list[Source]], calls_modules: bool
+    ) -> None:
+        self.symbolic, self.weights, self.groups, self.calls_modules = symbolic, weights, groups, calls_modules
         self.assembly = Assembly()
         self.recorder, self.tracer = self.assembly.recorder, Tracer(self.assembly)
         self.leaves: list[Any] = []
@@ -123,7 +127,7 @@ class _Trace:
         kwargs = {name: patterns.rebuilt(pattern, leaf) for name, pattern in named}
         before = patterns.outline((args, kwargs))
         try:
-            with _tracing(self.tracer), modules.watching():
+            with _tracing(self.tracer), _following(modules) if self.calls_modules else nullcontext():
                 result = function(*args, **kwargs)
         except Exception as error:
             if self.tracer.refusal is not None and error is not self.tracer.refusal:
@@ -179,9 +183,11 @@ class _Trace:
         if type(x) is int and varies(None, x):
             return Size(self.tracer.symbols.of(x))
         if not patterns.is_plain(x):
+            advice = 'Use torch.compile(backend="firesteel"), or pass tensors, containers and plain values.'
+            if isinstance(x, Mapping):
+                advice = "Pass it as dict(x), or as keywords with **x."
             raise UnsupportedError(
-                f"firesteel.compile cannot see into an argument of type {type(x).__name__}.\n"
-                'Use torch.compile(backend="firesteel"), or pass tensors, containers and plain values.'
+                f"firesteel.compile cannot see into an argument of type {type(x).__name__}.\n{advice}"
             )
         return Plain(x)
 
@@ -207,11 +213,17 @@ class _Trace:
 
 
 @contextmanager
+def _following(modules: Modules) -> Iterator[None]:
+    with fused_layers(), modules.watching():
+        yield
+
+
+@contextmanager
 def _tracing(tracer: Tracer) -> Iterator[None]:
     cached = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)  # it would keep traced casts, and hand out real ones
     try:
-        with torch.no_grad(), torch_private.below_autograd(), tracer, Escapes(tracer), fused_layers():
+        with torch.no_grad(), torch_private.below_autograd(), tracer, Escapes(tracer):
             yield
     finally:
         torch.set_autocast_cache_enabled(cached)

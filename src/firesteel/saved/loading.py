@@ -87,7 +87,8 @@ class Loaded(dispatch.Dispatcher):
         reasons = [f"\n  variant {at}: {differences(x, args, kwargs)}" for at, x in enumerate(sources)]
         raise UnsupportedError(
             f"No saved variant of {self._title} answers this call.{''.join(reasons)}\n"
-            "Make such a call before saving; with dynamic=True, one variant takes many sizes."
+            "Make such a call before saving. With dynamic=True, one variant takes all sizes from 2 up, "
+            "and a size of 1 needs its own: call with a batch of 1 and a batch of 2."
         )
 
     def __reduce__(self) -> Any:

@@ -1,7 +1,5 @@
 """What only a mock of a GPU can be made to do, or show. `test_mocked.py` runs these."""
 
-import contextlib
-
 import mock_cuda
 import pytest
 import torch
@@ -111,9 +109,9 @@ def test_a_background_build_is_checked_too(x):
     assert variant.referee is None and len(mock_cuda.replays) > before
 
 
-def test_a_bare_cuda_follows_the_current_device(x, monkeypatch):
-    fast = firesteel.compile(lambda x: x + torch.arange(64, device="cuda").sum())
+def test_another_current_device_gets_another_variant(x, monkeypatch):
+    fast = firesteel.compile(double)
     fast(x)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
-    with pytest.warns(FallbackWarning, match="both cuda:0 and cuda:1"), contextlib.suppress(RuntimeError):
-        fast(x)
+    fast(x)
+    assert fast.report().recompiles == ("the current GPU is 1, and was 0",)

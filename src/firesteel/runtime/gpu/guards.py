@@ -13,7 +13,7 @@ from firesteel.ir.signature import LENGTH, InputSpec, Modes, Signature, Size, Te
 from firesteel.ir.target import Target
 from firesteel.runtime.arguments import State, current_modes
 from firesteel.runtime.gpu.patterns import Leaves, is_same, take_apart
-from firesteel.runtime.gpu.settings import SETTINGS, settings_as_features
+from firesteel.runtime.gpu.settings import SETTINGS, settings_as_features, thread_settings
 from firesteel.runtime.gpu.sizes import Sizes
 from firesteel.runtime.packing import span_of
 
@@ -32,8 +32,11 @@ class Surroundings(NamedTuple):
     modes: Modes | None
     target: Target
     device: torch.device
+    thread: tuple[Any, ...] = ()  # `thread_settings()`, but for the interpreter
 
     def hold(self) -> bool:
+        if self.thread and thread_settings() != self.thread:
+            return False
         if settings_as_features() != tuple(filter(self.target.has, SETTINGS)):
             return False
         if self.modes and (torch_private.in_dispatch_mode() or current_modes(self.device.type) != self.modes):

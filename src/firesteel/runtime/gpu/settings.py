@@ -13,3 +13,8 @@ def settings_as_features() -> tuple[str, ...]:
     """`allow_tf32` and `set_float32_matmul_precision` write these too, and raise when read after a mix of the two."""
     matmul, conv = torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
     return tuple(compress(SETTINGS, (matmul == "tf32", conv == "tf32", torch.are_deterministic_algorithms_enabled())))
+
+
+def thread_settings() -> tuple[int, torch.dtype | None]:
+    """Which GPU a bare "cuda" names, and the autocast of the work that a GPU's program does on the CPU."""
+    return torch.cuda.current_device(), torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
