@@ -10,11 +10,13 @@ import click
 import torch
 
 from firesteel.bench.engines import SEARCHING
-from firesteel.bench.results import Row, benchmark, write_csv
+from firesteel.bench.result_file import Row, write_csv
+from firesteel.bench.results import benchmark
 from firesteel.bench.runner import Settings
 from firesteel.bench.suite import expand_groups
-from firesteel.cli import BadInput, inspecting
-from firesteel.cli.bench import print_results, stoppable
+from firesteel.cli import BadInput, files
+from firesteel.cli.bench_tables import print_results
+from firesteel.cli.measuring import require_a_model, stoppable
 from firesteel.cli.output import print_table
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -28,14 +30,14 @@ AS_FAST, SOONER = 1.0, 3.0  # the targets: Inductor's latency and first call, ea
 @click.argument("models", nargs=-1, metavar="[MODEL]...")
 @click.option("--only", type=click.Choice(["tests", "benchmark"]), help="Run one of the two parts.")
 @click.option("--search-space", "spaces", type=click.IntRange(0, 2), multiple=True, help="[default: 0 and 2]")
-@click.option("--csv", "path", type=inspecting.OUTPUT_FILE, help="Write the results to this file.")
+@click.option("--csv", "path", type=files.OUTPUT_FILE, help="Write the results to this file.")
 def main(models: tuple[str, ...], only: str | None, spaces: tuple[int, ...], path: Path | None) -> None:
     """Run the GPU tests, and then measure firesteel beside eager PyTorch and Inductor.
 
     MODEL is named as for `firesteel bench`. The default is resnet50_b128 and densenet121_b128: batch 128, float16,
     channels last. The exit status is 1 if a test or an engine fails, or a target is missed.
     """
-    inspecting.require_folder(path)
+    files.require_folder(path)
     if not torch.cuda.is_available():
         why = "finds no NVIDIA GPU here" if torch.version.cuda else "was built without CUDA"
         raise BadInput(f"Nothing was run: torch {torch.__version__} {why}. Without a GPU, ./test interprets kernels.")
@@ -58,15 +60,14 @@ def measure(models: list[str], spaces: tuple[int, ...], path: Path | None) -> li
     for model in models:
         rows += benchmark(model, engines, SETTINGS, False, lambda step: click.echo(step, err=True))
         if path:
-            write_csv(str(path), rows)
+            write_csv(path, rows)
     return rows
 
 
 def report(rows: list[Row]) -> bool:
     """Print the figures, and say whether every target is met."""
-    if all(row["accuracy"].startswith("model_fail_to_load") for row in rows):
-        raise BadInput(rows[0]["accuracy"].partition(": ")[2])
-    print_results(rows, warm=False)
+    require_a_model(rows)
+    print_results(rows)
     rivals = {row["name"]: row for row in rows if row["engine"] == RIVAL}
     lines = [
         (row["name"], row["engine"], *line)

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from firesteel.bench.measure import completed
 from firesteel.bench.models import Sizes, load_model
-from firesteel.bench.results import COLUMNS
+from firesteel.bench.result_file import COLUMNS
 from firesteel.bench.runner import Settings
 from firesteel.bench.suite import GROUPS
 from tools import gpu_check

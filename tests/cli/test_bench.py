@@ -4,9 +4,11 @@ from contextlib import closing
 
 import psutil
 import pytest
+import torch
 from click.testing import CliRunner
 
-from firesteel.bench import results
+from firesteel.bench import engines, results
+from firesteel.bench.models import Workload
 from firesteel.bench.runner import Runner, Settings
 from firesteel.cli import main
 
@@ -67,6 +69,24 @@ def test_every_engine_and_model_gets_a_row_whatever_becomes_of_the_others(bench,
     monkeypatch.setattr(results, "benchmark", lambda *_: json.loads(done.stdout)["rows"])
     table = bench("models.py:writes --warm").stdout
     assert "warm start" in table and "models.py:writes, stored: fail_accuracy" in table
+    saved = bench("--from out.csv")
+    assert saved.exit_code == 1 and "warm start" in saved.stdout and "stored: fail_accuracy" in saved.stdout
+
+
+def test_symbolic_sizes_are_measured_beside_fixed_ones_and_drawn(bench, tmp_path):
+    done = bench("models.py:writes --engines firesteel_direct,firesteel_dynamic --seconds 0.01 --plot out.png --json")
+    rows = json.loads(done.stdout)["rows"]
+    assert [(row["accuracy"], row["dynamic"], row["eager_calls"]) for row in rows] == [
+        ("pass", False, 0),
+        ("pass", True, 0),
+    ]
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_dynamic_engine_serves_another_size_with_one_variant():
+    call = engines.prepare("firesteel_dynamic", Workload("", lambda x: x + 1, (torch.ones(3),), {}), dynamic=False)
+    call(), call.func(torch.ones(5))
+    assert engines.counts("firesteel_dynamic", call)["unique_graphs"] == 1
 
 
 def test_an_engine_that_hangs_is_killed(bench, tmp_path):
@@ -91,6 +111,12 @@ def test_the_suite_is_listed(bench):
         ("bert --engines eager", "always measured"),
         ("bert --seconds nan", "not a finite number"),
         ("bert --engines firesteel --csv absent/out.csv", "Cannot write"),
+        ("bert --plot out.txt", "does not end in .png, .svg, .pdf"),
+        ("bert --plot absent/out.svg", "not a folder"),
+        ("bert --engines backend:eager --plot out.svg", "none of firesteel's"),
+        ("bert --from out.csv", "MODEL does not apply"),
+        ("--from out.csv --threads 1", "--threads does not apply"),
+        ("--from absent.csv", "Cannot read absent.csv"),
     ],
 )
 def test_bad_input_is_one_line(bench, line, message):

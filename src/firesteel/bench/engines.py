@@ -28,6 +28,10 @@ def _direct(workload: Workload, dynamic: bool, **options: Any) -> Call:
     return partial(firesteel.compile(workload.model, dynamic=dynamic, **options), *workload.args, **workload.kwargs)
 
 
+def _dynamic(workload: Workload, dynamic: bool) -> Call:
+    return _direct(workload, dynamic=True)
+
+
 def _backend(name: str, workload: Workload, dynamic: bool) -> Call:
     return partial(torch.compile(workload.model, backend=name, dynamic=dynamic), *workload.args, **workload.kwargs)
 
@@ -87,6 +91,7 @@ def _openvino(workload: Workload, dynamic: bool) -> Call:
 _ENGINES: dict[str, Callable[[Workload, bool], Call]] = {
     "eager": _eager,
     "firesteel_direct": _direct,
+    "firesteel_dynamic": _dynamic,
     "firesteel": partial(_backend, "firesteel"),
     **{name: partial(_direct, search_space=space) for name, space in SEARCHING.items()},
     "inductor_best": _inductor_best,
@@ -105,7 +110,7 @@ def counts(engine: str, call: Any) -> dict[str, Any]:
 
     if engine in ("eager", *_RIVALS):
         return {}
-    if engine in ("firesteel_direct", *SEARCHING):
+    if engine in ("firesteel_direct", "firesteel_dynamic", *SEARCHING):
         report = call.func.report()
         return {
             "unique_graphs": report.variants,

@@ -1,5 +1,6 @@
 """How every command names a model: a suite, timm or Hugging Face name, or `file.py:function`."""
 
+import copy
 import importlib
 import importlib.util
 import inspect
@@ -7,7 +8,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -107,6 +108,17 @@ def blaming(what: str, source: str | None = None) -> Iterator[None]:
         where = f" at line {lines[-1]}" if lines else ""
         first = next(iter(str(error).strip().splitlines()), "")
         raise ModelError(f"{what}{where}: {type(error).__name__}: {first}".removesuffix(": ")) from error
+
+
+def blaming_eager(workload: Workload) -> AbstractContextManager[None]:
+    """So that a model's own error is not taken for firesteel's."""
+    return blaming(f"{workload.name} fails in eager PyTorch on inputs {describe_inputs(workload)}")
+
+
+def check_in_eager(workload: Workload) -> None:
+    with torch.no_grad(), blaming_eager(workload):
+        args, kwargs = copy.deepcopy((workload.args, workload.kwargs))
+        workload.model(*args, **kwargs)
 
 
 def _refuse(name: str, sizes: Sizes, *unused: str) -> None:

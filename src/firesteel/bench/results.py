@@ -1,31 +1,20 @@
 """Measures one model on several engines, as rows in the columns of PyTorch's dynamo benchmarks."""
 
-import csv
 import os
 import platform
 import re
 import statistics
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import firesteel
 from firesteel.bench.measure import median_interval
+from firesteel.bench.result_file import COLUMNS, Row
 from firesteel.bench.runner import Runner, Settings, take_turns
-
-Row = dict[str, Any]
-
-COLUMNS = (
-    "dev", "name", "batch_size", "speedup", "abs_latency", "compilation_latency", "compression_ratio",
-    "eager_peak_mem", "dynamo_peak_mem", "calls_captured", "unique_graphs", "graph_breaks", "unique_graph_breaks",
-    "autograd_captures", "autograd_compiles",
-    "engine", "eager_latency", "latency_low", "latency_high", "eager_latency_low", "eager_latency_high", "accuracy",
-    "error", "warm_latency", "threads", "dtype", "dynamic", "firesteel_version", "torch_version", "cpu",
-)  # fmt: skip
 
 
 def benchmark(
@@ -69,6 +58,7 @@ def benchmark(
 def _row(model: str, engine: str, settings: Settings, runner: Runner, eager: Runner) -> Row:
     facts: Row = {**eager.facts, "error": None, **runner.facts}
     row: Row = {column: facts.get(column, getattr(settings, column, None)) for column in COLUMNS}
+    row["dynamic"] = settings.dynamic or engine == "firesteel_dynamic"
     row["dev"] = row["dev"] or settings.device or "cpu"
     row |= {"name": model, "engine": engine, "accuracy": "pass", "speedup": 0.0}
     row |= {"firesteel_version": _version(), "torch_version": str(torch.__version__), "cpu": row["cpu"] or _cpu_name()}
@@ -99,11 +89,3 @@ def _version() -> str:
 def _cpu_name() -> str:
     named = re.search(r"^model name\s*: (?!unknown)(.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     return named[1] if named else str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
-
-
-def write_csv(path: str, rows: Iterable[Row]) -> None:
-    with open(path, "w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(COLUMNS)
-        for row in rows:
-            writer.writerow(f"{x:.6g}" if isinstance(x, float) else x for x in map(row.get, COLUMNS))

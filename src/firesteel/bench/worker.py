@@ -18,7 +18,7 @@ def _serve(pipe: Connection) -> None:
 
     from firesteel.bench import engines
     from firesteel.bench.measure import completed, difference, tensors_in, turn
-    from firesteel.bench.models import Sizes, Workload, blaming, describe_inputs, device_of, load_model
+    from firesteel.bench.models import Sizes, Workload, blaming_eager, device_of, load_model
 
     job = pipe.recv()
     torch.set_grad_enabled(False)
@@ -52,7 +52,7 @@ def _serve(pipe: Connection) -> None:
         args, kwargs = deepcopy(inputs)
         return [x.clone() for x in tensors_in((workload.model(*args, **kwargs), args, kwargs))]
 
-    with blaming(f"{workload.name} fails in eager PyTorch on inputs {describe_inputs(workload)}"):
+    with blaming_eager(workload):
         want, want_varied = eager_answer(False), eager_answer(True)
     reset()
     weights = workload.model.parameters() if isinstance(workload.model, torch.nn.Module) else ()

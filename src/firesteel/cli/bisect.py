@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from firesteel.cli import BadInput
-from firesteel.cli.bench import check_engines, finite, measuring_options, stoppable
+from firesteel.cli.measuring import check_engines, finite, measuring_options, stoppable
 from firesteel.cli.output import duration, json_option, print_json
 
 if TYPE_CHECKING:

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from firesteel.cli import BadInput
+from firesteel.cli.files import writing
 from firesteel.cli.output import json_option, print_json, print_table
 
 
@@ -77,12 +78,10 @@ def command(
     except ResultsError as error:
         raise BadInput(text.printable(str(error))) from None
     if html is not None:
-        try:
+        with writing(html):
             if html.exists() and (html.samefile(old) or html.samefile(new)):
                 raise BadInput(f"The report would overwrite the results in {html}. Give --html another file.")
             html.write_text(page.page(comparison), encoding="utf-8")
-        except OSError as error:
-            raise BadInput(f"Cannot write {html}: {error.strerror}.") from None
 
     if as_json:
         print_json(text.facts(comparison))

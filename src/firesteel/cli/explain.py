@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from firesteel.cli import BadInput, inspecting, targets
+from firesteel.cli import BadInput, files, targets
 from firesteel.cli.model_options import takes_model
 from firesteel.cli.output import json_option, print_json, print_rows
 from firesteel.errors import FallbackWarning, UnsupportedError
@@ -42,7 +42,7 @@ def _parse_calls(ctx: click.Context, parameter: click.Parameter, texts: tuple[st
 @takes_model
 @targets.target_option
 @click.option("--then", multiple=True, callback=_parse_calls, metavar="SIZES", help="Call again, as in batch=4.")
-@click.option("--graph", type=inspecting.OUTPUT_FILE, metavar="FILE", help="Draw the fused graph, as .dot or .svg.")
+@click.option("--graph", type=files.OUTPUT_FILE, metavar="FILE", help="Draw the fused graph, as .dot or .svg.")
 @click.option("--ir", type=click.Choice(STAGES), help="Print the IR after this stage.")
 @click.option("--assembly", type=click.IntRange(min=0), metavar="STEP", help="Print a step's assembly, or its Triton.")
 @json_option
@@ -67,19 +67,20 @@ def command(
     """
     if graph and graph.suffix not in (".dot", ".svg"):
         raise BadInput(f"Invalid value for '--graph': {graph} ends in neither .dot nor .svg.")
-    inspecting.require_folder(graph)
+    files.require_folder(graph)
     import torch
 
+    from firesteel.bench.models import check_in_eager
     from firesteel.capture.result import Untraceable
     from firesteel.inspection.listings import describe
     from firesteel.inspection.program import plan_program
 
-    options = inspecting.options_for(target)
+    options = targets.options_for(target, background=False, search_space=0)
     load = targets.placing(load, options)
     workload = load()
     facts: dict[str, Any] = targets.setting_of(workload, options) | {"steps": [], "untraceable": None}
     with torch.no_grad(), redirect_stdout(sys.stderr):
-        inspecting.check_in_eager(workload)
+        check_in_eager(workload)
         try:
             program = plan_program(workload.model, workload.args, workload.kwargs, options)
         except Untraceable as error:
@@ -107,20 +108,20 @@ def _on_request(program: "Program", graph: Path | None, ir: str | None, assembly
         texts["assembly"] = listings.assembly_of(program, piece.step)
     if graph:
         dot = picture.dot_text(program)
-        inspecting.write_file(graph, picture.svg_text(dot) if graph.suffix == ".svg" else dot)
+        files.write_file(graph, picture.svg_text(dot) if graph.suffix == ".svg" else dot)
     return texts
 
 
 def _further_calls(first: "Workload", others: list["Workload"], options: "Options") -> list[dict[str, Any]]:
     """What an ordinary compiled program does with each call after the first."""
-    from firesteel.bench.models import describe_inputs
+    from firesteel.bench.models import check_in_eager, describe_inputs
     from firesteel.compiled import Compiled
 
     fast, calls = Compiled(first.model, options), []
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):
         fast(*first.args, **first.kwargs)
         for other in others:
-            inspecting.check_in_eager(other._replace(model=first.model))
+            check_in_eager(other._replace(model=first.model))
             before = fast.report()
             fast(*other.args, **other.kwargs)
             after = fast.report()

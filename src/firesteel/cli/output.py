@@ -22,8 +22,8 @@ def print_rows(rows: Iterable[tuple[str, object]]) -> None:
 
 
 def print_table(heads: Sequence[str], rows: Iterable[Sequence[object]], left: Sequence[int] = (0,)) -> None:
-    """The columns in `left` are aligned to the left, and the others to the right."""
-    lines = [[str(cell) for cell in row] for row in (heads, *rows)]
+    """The columns in `left` are aligned to the left, and the others to the right. A row may end early."""
+    lines = [[*map(str, row), *[""] * (len(heads) - len(row))] for row in (heads, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         cells = (x.ljust(widths[at]) if at in left else x.rjust(widths[at]) for at, x in enumerate(line))

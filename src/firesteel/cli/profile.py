@@ -1,7 +1,6 @@
 """`firesteel profile`: where the time of a call goes."""
 
 import json
-import math
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -10,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from firesteel.cli import BadInput, inspecting, targets
+from firesteel.cli import BadInput, files, targets
+from firesteel.cli.measuring import seconds_option
 from firesteel.cli.model_options import takes_model
 from firesteel.cli.output import duration, json_option, print_json, print_rows, print_table
 from firesteel.errors import UnsupportedError
@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 @click.command("profile")
 @takes_model
 @targets.target_option
-@click.option("--seconds", type=click.FloatRange(0, 600), default=3.0, metavar="S", help="Time to spend timing.")
+@seconds_option(default=3.0, most=600)
 @click.option("--top", type=click.IntRange(min=1), metavar="N", help="List only the N slowest steps.")
-@click.option("--trace", type=inspecting.OUTPUT_FILE, metavar="FILE", help="Write a Chrome trace, for Perfetto.")
+@click.option("--trace", type=files.OUTPUT_FILE, metavar="FILE", help="Write a Chrome trace, for Perfetto.")
 @json_option
 def command(
     load: Callable[[], "Workload"],
@@ -43,19 +43,18 @@ def command(
       firesteel profile resnet18 --top 10
       firesteel profile my_model.py:build --trace trace.json
     """
-    if math.isnan(seconds):
-        raise BadInput("Invalid value for '--seconds': it is not a number.")
-    inspecting.require_folder(trace)
+    files.require_folder(trace)
     import torch
 
+    from firesteel.bench.models import check_in_eager
     from firesteel.capture.result import Untraceable
     from firesteel.inspection.program import plan_program, timed_variant
     from firesteel.inspection.trace import chrome_trace
 
     _require_cpu(target == "cuda")
-    options, workload = inspecting.options_for(target), load()
+    options, workload = targets.options_for(target, background=False, search_space=0), load()
     with torch.no_grad(), redirect_stdout(sys.stderr):
-        inspecting.check_in_eager(workload)
+        check_in_eager(workload)
         try:
             program = plan_program(workload.model, workload.args, workload.kwargs, options)
         except Untraceable as error:
@@ -68,7 +67,7 @@ def command(
     if top:
         facts["steps"] = sorted(facts["steps"], key=lambda step: -step["seconds"])[:top]
     if trace:
-        inspecting.write_file(trace, json.dumps(chrome_trace(workload.name, program, measured.typical_call())))
+        files.write_file(trace, json.dumps(chrome_trace(workload.name, program, measured.typical_call())))
     (print_json if as_json else _print)(facts)
 
 

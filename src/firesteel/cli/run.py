@@ -1,7 +1,6 @@
 """`firesteel run`: compile a model and compare it with eager PyTorch."""
 
 import copy
-import math
 import sys
 import time
 from collections.abc import Callable
@@ -11,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from firesteel.cli import BadInput, targets
+from firesteel.cli import targets
+from firesteel.cli.measuring import seconds_option
 from firesteel.cli.model_options import takes_model
 from firesteel.cli.output import duration, json_option, print_json, print_rows
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 @click.option("--backend", is_flag=True, help="Go through torch.compile rather than firesteel.compile.")
 @click.option("--strict", is_flag=True, help="Fail if PyTorch would run any part of the work.")
 @targets.target_option
-@click.option("--seconds", type=click.FloatRange(0, 3600), default=2.0, metavar="S", help="Time to spend timing.")
+@seconds_option(default=2.0, most=3600)
 @json_option
 def command(
     load: Callable[[], "Workload"], backend: bool, strict: bool, target: str | None, seconds: float, as_json: bool
@@ -40,8 +40,6 @@ def command(
       firesteel run google-bert/bert-base-uncased --length 64 --strict
       firesteel run my_model.py:build --json
     """
-    if math.isnan(seconds):
-        raise BadInput("Invalid value for '--seconds': it is not a number.")
     import torch
 
     options = {name: value for name, value in {"strict": strict, "target": target}.items() if value}
@@ -70,11 +68,11 @@ def _compare(workload: "Workload", backend: bool, options: dict[str, Any], secon
 
     import firesteel
     from firesteel.bench.measure import completed, difference, latencies
-    from firesteel.bench.models import blaming, describe_inputs, device_of
+    from firesteel.bench.models import blaming_eager, device_of
 
     device = device_of(workload)
     # Each side has inputs of its own, since a model may write them, and draws the same random numbers.
-    with blaming(f"{workload.name} fails in eager PyTorch on inputs {describe_inputs(workload)}"):
+    with blaming_eager(workload):
         args, kwargs = copy.deepcopy((workload.args, workload.kwargs))
         eager = completed(partial(workload.model, *args, **kwargs), device)
         torch.manual_seed(0)

@@ -1,32 +1,32 @@
 """`firesteel tune`: search for faster schedules of a model's kernels, and keep them for later compiles."""
 
-import importlib.util
 import logging
-import os
 import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, redirect_stdout
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from firesteel.cli import BadInput, targets
+from firesteel.cli import INTERRUPTED, BadInput, targets
 from firesteel.cli.database import database_option
+from firesteel.cli.files import plot_option, write_plot
 from firesteel.cli.model_options import takes_model
 from firesteel.cli.output import duration, json_option, print_json, print_rows, print_table
 from firesteel.errors import UnsupportedError
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from firesteel.bench.models import Workload
     from firesteel.ir.kernel import Schedule
     from firesteel.ir.target import Target
     from firesteel.tune.session import Progress, TuningResult
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600}
-_PLOT_FORMATS = (".png", ".svg", ".pdf")
-_INTERRUPTED = 130
 
 
 def _parse_budget(ctx: click.Context, parameter: click.Parameter, text: str) -> float:
@@ -34,18 +34,6 @@ def _parse_budget(ctx: click.Context, parameter: click.Parameter, text: str) -> 
     if not match or not float(match[1]):
         raise click.BadParameter(f"{text!r} is not a positive time, such as 90s, 2m or 1.5h.")
     return float(match[1]) * _UNITS[match[2]]
-
-
-def _check_plot(ctx: click.Context, parameter: click.Parameter, path: str | None) -> str | None:
-    if path is None:
-        return None
-    if not path.lower().endswith(_PLOT_FORMATS):
-        raise click.BadParameter(f"{path} does not end in {', '.join(_PLOT_FORMATS)}.")
-    if not os.access(folder := os.path.dirname(path) or ".", os.W_OK) or not os.path.isdir(folder):
-        raise click.BadParameter(f"{folder} is not a folder that can be written.")
-    if importlib.util.find_spec("matplotlib") is None:
-        raise click.BadParameter('drawing needs matplotlib: pip install "firesteel[tune]".')
-    return path
 
 
 @click.command("tune")
@@ -59,7 +47,7 @@ def _check_plot(ctx: click.Context, parameter: click.Parameter, path: str | None
     help="1: tens of trials a kernel. 2: a guided search.  [default: 2]",
 )
 @database_option
-@click.option("--plot", type=click.Path(dir_okay=False), callback=_check_plot, help="Draw latency against trials.")
+@plot_option("latency against trials", extra="tune")
 @targets.target_option
 @click.option("--cluster", metavar="ADDRESS", help="Build and measure on this Dask scheduler's workers.")
 @click.option("--cpu", metavar="TEXT", help="Tune for the workers whose CPU's description contains this.")
@@ -69,7 +57,7 @@ def command(
     budget: float,
     search_space: int,
     path: str | None,
-    plot: str | None,
+    plot: Path | None,
     target: str | None,
     cluster: str | None,
     cpu: str | None,
@@ -115,7 +103,7 @@ def command(
                 result = _tune(workload, machine, budget_seconds=budget, progress=progress, **settings)
         except KeyboardInterrupt:
             click.echo(f"\nStopped. What was measured is in {database.path}; the same command resumes.", err=True)
-            sys.exit(_INTERRUPTED)
+            sys.exit(INTERRUPTED)
     facts: dict[str, Any] = {"model": workload.name, "inputs": describe_inputs(workload), "cpu": cpu_model(machine)}
     facts |= {"threads": machine.threads, "database": database.path}
     if as_json:
@@ -128,7 +116,7 @@ def command(
     else:
         _print_result(facts, result, "multiprocessor" if machine.is_gpu else "thread")
     if plot:
-        _draw(result, workload.name, plot)
+        write_plot(plot, _draw(result, workload.name))
 
 
 def _require_cpu(machine: "Target") -> None:
@@ -137,17 +125,11 @@ def _require_cpu(machine: "Target") -> None:
 
 
 def _tune(workload: "Workload", target: "Target", **settings: Any) -> "TuningResult":
-    import copy
-
-    import torch
-
-    from firesteel.bench.models import blaming, describe_inputs
+    from firesteel.bench.models import check_in_eager
     from firesteel.capture.result import Untraceable
     from firesteel.tune.session import tune_program
 
-    with torch.no_grad(), blaming(f"{workload.name} fails in eager PyTorch on inputs {describe_inputs(workload)}"):
-        args, kwargs = copy.deepcopy((workload.args, workload.kwargs))
-        workload.model(*args, **kwargs)
+    check_in_eager(workload)
     try:
         return tune_program(workload.model, workload.args, workload.kwargs, target=target, **settings)
     except Untraceable as error:
@@ -202,7 +184,7 @@ def _changes(default: "Schedule", best: "Schedule") -> str:
     return " ".join(f"{name}={value}" for name, value in asdict(best).items() if value != before[name])
 
 
-def _draw(result: "TuningResult", title: str, path: str) -> None:
+def _draw(result: "TuningResult", title: str) -> "Figure":
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 4), layout="constrained")
@@ -216,7 +198,4 @@ def _draw(result: "TuningResult", title: str, path: str) -> None:
     axes.set(xlabel="trials", ylabel="latency of all kernels (ms)")
     axes.set_title(title, parse_math=False)
     axes.legend()
-    try:
-        figure.savefig(path)
-    except OSError as error:
-        raise click.ClickException(f"Cannot write {path}: {error.strerror}.") from None
+    return figure

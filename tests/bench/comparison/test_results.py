@@ -8,7 +8,7 @@ import pytest
 
 from firesteel.bench.comparison.results import read_results
 from firesteel.bench.comparison.sheet import ResultsError
-from firesteel.bench.results import COLUMNS
+from firesteel.bench.result_file import COLUMNS
 
 FIXTURE = Path(__file__).with_name("results_1.csv")
 TEXT = FIXTURE.read_text()
