@@ -14,15 +14,29 @@ ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "src" / "firesteel"
 
 TORCH = {"torch", "numpy", "torch_private", "eager"}
-MAY_IMPORT = {  # beyond itself, `errors` and the standard library
+COMPILING = {"pipeline", "options", "report", "host", "headroom", *TORCH}
+MAY_ALSO_IMPORT = {  # beyond the folders that docs/architecture.md allows, `errors` and the standard library
     "ir": set(),
-    "passes": {"ir"},
-    "cpu": {"ir"},
-    "cuda": {"ir"},
-    "ops": {"ir", *TORCH},
-    "capture": {"ir", "ops", *TORCH},
-    "build": {"ir", "cpu", "cuda", "llvmlite", "triton", "platformdirs", "tqdm", "starlette", "prometheus_client"},
-    "runtime": {"ir", "safetensors", "numpy", "triton", *TORCH},
+    "ops": TORCH,
+    "capture": TORCH,
+    "passes": set(),
+    "cpu": set(),
+    "cuda": set(),
+    "build": {"llvmlite", "triton", "platformdirs", "tqdm", "starlette", "prometheus_client"},
+    "runtime": {"triton", *TORCH},
+    "tune": {"lightgbm", "distributed", "psutil", *COMPILING},
+    "inspection": COMPILING,
+    "saved": {"safetensors", "compilation", "dispatch", *COMPILING},
+    "bench": {
+        *("firesteel", "torch", "numpy", "torch_private", "psutil", "matplotlib", "charset_normalizer"),
+        *("torchvision", "transformers", "onnxruntime", "openvino"),
+    },
+    "cli": {"firesteel", "compiled", "backend", "click", "tqdm", "matplotlib", "uvicorn", *COMPILING},
+}
+ARCHITECTURE = (ROOT / "docs" / "architecture.md").read_text()
+FOLDERS_BELOW = {
+    folder: set(names.split(", ")) - {"nothing"}
+    for folder, names in re.findall(r"^\| `(\w+)/` \|.*\| ([a-z, ]+) \|$", ARCHITECTURE.partition("\n## ")[0], re.M)
 }
 
 SCRIPT = """
@@ -51,12 +65,22 @@ def imports_of(path):
                 yield name.removeprefix("firesteel.").partition(".")[0]
 
 
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_imports_point_one_way(folder):
-    allowed = MAY_IMPORT[folder] | {folder, "errors"} | sys.stdlib_module_names
-    paths = list((SOURCE / folder).rglob("*.py"))
-    assert paths
-    assert {(path.name, name) for path in paths for name in imports_of(path) if name not in allowed} == set()
+@pytest.mark.parametrize("folder", MAY_ALSO_IMPORT)
+def test_a_folder_imports_just_what_the_architecture_says(folder):
+    allowed = FOLDERS_BELOW[folder] | MAY_ALSO_IMPORT[folder] | {folder, "errors"} | sys.stdlib_module_names
+    imports = {(path.name, name) for path in (SOURCE / folder).rglob("*.py") for name in imports_of(path)}
+    assert {(file, name) for file, name in imports if name not in allowed} == set()
+    assert FOLDERS_BELOW[folder] <= {name for _, name in imports}
+
+
+def test_imports_point_one_way():
+    order = list(FOLDERS_BELOW)
+    assert all(order.index(below) < order.index(folder) for folder in order for below in FOLDERS_BELOW[folder])
+
+
+def test_the_architecture_names_every_folder_and_module():
+    assert {path.parent.name for path in SOURCE.glob("*/__init__.py")} == set(FOLDERS_BELOW) == set(MAY_ALSO_IMPORT)
+    assert [path.name for path in SOURCE.glob("[!_]*.py") if f"`{path.name}`" not in ARCHITECTURE] == []
 
 
 def test_the_dependencies_are_what_the_source_imports():
