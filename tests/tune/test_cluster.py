@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
+from loopback import DASK
 
 from firesteel.cli import main
 from firesteel.host import resolve_target
@@ -28,20 +29,6 @@ distributed = pytest.importorskip("distributed")
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 TARGET = resolve_target(None, 1)
 MODEL = "import torch\ndef build():\n    return torch.nn.Linear(96, 64).eval(), torch.randn(24, 96)\n"
-
-# Dask's own command, which stops rather than address anything but this machine's loopback.
-DASK = """
-import sys
-
-def loopback_only(event, arguments):
-    if event in ("socket.connect", "socket.bind", "socket.sendto") and isinstance(arguments[1], tuple):
-        if arguments[1][0] not in ("127.0.0.1", "::1"):
-            raise SystemExit(f"{event} to {arguments[1]}")
-
-sys.addaudithook(loopback_only)
-from dask.__main__ import main
-main()
-"""
 
 
 def doubling(size, lanes):
