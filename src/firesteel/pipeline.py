@@ -250,7 +250,7 @@ def _plan_and_build(
     plan = _plan(traced.capture, traced.target, choices, ledger, checkpoint)
     try:
         with ledger.stage("build"):
-            return plan, _build(plan, traced.target, traced.early_entry, checkpoint)
+            return plan, build_images(plan, traced.target, traced.early_entry, checkpoint)
     except BuildError as error:
         if not choices.used:
             raise
@@ -280,8 +280,8 @@ def _uses_bfloat16(kernel: Kernel) -> bool:
     return BF16 in kernel.buffers or any(getattr(node, "dtype", None) == BF16 for node in walk(kernel.expressions))
 
 
-def _build(
-    plan: Plan, target: Target, entry: "build.Batch | None", progress: Callable[..., None] | None
+def build_images(
+    plan: Plan, target: Target, entry: "build.Batch | None" = None, progress: Callable[..., None] | None = None
 ) -> list[Image]:
     """The entry point, which only a CPU has, then the kernels."""
     origins = {step.kernel: step.origin for step in plan.steps if isinstance(step, Launch) and step.origin}

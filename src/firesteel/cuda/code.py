@@ -84,7 +84,7 @@ class Code:
         if symbol not in ("<", "<=", "==", "!=", ">="):
             return self.pure(f"{a} {symbol} {b}", a.dtype, a, b)
         holds = self.pure(f"{a} {symbol} {b}", BOOL, a, b)
-        if holds.shape == SCALAR and a.dtype in FLOATS:  # Triton's interpreter would spread it over a tile as a float
+        if holds.shape == SCALAR:  # Triton's interpreter would spread it over a tile in the type of its operands
             return self.where(holds, self.constant(1, BOOL), self.constant(0, BOOL))
         return holds
 
