@@ -26,9 +26,11 @@ def seeded():
 @pytest.fixture
 def compile_with_backend():
     """`torch.compile` with firesteel behind it and nothing remembered from other tests."""
+    from firesteel.backend import backend
 
     def compile(program, *, dynamic=None, **options):
-        return torch.compile(program, backend="firesteel", dynamic=dynamic, options=options)
+        named = "firesteel" in torch.compiler.list_backends()  # not in a bare checkout, which `./gpu` runs from
+        return torch.compile(program, backend="firesteel" if named else backend, dynamic=dynamic, options=options)
 
     torch.compiler.reset()
     yield compile

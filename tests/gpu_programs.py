@@ -56,6 +56,7 @@ PROGRAMS = {
     "integers": (_integers, below(100, 70), below(9, 70)),
     "bools": (lambda a, b: (a & ~b, a < b, a.sum(), a.any(1), b.all(0), a + b), flags(9, 40), flags(9, 40)),
     "one_condition": (lambda x, y: (x > 0) & (y.sum() > 0) | (y[0] < 0), floats(40), floats(1)),
+    "one_integer_condition": (lambda x, n: ~(x > 0) & (n == 0) & (x < 1), floats(40), below(1)),
     "transpose": (lambda x: x.transpose(1, 2).contiguous(), floats(45, 20, 50)),
     "shifts": (_rolled, floats(7, 19)),
     "unaligned": (lambda x, y: torch.cat([x[1:, 1:] * 2, y.t()], 1)[:, 3:].cos(), floats(6, 8), floats(3, 5)),

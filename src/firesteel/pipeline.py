@@ -16,10 +16,7 @@ from firesteel.eager import CPU
 from firesteel.errors import BuildError, LaunchError, UnsupportedError, first_line
 from firesteel.host import resolve_gpu, resolve_target
 from firesteel.ir import serial
-from firesteel.ir.dtypes import BF16
 from firesteel.ir.image import Image, Job
-from firesteel.ir.kernel import Kernel
-from firesteel.ir.node import walk
 from firesteel.ir.plan import Launch, Plan
 from firesteel.ir.signature import Modes
 from firesteel.ir.target import CUDA, INTERPRETED, Target
@@ -270,14 +267,7 @@ def _plan(
     with ledger.stage("optimize"):
         from firesteel.passes.optimize import optimize
 
-        plan = optimize(graph, target, choices)
-    if target.has(INTERPRETED) and any(_uses_bfloat16(kernel) for kernel, _ in plan.kernels):
-        raise Untraceable("it computes in bfloat16, which Triton's interpreter gets wrong")
-    return plan
-
-
-def _uses_bfloat16(kernel: Kernel) -> bool:
-    return BF16 in kernel.buffers or any(getattr(node, "dtype", None) == BF16 for node in walk(kernel.expressions))
+        return optimize(graph, target, choices)
 
 
 def build_images(

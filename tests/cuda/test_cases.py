@@ -1,6 +1,5 @@
 """The programs that compilers get wrong, and small networks, through the GPU's kernels."""
 
-import hard_cases
 import pytest
 import torch
 from gpu_programs import tolerance
@@ -18,8 +17,6 @@ in_each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16],
 def test_case_matches_eager(case, device):
     if device.type == "cuda":
         pytest.skip("some of these fail on purpose, and eager's failed assertion on a GPU would end the run")
-    if case is hard_cases.explicit_half_casts_round:
-        pytest.skip("Triton's interpreter gets bfloat16 wrong")
     assert_case_matches_eager(case, firesteel.compile)
 
 

@@ -12,8 +12,6 @@ import firesteel
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_program_matches_eager(name, dtype, device):
-    if dtype == torch.bfloat16 and device.type == "cpu":
-        pytest.skip("Triton's interpreter gets bfloat16 wrong")
     function, args = program_named(name, dtype, device)
     assert_matches_eager(function, *args, **tolerance(dtype))
 

@@ -262,10 +262,9 @@ def test_tf32_follows_pytorchs_settings(precision, setting, features):
     assert "tf32" in fast.report().recompiles[0]
 
 
-def test_bfloat16_falls_back_visibly():
-    fast, x = firesteel.compile(lambda x: (x.bfloat16() * 3).float()), torch.randn(4)
-    with pytest.warns(FallbackWarning, match="bfloat16, which Triton's interpreter gets wrong"):
-        assert_same(fast(x), (x.bfloat16() * 3).float())
+def test_the_interpreter_rounds_to_the_nearest_bfloat16():
+    x = torch.cat([torch.randn(500), torch.tensor([1.00390625, 1.01171875, 3.4e38, 1e-40, float("nan")])])
+    assert_same(firesteel.compile(lambda x: x.bfloat16(), strict=True)(x), x.bfloat16(), rtol=0, atol=0)
 
 
 def test_cpu_tensors_need_the_interpreter(monkeypatch):

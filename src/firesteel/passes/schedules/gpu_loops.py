@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from firesteel.ir.cost import Hints, operations, points
+from firesteel.ir.dtypes import BF16
 from firesteel.ir.grid import ATOMIC, IN_ORDER, RUNNING, SQUARES, TILES, count_of, covering, split_axes
 from firesteel.ir.index import Formula, stride_along
 from firesteel.ir.kernel import Kernel, Schedule
 from firesteel.ir.lanes import TYPICAL_SIZE
 from firesteel.ir.node import walk
 from firesteel.ir.scalar import BINDERS, Scalar
-from firesteel.ir.target import DETERMINISTIC, Target
+from firesteel.ir.target import DETERMINISTIC, INTERPRETED, Target
 from firesteel.ir.tiling import crossing_loads, running_axis
 
 WARP = 32  # threads
@@ -65,7 +66,8 @@ def _transposing(kernel: Kernel, target: Target, hints: Hints) -> Schedule | Non
 
 def _may_collide_at_once(kernel: Kernel, target: Target) -> bool:
     """As in eager, writes to one address land in any order, unless PyTorch is set to be deterministic."""
-    return not target.has(DETERMINISTIC) and all(
+    lacking = target.has(INTERPRETED) and BF16 in kernel.buffers  # the interpreter has no such atomic sum
+    return not (lacking or target.has(DETERMINISTIC)) and all(
         store.combiner is None or store.value.dtype in ATOMIC.get(store.combiner, ()) for store in kernel.stores
     )
 

@@ -1,8 +1,8 @@
 """Running a kernel's source in Triton's interpreter, on CPU tensors.
 
-Some names of the source get stand-ins. The interpreter's `fma` rounds twice, which the elementary functions do not
-survive, and it has no `libdevice`. It would also call a reduction's combiner once for each element, where these call
-it on whole slices.
+Some parts of the interpreter get stand-ins. Its `fma` rounds twice, which the elementary functions do not survive,
+and it has no `libdevice`. It truncates to bfloat16, and multiplies tiles of those as integers. It would also call a
+reduction's combiner once for each element, where these call it on whole slices.
 """
 
 import ctypes
@@ -15,7 +15,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import InterpretedFunction, TensorHandle, interpreter_builder
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle, interpreter_builder
 
 from firesteel.ir.cubin import FUNCTION, Cubin
 
@@ -35,8 +35,25 @@ class Interpreted:
         flat = [x.view(torch.uint8) if x.dtype == torch.bool else x for x in buffers]
         # Its checks for overflow would take most of the time, and their results are not looked at.
         options = replace(interpreter_builder.options, sanitize_overflow=False)
-        with _launching, np.errstate(all="ignore"), patch.object(interpreter_builder, "options", options):
+        mended = patch.multiple(interpreter_builder, options=options, cast_impl=_cast, create_dot=_dot)
+        with _launching, np.errstate(all="ignore"), mended:
             self._function[(blocks,)](*flat, *sizes)
+
+
+def _widened(x: Any) -> Any:
+    return TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32) if x.dtype == tl.bfloat16 else x
+
+
+def _cast(x: Any, goal: Any) -> Any:
+    if goal.scalar != tl.bfloat16:
+        return InterpreterBuilder.cast_impl(interpreter_builder, _widened(x), goal)
+    bits = x.data.astype(np.float32).view(np.uint32)
+    nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    return TensorHandle(np.where(np.isnan(x.data), 0x7FC0, nearest_even).astype(np.uint16), tl.bfloat16)
+
+
+def _dot(a: Any, b: Any, *rest: Any) -> Any:
+    return InterpreterBuilder.create_dot(interpreter_builder, _widened(a), _widened(b), *rest)
 
 
 def _tensor(data: Any, dtype: Any, is_block: bool = True) -> Any:
