@@ -27,7 +27,7 @@ def calls_to_compile(monkeypatch):
         serial.dumps(plan.kernels)
         return [entry, *[replace(entry, imports=())] * len(plan.kernels)]
 
-    monkeypatch.setattr(pipeline, "_build", build)
+    monkeypatch.setattr(pipeline, "build_images", build)
     monkeypatch.setattr(cache, "fetch", lambda key: None)
     monkeypatch.setattr(cache, "store", lambda key, data: None)
     monkeypatch.setattr(pipeline, "_start_workers_if_new", lambda *_: None)

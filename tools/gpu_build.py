@@ -39,7 +39,7 @@ def build_for(target: Target, model: Callable[..., Any], /, *args: Any, **kwargs
     return _build(_plan(target, model, args, kwargs), target)
 
 
-def faults(built: Built, target: Target) -> list[str]:
+def faults(built: Built) -> list[str]:
     found, contractions = [], _contractions(built)
     for at, cubin in enumerate(built.cubins):
         name = _name(built.plan, at)
@@ -47,8 +47,6 @@ def faults(built: Built, target: Target) -> list[str]:
             found.append(f"{name} spills {cubin.spilled_bytes} bytes")
         if at in contractions and not cubin.tensor_cores:
             found.append(f"{name} has no tensor-core instruction")
-        if cubin.shared_bytes > target.l1_bytes:
-            found.append(f"{name} needs {cubin.shared_bytes} bytes of shared memory, of {target.l1_bytes}")
     return found
 
 
@@ -115,9 +113,13 @@ def main(models: tuple[str, ...], capabilities: tuple[int, ...], libraries: bool
         for capability in capabilities or (80, 90):
             target = gpu_target(capability, [LIBRARIES] * libraries)
             plan, start = _plan(target, workload.model, workload.args, workload.kwargs), time.perf_counter()
-            built = _build(plan, target)
+            try:
+                built = _build(plan, target)
+            except BuildError as error:  # such as for want of shared memory
+                problems.append(f"{name}: {error}")
+                continue
             rows.append((name, target.cpu, *_figures(built, target, time.perf_counter() - start)))
-            problems += [f"{name}, {target.cpu}: {fault}" for fault in faults(built, target)]
+            problems += [f"{name}, {target.cpu}: {fault}" for fault in faults(built)]
     print_table(HEADS, rows, left=(0, 1))
     for problem in problems:
         click.echo(problem, err=True)

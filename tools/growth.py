@@ -1,13 +1,10 @@
 """Show how the cost of compiling grows with the graph.
 
-    python tools/growth.py [--size 600] [--dynamic] [--backend] [SHAPE ...]
-
 Each shape is compiled at one size and at ten times that, each in a fresh process with an empty cache. A small program
 is compiled first, so imports do not count. Time is the CPU time of the process; memory is the rise of its peak. Workers
 count for neither: they see one kernel at a time.
 """
 
-import argparse
 import json
 import os
 import resource
@@ -17,17 +14,19 @@ import tempfile
 import time
 from pathlib import Path
 
+import click
+import torch
+
+import firesteel
+
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from large_programs import SHAPES
 
 FACTOR = 10
 
 
 def measure(shape: str, size: int, dynamic: bool, backend: bool) -> tuple[float, float]:
     """CPU seconds and megabytes."""
-    import torch
-    from large_programs import SHAPES
-
-    import firesteel
 
     def compile_and_call(program, args):
         with torch.no_grad():
@@ -45,7 +44,7 @@ def measure(shape: str, size: int, dynamic: bool, backend: bool) -> tuple[float,
 
 
 def _peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
 
 
 def _in_fresh_process(shape: str, size: int, flags: list[str]) -> tuple[float, float]:
@@ -54,27 +53,21 @@ def _in_fresh_process(shape: str, size: int, flags: list[str]) -> tuple[float, f
         return json.loads(subprocess.check_output(command, env=os.environ | {"FIRESTEEL_CACHE_DIR": cache}))
 
 
-def main() -> None:
-    from large_programs import SHAPES
-
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"of {', '.join(SHAPES)}; all by default")
-    parser.add_argument("--size", type=int, default=600, help="operators in the smaller graph")
-    parser.add_argument("--dynamic", action="store_true", help="make every size symbolic")
-    parser.add_argument("--backend", action="store_true", help="go through torch.compile, whose time then counts")
-    parser.add_argument("--once", action="store_true", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if unknown := [shape for shape in args.shapes if shape not in SHAPES]:
-        parser.error(f"there is no shape {unknown[0]}")
-    if args.once:
-        print(json.dumps(measure(args.shapes[0], args.size, args.dynamic, args.backend)))
-        return
-    flags = ["--dynamic"] * args.dynamic + ["--backend"] * args.backend
-    print(f"{'operators':14}{args.size:>18}{args.size * FACTOR:>18}  time ratio")
-    for shape in args.shapes or SHAPES:
-        small, large = (_in_fresh_process(shape, size, flags) for size in (args.size, args.size * FACTOR))
+@click.command(help=__doc__)
+@click.argument("shapes", nargs=-1, type=click.Choice(list(SHAPES)))
+@click.option("--size", type=click.IntRange(1), default=600, help="Operators in the smaller graph.")
+@click.option("--dynamic", is_flag=True, help="Make every size symbolic.")
+@click.option("--backend", is_flag=True, help="Go through torch.compile, whose time then counts.")
+@click.option("--once", is_flag=True, hidden=True)
+def main(shapes: tuple[str, ...], size: int, dynamic: bool, backend: bool, once: bool) -> None:
+    if once:
+        return click.echo(json.dumps(measure(shapes[0], size, dynamic, backend)))
+    flags = ["--dynamic"] * dynamic + ["--backend"] * backend
+    click.echo(f"{'operators':14}{size:>18}{size * FACTOR:>18}  time ratio")
+    for shape in shapes or SHAPES:
+        small, large = (_in_fresh_process(shape, count, flags) for count in (size, size * FACTOR))
         cells = "".join(f"{seconds:8.2f} s{memory:5.0f} MB" for seconds, memory in (small, large))
-        print(f"{shape:14}{cells}{large[0] / small[0]:12.1f}", flush=True)
+        click.echo(f"{shape:14}{cells}{large[0] / small[0]:12.1f}")
 
 
 if __name__ == "__main__":

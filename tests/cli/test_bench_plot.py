@@ -88,6 +88,7 @@ def test_the_first_format_is_read():
     [
         ([], "no results"),
         ([row("net", "firesteel", "fast", 1.0)], "line 2: abs_latency is not a positive number"),
+        ([row("net", "firesteel", 1.0, "1e999")], "line 2: compilation_latency is not a positive number"),
         ([row("net", "firesteel", 1.0, 1.0), row("net", "firesteel", 2.0, 1.0)], "line 3: a second result"),
         ([row("net", "inductor", 1.0, 1.0)], "none of firesteel's"),
     ],

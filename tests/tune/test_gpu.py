@@ -120,14 +120,12 @@ def test_a_wrong_or_broken_candidate_costs_only_its_own_trial(runner):
     assert [outcome.status for outcome in runner.run([trial] * 3, images)] == ["wrong", "crashed", "ok"]
 
 
-def test_candidates_that_do_not_build_or_fit_are_dropped(monkeypatch):
+def test_candidates_that_do_not_build_or_fit_are_dropped():
     task = task_here(*linear())
     (built,) = builder.build([task.trial(Schedule("no such algorithm"))])
     assert built.candidate is None and built.error
 
-    greedy = Cubin("", (), (), 4, shared_bytes=task.baseline.target.l1_bytes + 1).image()
-    monkeypatch.setattr(builder, "build_uncached", lambda jobs: [greedy])
-    (built,) = builder.build([task.trial(task.space.listed[0])])
+    (built,) = builder.build([replace(task.baseline, target=replace(task.baseline.target, l1_bytes=-1))])
     assert built.candidate is None and "shared memory" in built.error
 
 

@@ -1,6 +1,7 @@
 """Rows of results as CSV, in the columns of PyTorch's dynamo benchmarks and then ours."""
 
 import csv
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ def write_csv(path: Path, rows: Iterable[Row]) -> None:
 def read_csv(path: Path) -> list[Row]:
     """The rows of one run, as `write_csv` or a spreadsheet saved them. Raises `ResultsError`."""
     from firesteel.bench.comparison.sheet import ResultsError, decimal_mark, number, read_sheet
+    from firesteel.bench.comparison.text import printable
 
     sheet = read_sheet(path, COLUMNS)
     if absent := [column for column in ("engine", "accuracy", *_OF_ENGINE) if column not in sheet.columns]:
@@ -40,8 +42,9 @@ def read_csv(path: Path) -> list[Row]:
     rows: dict[tuple[str, str], Row] = {}
     for line in sheet.rows:
         where = f"{path}, line {line.line}"
-        row: Row = {column: line.cells.get(column, "") for column in _WORDS}
-        row |= {column: number(line.cells.get(column, "").casefold(), mark) for column in numeric}
+        row: Row = {column: printable(line.cells.get(column, "")) for column in _WORDS}
+        values = {column: number(line.cells.get(column, "").casefold(), mark) for column in numeric}
+        row |= {column: None if value == math.inf else value for column, value in values.items()}
         row["dynamic"] = line.cells.get("dynamic", "").casefold() in ("true", "1")
         timed = row["accuracy"] == "pass"
         needed = "name", "engine", "accuracy", *_OF_ENGINE * timed, *_OF_EAGER * bool(timed or row["eager_latency"])

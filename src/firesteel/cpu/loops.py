@@ -83,7 +83,7 @@ def _store_interleaved(point: Point, stores: Sequence[Store], values: Sequence[R
     }
     for buffer, address in plain:
         count = stride_along(address, point.lane)
-        run = [plain.get((buffer, address + at)) for at in range(count)] if count in (2, 4) else []  # type: ignore[arg-type]
+        run = [plain.get((buffer, address + at)) for at in range(count)] if count in (2, 4) else []
         fresh = [entry for entry in run if entry and entry[0] not in done]
         if fresh and len(fresh) == count:
             store_interleaved(point, buffer, address, [value for _, value in fresh])

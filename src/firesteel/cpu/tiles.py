@@ -68,13 +68,13 @@ def tile_heights(point: Point, total: Index, height: int, tile: Index) -> Iterat
     """The first row and the height of a tile. A last, shorter tile gets code of its own if its height is known."""
     code, short = point.code, total % height if isinstance(total, int) else 0
     if not short or short == total:
-        yield tile * height, short or height  # type: ignore[misc]
+        yield tile * height, short or height
         return
     whole = point.nonnegative(total // height - 1 - tile)
     with code.when(whole):
         yield point.frame.named(tile, total // height) * height, height
     with code.when(code.binary("xor", whole, 1)):
-        yield total - short, short  # type: ignore[misc]
+        yield total - short, short
 
 
 def panel_vectors(point: Point, column: Formula, tile: Index, schedule: Schedule) -> Iterator[Point]:

@@ -5,16 +5,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from firesteel import build
 from firesteel.headroom import room_to_compile
-from firesteel.host import resolve_target
 from firesteel.ir.graph import Call
-from firesteel.ir.image import Job
 from firesteel.ir.plan import Invoke, Launch, Plan
 from firesteel.options import Options
 from firesteel.passes.lowering import Lowered
 from firesteel.passes.optimize import optimize
-from firesteel.pipeline import Traced, trace_variant
+from firesteel.pipeline import Traced, build_images, trace_variant
 from firesteel.report import Ledger
 from firesteel.runtime.variant import Span, Variant
 from firesteel.runtime.weights import Weights
@@ -90,9 +87,7 @@ def timed_variant(program: Program, options: Options) -> Variant:
     capture, plan, stage = program.traced.capture, program.plan, program.stopwatch.stage
     with room_to_compile():
         with stage("build"):
-            jobs = [Job(resolve_target(None, 1)), *(Job(program.traced.target, *pair) for pair in plan.kernels)]
-            names = ["the entry point", *(f"kernel {at}" for at in range(len(plan.kernels)))]
-            entry, *images = build.submit(jobs, names).result()
+            entry, *images = build_images(plan, program.traced.target)
         with stage("prepare"):
             weights = Weights(plan)
             weights.prepare(capture.inputs)

@@ -27,7 +27,7 @@ TYPE_WORD, LENGTH_WORD, ITEMS_WORD = 1, 2, 3
 DICT_TAG_WORD = 3
 
 # A launch under `Op.RUN`. For each argument two slots follow, whose sum it is.
-KERNEL, TASKS, PARALLEL, BARRIER, STATUS, STEP, ARGUMENT_COUNT, LAUNCH_WORDS = range(8)
+KERNEL, TASKS, PARALLEL, BARRIER, STATUS, STEP, ARGUMENT_COUNT = range(7)
 
 
 class Op(IntEnum):

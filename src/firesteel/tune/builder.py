@@ -1,15 +1,15 @@
 """Builds candidates on the compiler's recycled workers. They stay out of the disk cache, since few will win."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 from firesteel.build.batch import submit
 from firesteel.build.workers import shared_pool
 from firesteel.errors import BuildError
+from firesteel.host import resolve_target
 from firesteel.ir import serial
-from firesteel.ir.cubin import Cubin
 from firesteel.ir.image import Image, Job
-from firesteel.ir.target import Target
 from firesteel.tune.trials import Trial
 
 
@@ -38,8 +38,12 @@ def build(trials: Sequence[Trial]) -> list[Built]:
     finally:
         for batch in batches.values():
             batch.cancel()
-    images = {job: _launchable(image, job.target) for job, image in images.items()}
     return [_paired(images[one], images[other]) for one, other in zip(candidates, references, strict=True)]
+
+
+@cache
+def entry_point() -> Image:
+    return submit([Job(resolve_target(None, 1))], ["the entry point"]).result()[0]
 
 
 def build_uncached(jobs: Sequence[Job]) -> list[Image | str]:
@@ -52,12 +56,6 @@ def build_uncached(jobs: Sequence[Job]) -> list[Image | str]:
     finally:
         pool.withdraw(tasks)
     return [task.image or task.error for task in tasks]
-
-
-def _launchable(image: Image | str, target: Target) -> Image | str:
-    if target.is_gpu and isinstance(image, Image) and (needed := Cubin.of(image).shared_bytes) > target.l1_bytes:
-        return f"it needs {needed} bytes of shared memory, and a block may have {target.l1_bytes}"
-    return image
 
 
 def _paired(candidate: Image | str, reference: Image | str) -> Built:

@@ -2,16 +2,15 @@
 
 import time
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from math import prod
 
 import torch
 
-from firesteel import build, eager
-from firesteel.host import resolve_target
+from firesteel import eager
 from firesteel.ir import dtypes
 from firesteel.ir.cost import guess
-from firesteel.ir.image import Image, Job
+from firesteel.ir.image import Image
 from firesteel.ir.kernel import Schedule
 from firesteel.ir.plan import External, Launch, Plan
 from firesteel.ir.signature import InputSpec, Plain, Signature, Tensor
@@ -19,6 +18,7 @@ from firesteel.ir.tiling import packings_for, task_count
 from firesteel.runtime.memory import Block
 from firesteel.runtime.packing import packed_shape
 from firesteel.runtime.variant import Variant
+from firesteel.tune.builder import entry_point
 from firesteel.tune.harness import Bench, Timer, serve
 from firesteel.tune.operands import MARGIN
 from firesteel.tune.trials import Trial
@@ -27,13 +27,8 @@ _MOST_COLD_BYTES = 256 << 20
 
 
 def main(descriptor: int) -> None:
-    _entry()
+    entry_point()
     serve(descriptor, _CpuBench)
-
-
-@cache
-def _entry() -> Image:
-    return build.build([Job(resolve_target(None, 1))], ["the entry point"])[0]
 
 
 class _ColdMemory:
@@ -115,7 +110,7 @@ class _CpuBench(Bench):
         plan = Plan((), tuple(map(External, positions)), steps, 0, (), (), (), ())
         inputs = tuple(InputSpec(eager.dtype_name(x.dtype), (len(x),), (1,)) for x in tensors)
         signature = Signature(tuple(map(Tensor, positions)), (), inputs, (), Plain(None))
-        return Variant(plan, signature, [image], _entry(), tensors, (), trusted=True)
+        return Variant(plan, signature, [image], entry_point(), tensors, (), trusted=True)
 
     def _call(self, variant: Variant, tensors: Sequence[torch.Tensor]) -> float:
         with self._time_limit():

@@ -10,8 +10,6 @@ from firesteel.ir import serial
 from firesteel.ir.kernel import Kernel, Schedule
 from firesteel.ir.target import Target
 
-STATUSES = ("ok", "wrong", "crashed", "hung", "unbuildable")
-
 
 @dataclass(frozen=True, slots=True)
 class Trial:
@@ -38,7 +36,7 @@ class Outcome:
     """A machine's speed drifts, so `seconds` means most beside `reference_seconds`, from the same moments."""
 
     seconds: float | None = None
-    status: str = "ok"  # one of STATUSES
+    status: str = "ok"  # or "wrong", "crashed", "hung" or "unbuildable"
     message: str = ""
     reference_seconds: float | None = None
 

@@ -9,7 +9,6 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from firesteel import build
 from firesteel.capture.result import Capture
 from firesteel.errors import BuildError
 from firesteel.host import resolve_target
@@ -21,7 +20,7 @@ from firesteel.ir.signature import Container, Size, Tensor
 from firesteel.ir.target import Target
 from firesteel.passes.optimize import optimize
 from firesteel.runtime.variant import Variant
-from firesteel.tune.builder import build_uncached
+from firesteel.tune.builder import build_uncached, entry_point
 
 Schedules: TypeAlias = Mapping[Kernel, Schedule]
 
@@ -98,7 +97,6 @@ class _Example:
 
     def __init__(self, graph: Graph, traced: Capture, target: Target) -> None:
         self._graph, self._traced, self._target = graph, traced, target
-        self._entry = build.build([Job(resolve_target(None, 1))], ["the entry point"])[0]
         self._images: dict[tuple[Kernel, Schedule], Image] = {}
         self._inputs: list[torch.Tensor] = []
         self._copies: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
@@ -118,7 +116,7 @@ class _Example:
             result=Container(tuple, tuple(map(Tensor, range(len(plan.outputs))))),
         )
         images = [self._images[pair] for pair in plan.kernels]
-        return _Program(plan, Variant(plan, signature, images, self._entry, self._inputs, (), trusted=True))
+        return _Program(plan, Variant(plan, signature, images, entry_point(), self._inputs, (), trusted=True))
 
     def results(self, program: _Program) -> list[torch.Tensor]:
         self._reset()

@@ -57,7 +57,7 @@ class Guards:
         surroundings: Surroundings,
     ) -> None:
         specs = signature.inputs
-        self._signature, self._surroundings, self._supplied = signature, surroundings, supplied
+        self._signature, self._surroundings = signature, surroundings
         self._keywords = tuple(name for name, _ in signature.kwargs)
         self._patterns = (*signature.args, *(pattern for _, pattern in signature.kwargs))
         self._held: list[Any] = [None if at in supplied else x for at, x in enumerate(examples)]
