@@ -352,3 +352,10 @@ def test_an_unknown_mapping_is_refused_with_the_way_around():
     fast = firesteel.compile(lambda batch: batch["x"] * 2)
     with pytest.raises(firesteel.UnsupportedError, match=r"type UserDict.\nPass it as dict\(x\)"):
         fast(collections.UserDict(x=torch.ones(2)))
+
+
+def test_a_modules_attribute_is_pointed_to():
+    fast = firesteel.compile(nn.Linear(2, 2))
+    with pytest.raises(AttributeError, match=r"use __wrapped__\.eval"):
+        fast.eval()
+    assert not hasattr(fast, "no_such_thing")

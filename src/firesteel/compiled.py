@@ -5,7 +5,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, overload
+from typing import Any, NoReturn, overload
 
 import torch
 
@@ -117,6 +117,11 @@ class Compiled(Dispatcher):
         if getattr(home, self._name(), None) is self:
             return self._name()
         return Compiled, (self._callable(), self._options)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        original = vars(self).get("_program")
+        advice = f" The original has one: use __wrapped__.{name}." * hasattr(original, name)
+        raise AttributeError(f"A compiled program has no attribute {name!r}.{advice}")
 
     def __repr__(self) -> str:
         return f"<firesteel.compile of {self._name()}>"
