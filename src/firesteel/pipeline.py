@@ -1,7 +1,8 @@
 """From a Python callable and example arguments to a variant that can be called."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -126,8 +127,9 @@ def _build_variant(
         code = found = cache.fetch(key)
         if found:
             plan, images = _unpack(found)
+    weights = None
     if not found:
-        plan, images = _plan_and_build(traced, choices, ledger, checkpoint)
+        plan, images, weights = _plan_and_build(traced, choices, ledger, checkpoint)
         with ledger.stage("cache"):
             cache.store(key, code := _pack(plan, images))
     if checkpoint:
@@ -139,7 +141,8 @@ def _build_variant(
     if target.is_gpu:
         variant = _load_on_gpu(source, plan, images, traced, options, ledger)
     else:
-        variant = _load(source, plan, images, capture.state, traced.trusted, options, ledger)
+        weights = weights or _prepare(plan, source, ledger)
+        variant = _load(source, plan, images, weights, options, ledger, capture.state, traced.trusted)
     kernels = len(images) if target.is_gpu else len(images) - 1
     ledger.add_variant(kernels, fallbacks, capture.notes, cached=bool(found))
     return Compilation(variant, capture.state, None if traced.trusted else source)
@@ -170,15 +173,15 @@ def from_code(source: Source, options: Options, ledger: Ledger) -> Compilation:
     assert source.code is not None
     with ledger.stage("load"):
         plan, images = _unpack(source.code)
-    variant = _load(source, plan, images, (), False, options, ledger)
+    variant = _load(source, plan, images, _prepare(plan, source, ledger), options, ledger)
     ledger.add_variant(len(images) - 1, source.fallbacks, (), cached=True)
     return Compilation(variant, (), source)
 
 
 def _load(
-    source: Source, plan: Plan, images: list[Image], state: Any, trusted: bool, options: Options, ledger: Ledger
-) -> "Variant":
-    prepared = _prepare(plan, source, ledger)  # not beside the build: spinning threads would slow both
+    source: Source, plan: Plan, images: list[Image], prepared: "Weights", options: Options, ledger: Ledger,
+    state: Any = (), trusted: bool = False,
+) -> "Variant":  # fmt: skip
     with ledger.stage("load"):
         from firesteel.runtime.variant import Variant
 
@@ -243,11 +246,16 @@ def _submit_entry() -> "build.Batch":
 
 def _plan_and_build(
     traced: Traced, choices: Choices, ledger: Ledger, checkpoint: Callable[..., None] | None
-) -> tuple[Plan, list[Image]]:
+) -> tuple[Plan, list[Image], "Weights | None"]:
+    """A CPU's weights are prepared while the workers build."""
     plan = _plan(traced.capture, traced.target, choices, ledger, checkpoint)
     try:
-        with ledger.stage("build"):
-            return plan, build_images(plan, traced.target, traced.early_entry, checkpoint)
+        with ExitStack() as building:
+            with ledger.stage("build"):
+                batches = building.enter_context(_submitted(plan, traced.target, traced.early_entry))
+            weights = None if traced.target.is_gpu else _prepare(plan, traced.capture, ledger)
+            with ledger.stage("build"):
+                return plan, [image for batch in batches for image in batch.result(checkpoint)], weights
     except BuildError as error:
         if not choices.used:
             raise
@@ -270,22 +278,26 @@ def _plan(
         return optimize(graph, target, choices)
 
 
-def build_images(
-    plan: Plan, target: Target, entry: "build.Batch | None" = None, progress: Callable[..., None] | None = None
-) -> list[Image]:
+def build_images(plan: Plan, target: Target) -> list[Image]:
+    with _submitted(plan, target) as batches:
+        return [image for batch in batches for image in batch.result()]
+
+
+@contextmanager
+def _submitted(plan: Plan, target: Target, entry: "build.Batch | None" = None) -> Iterator[list["build.Batch"]]:
     """The entry point, which only a CPU has, then the kernels."""
     origins = {step.kernel: step.origin for step in plan.steps if isinstance(step, Launch) and step.origin}
     names = [f"kernel {at} ({origins[at]})" if at in origins else f"kernel {at}" for at in range(len(plan.kernels))]
     batches = [] if target.is_gpu else [entry or _submit_entry()]
     batches.append(build.submit([Job(target, kernel, schedule) for kernel, schedule in plan.kernels], names))
     try:
-        return [image for batch in batches for image in batch.result(progress)]
+        yield batches
     finally:
         for batch in batches:
             batch.cancel()
 
 
-def _prepare(plan: Plan, source: Source, ledger: Ledger) -> "Weights":
+def _prepare(plan: Plan, source: Source | Capture, ledger: Ledger) -> "Weights":
     with ledger.stage("prepare"):
         from firesteel.runtime.weights import Weights
 
@@ -295,7 +307,7 @@ def _prepare(plan: Plan, source: Source, ledger: Ledger) -> "Weights":
         return weights
 
 
-def _are_as_traced(source: Source, weights: Collection[int]) -> bool:
+def _are_as_traced(source: Source | Capture, weights: Collection[int]) -> bool:
     """After a build in the background, they may be other than they were, and then no call matches."""
     return all(fits(source.inputs[at], source.signature.inputs[at]) for at in weights)
 

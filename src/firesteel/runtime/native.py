@@ -41,6 +41,14 @@ def function_address(name: str) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
+def keep_to_this_thread() -> None:
+    """Have PyTorch do this thread's work on it alone. `torch.set_num_threads` would also tell later threads so."""
+    torch.get_num_threads()  # a thread's first call sets both counts
+    for name in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local"):
+        if hasattr(_torch_library(), name):
+            _torch_library()[name](1)
+
+
 @cache
 def _definition(entry: Image) -> tuple[_MethodDef, Loaded]:
     symbols = {name: function_address(name) for _, name in entry.imports if name.startswith(("Py", "torch_"))}

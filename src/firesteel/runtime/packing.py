@@ -1,5 +1,7 @@
 """Copying a value into the memory that kernels read it from. That memory starts as zeros."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from math import prod
 
@@ -8,7 +10,8 @@ import torch
 from firesteel.ir.kernel import Packing
 from firesteel.ir.winograd import FILTER
 
-_WORTH_SHUFFLING, _SHUFFLED_AT_ONCE = 1 << 14, 1 << 20  # elements
+_WORTH_SHUFFLING, _SHUFFLED_AT_ONCE = 1 << 15, 1 << 17  # elements
+_PART = 1 << 19  # elements
 
 
 def span_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
@@ -23,6 +26,19 @@ def packed_shape(packing: Packing, side: int | None = None) -> tuple[int, ...]:
         side = side or packing.winograd + 2
         depth = (side, side, *depth[2:])
     return (*batch, -(-packing.shape[-1] // packing.panel), *depth, packing.panel)
+
+
+def parts_of(packing: Packing, flat: torch.Tensor) -> Iterator[tuple[Packing, torch.Tensor]]:
+    """Runs of panels that can be packed apart, each with its share of `flat`."""
+    *others, columns = packing.shape
+    if packing.batch_axes or flat.numel() <= _PART:
+        yield packing, flat
+        return
+    a_column = prod(packed_shape(packing)[1:]) // packing.panel
+    step = max(2, _PART // a_column // packing.panel) * packing.panel
+    for start, part in zip(range(0, columns, step), flat.split(step * a_column), strict=True):
+        offset = packing.offset + start * packing.strides[-1]
+        yield replace(packing, shape=(*others, min(step, columns - start)), offset=offset), part
 
 
 def pack(value: torch.Tensor, packing: Packing, flat: torch.Tensor) -> None:

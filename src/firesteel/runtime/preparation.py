@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -10,11 +11,14 @@ import torch
 
 from firesteel import eager
 from firesteel.ir.calls import EagerCall, Item, Window
+from firesteel.ir.kernel import Packing
 from firesteel.ir.plan import Prepared
-from firesteel.runtime.memory import Block
-from firesteel.runtime.packing import pack, packed_shape, span_of
+from firesteel.runtime.crew import Job, do_all
+from firesteel.runtime.memory import Block, populate
+from firesteel.runtime.packing import pack, packed_shape, parts_of, span_of
 
 _ALIGNMENT = 64
+_MOST_THREADS, _BYTES_A_THREAD = 8, 1 << 20
 _shared: WeakValueDictionary[Any, "Piece"] = WeakValueDictionary()
 
 
@@ -103,19 +107,29 @@ def _compute(
         size += count * dtype.itemsize + -count * dtype.itemsize % _ALIGNMENT
     block, pieces = Block(size, huge_pages=False) if device == eager.CPU else None, []
     values = _values([buffer.value for buffer in wanted.values()], recipes, weights, device)
-    for (key, buffer), (offset, dtype, count), value in zip(wanted.items(), places, values, strict=True):
-        if block is None:
-            flat, value = torch.zeros(count or 1, dtype=dtype, device=device), eager.moved_to(value, device)
-        else:
-            flat = torch.frombuffer(block.pages, dtype=dtype, count=count or 1, offset=block.start + offset)
-        address = flat.data_ptr()
-        if buffer.packing is None:
-            flat[:count].copy_(value.as_strided((count,), (1,)))
-            flat = flat.as_strided(*forms[buffer.value][1:])
-        elif count:
-            pack(value, buffer.packing, flat)
-        pieces.append(Piece(key, flat, address))
+
+    def packings() -> Iterator[Job]:
+        for (key, buffer), (offset, dtype, count), value in zip(wanted.items(), places, values, strict=True):
+            if block is None:
+                flat, value = torch.zeros(count or 1, dtype=dtype, device=device), eager.moved_to(value, device)
+            else:
+                flat = torch.frombuffer(block.pages, dtype=dtype, count=count or 1, offset=block.start + offset)
+            address = flat.data_ptr()
+            if buffer.packing is None:
+                flat[:count].copy_(value.as_strided((count,), (1,)))
+                flat = flat.as_strided(*forms[buffer.value][1:])
+            elif count:
+                yield from (partial(_pack_into_new_pages, value, *part) for part in parts_of(buffer.packing, flat))
+            pieces.append(Piece(key, flat, address))
+
+    do_all(packings(), min(torch.get_num_threads(), _MOST_THREADS, size // _BYTES_A_THREAD) if block else 0)
     return pieces
+
+
+def _pack_into_new_pages(value: torch.Tensor, packing: Packing, flat: torch.Tensor) -> None:
+    if flat.is_cpu:
+        populate(flat.data_ptr(), flat.nbytes)
+    pack(value, packing, flat)
 
 
 def _values(
