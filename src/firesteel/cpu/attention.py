@@ -9,7 +9,7 @@ from firesteel.cpu.arithmetic import ELEMENTS, ordered_extreme
 from firesteel.cpu.code import constant
 from firesteel.cpu.loops import emit_stores
 from firesteel.cpu.point import Point
-from firesteel.cpu.tiles import Span, add_products, copy_block, get, put
+from firesteel.cpu.tiles import Span, add_products, copy_block, get, put, unrolled
 from firesteel.ir import scalar
 from firesteel.ir.cost import ceil
 from firesteel.ir.elementary import exp_of_nonpositive
@@ -89,7 +89,7 @@ class _Attention:
         left = scalar.load(self.keys, self.dtype, self.key * self.depths + self.depth)
         for tile in self.frame.steps(ceildiv(keys.most, height), 0, ceildiv(keys.length, height)):
             sums = [self.zero] * (height * len(starts))
-            for at in self.frame.steps(self.depth.extent, carried=sums):
+            for at, _ in unrolled(task, self.depth.extent, self.depth.extent, self.schedule.unroll, sums):
                 columns = [get(task, self.queries, at * self.width + start, self.zero) for start in starts]
                 rows = [task.at({self.key: tile * height + i, self.depth: at}) for i in range(height)]
                 add_products(self.code, sums, (row.value(left) for row in rows), columns)
@@ -154,7 +154,7 @@ class _Attention:
                     code.binary("fmul", get(task, self.results, row.bound(at), self.zero), row.value(fade))
                     for row, at in places
                 ]
-                for key in frame.steps(keys.most, 0, keys.length, sums):
+                for key, _ in unrolled(task, keys.most, keys.length, self.schedule.unroll, sums):
                     first = key * self.features + panel * self.panel
                     columns = [get(task, self.values, first + start, self.zero) for start in starts]
                     add_products(code, sums, (row.at({self.key: key}).value(left) for row in rows), columns)

@@ -336,6 +336,10 @@ class Code:
         operands = [value, pointer, constant(1, "i32"), self._mask(mask, pointer, value.lanes)]
         self.statement(self._declared(name, "void", operands))
 
+    def fence(self) -> None:
+        """Keep later loads from moving up to earlier neighbours, and out of registers. It makes no instruction."""
+        self.statement('fence syncscope("singlethread") seq_cst')
+
     def prefetch(self, pointer: Reg, level: int = 2, write: bool = False) -> None:
         operands = [pointer, *(constant(flag, "i32") for flag in (write, 4 - level, 1))]
         self.statement(self._declared("prefetch.p0", "void", operands))

@@ -25,6 +25,7 @@ from firesteel.cpu.tiles import (
     put,
     task_blocks,
     tile_heights,
+    unrolled,
 )
 from firesteel.ir import scalar
 from firesteel.ir.dtypes import BF16
@@ -33,6 +34,8 @@ from firesteel.ir.kernel import Kernel, Schedule, indices_in, stores_reading, wa
 from firesteel.ir.lanes import fitted
 from firesteel.ir.scalar import Scalar
 from firesteel.ir.tiling import as_half, contraction_of, tile_counts, weight_load
+
+Step = dict[Formula, Index]  # of a sum
 
 
 def emit_matmul(point: Point, kernel: Kernel, schedule: Schedule) -> None:
@@ -156,9 +159,10 @@ class _Matmul:
             begun = task.nonnegative(depth.start - 1)
             start = pointer_to(task, self.sums, self.zero.element, at, begun, height * self.panel)
             sums = [get(task, self.frame.buffer_at(start), place - at, self.zero) for place in places]
-        for step in self.depth_steps(depth, right, sums):
-            if schedule.prefetch:
-                self.prefetch(task.at(step), tile, column_tile, depth)
+        unroll = schedule.unroll if height == schedule.rows else 1  # one short tile is not worth the code
+        for step, begun_steps in self.depth_steps(task, depth, right, sums, unroll):
+            if schedule.prefetch and begun_steps:
+                self.prefetch(task.at(step), tile, column_tile, depth, begun_steps)
             if schedule.paired:
                 self.add_pairs(sums, rows, task.at(step), right.args[0], starts)
             else:
@@ -174,10 +178,12 @@ class _Matmul:
         pairs = (row.at(step.bindings).across(inner, step.bindings[inner], 2, whole=True) for row in rows)
         add_paired_products(self.code, sums, (pair.value(self.left) for pair in pairs), columns)
 
-    def depth_steps(self, depth: Span, right: Scalar, sums: list[Reg]) -> Iterator[dict[Formula, Index]]:
+    def depth_steps(
+        self, task: Point, depth: Span, right: Scalar, sums: list[Reg], unroll: int
+    ) -> Iterator[tuple[Step, int]]:
         """The loops of the sum. Neighbours that both operands walk through as one become one."""
         indices, loops = indices_in([self.left, right]), [(depth.variable, depth.most, depth.start, depth.length)]
-        step: dict[Formula, Index] = {}
+        step: Step = {}
         for inner in self.found.depth[1:]:
             outer, most, start, count = loops[-1]
             if walk_as_one(outer, inner, indices):
@@ -186,28 +192,24 @@ class _Matmul:
             else:
                 loops.append((inner, inner.extent, 0, inner.extent))  # type: ignore[arg-type]
 
-        def nest(level: int, outer: dict[Formula, Index]) -> Iterator[dict[Formula, Index]]:
+        def nest(level: int, outer: Step, length: int = 0) -> Iterator[tuple[Step, int]]:
             if level == len(loops):
-                yield outer
+                yield outer, length
                 return
             variable, most, start, count = loops[level]
-            stride, turn = (self.stride, self.stride * self.schedule.unroll) if level == len(loops) - 1 else (1, 1)
-            turn = turn if count % turn == 0 else stride
-            for at in self.frame.steps(most // turn, 0, count // turn, sums):
-                for within in range(0, turn, stride):
-                    yield from nest(level + 1, outer | {variable: start + at * turn + within})
+            by = (unroll, sums, self.stride) if level == len(loops) - 1 else (1, sums, 1)
+            for at, turn in unrolled(task, most, count, *by):
+                yield from nest(level + 1, outer | {variable: start + at}, turn)
 
         return nest(0, step)
 
-    def prefetch(self, point: Point, tile: Index, column_tile: Index, depth: Span) -> None:
+    def prefetch(self, point: Point, tile: Index, column_tile: Index, depth: Span, length: int) -> None:
         load = weight_load(self.kernel, self.found)
         assert load is not None
         done, steps = depth.start * self.inner_depth, depth.length * self.inner_depth
         following = self.packed_start(column_tile) + (done + steps) * self.panel
         step = tile * steps + flat(self.found.depth) - done
-        prefetch_share(
-            point, load.args[0], load.dtype, following, step, self.panel, self.schedule.row_block, self.stride
-        )
+        prefetch_share(point, load.args[0], load.dtype, following, step, self.panel, self.schedule.row_block, length)
 
     def finish(self, task: Point, first: Index, column_tile: Index, at: Index) -> None:
         found, frame, height = self.found, self.frame, self.schedule.rows

@@ -89,6 +89,21 @@ def panel_vectors(point: Point, column: Formula, tile: Index, schedule: Schedule
         yield point.across(column, tile * panel + at * lanes, lanes, width % lanes == 0)
 
 
+def unrolled(
+    point: Point, most: Index, count: Index, unroll: int, sums: list[Reg], stride: int = 1
+) -> Iterator[tuple[Index, int]]:
+    """A loop over `range(0, count, stride)` with up to `unroll` steps a turn, as far as that divides it.
+
+    The first step of a turn comes with the turn's length, and the others with 0.
+    """
+    turn = stride * next(steps for steps in range(unroll, 0, -1) if steps == 1 or count % (steps * stride) == 0)
+    for at in point.frame.steps(most // turn, 0, count // turn, sums):
+        yield at * turn, turn
+        for within in range(stride, turn, stride):
+            point.code.fence()
+            yield at * turn + within, 0
+
+
 def add_products(code: Code, sums: list[Reg], rows: Iterable[Reg], columns: Sequence[Reg]) -> None:
     """One step of a sum, for a tile that is kept row by row in `sums`."""
     for i, row in enumerate(rows):

@@ -21,6 +21,7 @@ from firesteel.cpu.tiles import (
     put,
     task_blocks,
     tile_heights,
+    unrolled,
 )
 from firesteel.ir import scalar
 from firesteel.ir.cost import ceil
@@ -111,13 +112,12 @@ class _Winograd:
         assert load is not None
         first, weights = tile * self.schedule.rows, load.args[0]
         sums = [self.zero] * (height * len(starts))
-        turn = self.schedule.unroll if depth % self.schedule.unroll == 0 else 1
-        for k in (at * turn + within for at in self.frame.steps(depth // turn, carried=sums) for within in range(turn)):
+        for k, turn in unrolled(task, depth, depth, self.schedule.unroll if height == self.schedule.rows else 1, sums):
             columns = [get(task, weights, (block * depth + k) * self.panel + start, self.zero) for start in starts]
-            if self.schedule.prefetch:
+            if self.schedule.prefetch and turn:
                 following = (block + 1) * depth * self.panel
                 prefetch_share(
-                    task, weights, self.dtype, following, tile * depth + k, self.panel, self.schedule.row_block
+                    task, weights, self.dtype, following, tile * depth + k, self.panel, self.schedule.row_block, turn
                 )
             places = [(first + i) * self.input_pitch + position * self.channels + k for i in range(height)]
             add_products(

@@ -73,7 +73,7 @@ class Schedule:
     prefetch: bool = False
     winograd: int = 0  # the side of an output tile
     parallel: bool = False
-    unroll: int = 1  # steps of a sum in one turn of its innermost loop, where that divides them
+    unroll: int = 1  # the most steps of a sum in one turn of its innermost loop
     warps: int = 4  # of one block on a GPU
     stages: int = 1  # turns of a GPU's loop whose loads are under way at once
 

@@ -62,8 +62,14 @@ def contraction_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedu
         stage_right=stage_right,
         prefetch=packed,
         parallel=target.threads > 1 and points(kernel.axes, hints) * depth > WORTH_THREADS * lanes,
+        unroll=_unrolling(target, points(kernel.axes, hints) * depth // lanes),
     )
     return winograd_schedule(schedule, found, target, hints) or _with_blocks(schedule, found, target, hints)
+
+
+def _unrolling(target: Target, products: int) -> int:
+    """With 16 registers a tile is small, and counting its steps takes a fifth of the instructions."""
+    return 4 if target.registers < 32 and products > WORTH_THREADS else 1
 
 
 def column_axis(kernel: Kernel, hints: Hints) -> int | None:
@@ -176,6 +182,15 @@ def attention_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedule
         key_block = ceil(key.extent, ceil(key.extent, key_block))
     parallel = target.threads > 1 and points([*kernel.axes, key], hints) * 2 > WORTH_THREADS * lanes
     rows = 4 if vectors == 4 else 6
+    unroll = _unrolling(target, points([*kernel.axes, key], hints) // lanes)
     return Schedule(
-        "attention", -1, lanes, rows, vectors, column_block=widest, depth_block=key_block, parallel=parallel
+        "attention",
+        -1,
+        lanes,
+        rows,
+        vectors,
+        column_block=widest,
+        depth_block=key_block,
+        parallel=parallel,
+        unroll=unroll,
     )
