@@ -2,6 +2,7 @@
 
 import cProfile
 import pstats
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -25,9 +26,9 @@ def calls_to_compile(monkeypatch):
 
     def build(plan, *_):
         serial.dumps(plan.kernels)
-        return [entry, *[replace(entry, imports=())] * len(plan.kernels)]
+        return nullcontext(lambda _: [entry, *[replace(entry, imports=())] * len(plan.kernels)])
 
-    monkeypatch.setattr(pipeline, "build_images", build)
+    monkeypatch.setattr(pipeline, "building", build)
     monkeypatch.setattr(cache, "fetch", lambda key: None)
     monkeypatch.setattr(cache, "store", lambda key, data: None)
     monkeypatch.setattr(pipeline, "_start_workers_if_new", lambda *_: None)

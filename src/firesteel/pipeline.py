@@ -250,12 +250,12 @@ def _plan_and_build(
     """A CPU's weights are prepared while the workers build."""
     plan = _plan(traced.capture, traced.target, choices, ledger, checkpoint)
     try:
-        with ExitStack() as building:
+        with ExitStack() as stack:
             with ledger.stage("build"):
-                batches = building.enter_context(_submitted(plan, traced.target, traced.early_entry))
+                images = stack.enter_context(building(plan, traced.target, traced.early_entry))
             weights = None if traced.target.is_gpu else _prepare(plan, traced.capture, ledger)
             with ledger.stage("build"):
-                return plan, [image for batch in batches for image in batch.result(checkpoint)], weights
+                return plan, images(checkpoint), weights
     except BuildError as error:
         if not choices.used:
             raise
@@ -278,20 +278,15 @@ def _plan(
         return optimize(graph, target, choices)
 
 
-def build_images(plan: Plan, target: Target) -> list[Image]:
-    with _submitted(plan, target) as batches:
-        return [image for batch in batches for image in batch.result()]
-
-
 @contextmanager
-def _submitted(plan: Plan, target: Target, entry: "build.Batch | None" = None) -> Iterator[list["build.Batch"]]:
-    """The entry point, which only a CPU has, then the kernels."""
+def building(plan: Plan, target: Target, entry: "build.Batch | None" = None) -> Iterator[Callable[..., list[Image]]]:
+    """Starts the workers, and gives what waits for the images: a CPU's entry point, then the kernels."""
     origins = {step.kernel: step.origin for step in plan.steps if isinstance(step, Launch) and step.origin}
     names = [f"kernel {at} ({origins[at]})" if at in origins else f"kernel {at}" for at in range(len(plan.kernels))]
     batches = [] if target.is_gpu else [entry or _submit_entry()]
     batches.append(build.submit([Job(target, kernel, schedule) for kernel, schedule in plan.kernels], names))
     try:
-        yield batches
+        yield lambda progress=None: [image for batch in batches for image in batch.result(progress)]
     finally:
         for batch in batches:
             batch.cancel()

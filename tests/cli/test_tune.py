@@ -77,8 +77,8 @@ def test_the_table_and_the_plot_show_the_gain(model, executor, tmp_path):
 def test_a_later_compile_uses_what_the_json_reports(model, executor, monkeypatch):
     (kernel,) = json.loads(tune(model, "--json").stdout)["kernels"]
     assert kernel["best_seconds"] < kernel["default_seconds"]
-    plans, build = [], pipeline.build_images
-    monkeypatch.setattr(pipeline, "build_images", lambda plan, *rest: plans.append(plan) or build(plan, *rest))
+    plans, build = [], pipeline.building
+    monkeypatch.setattr(pipeline, "building", lambda plan, *rest: plans.append(plan) or build(plan, *rest))
     linear, x = torch.nn.Linear(96, 64), torch.randn(24, 96)
     with torch.no_grad():
         torch.testing.assert_close(firesteel.compile(linear)(x), linear(x), rtol=1e-4, atol=1e-4)

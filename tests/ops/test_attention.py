@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from plans import plan_of
 from support import assert_calls_match, assert_matches_eager
 
 import firesteel
@@ -76,3 +77,14 @@ def test_one_variant_serves_every_length():
     for length in (11, 2, 70):
         assert_calls_match(compiled, causal, torch.randn(1, 3, length, 8))
     assert compiled.report().variants == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("queries", "keys"), [(531, 300), (290, 531)])
+def test_blocks_of_queries_that_share_a_task_keep_their_own_sums(queries, keys, dynamic):
+    def three_ways(q, k, mask):
+        return attend(q, k, k), attend(q, k, k, is_causal=True), attend(q, k, k, mask)
+
+    args = torch.randn(1, 2, queries, 20), torch.randn(1, 2, keys, 20), torch.rand(queries, keys) < 0.8
+    assert all(x.row_block > 1 for _, x in plan_of(three_ways, *args).kernels if x.algorithm == "attention")
+    assert_matches_eager(three_ways, *args, dynamic=dynamic)

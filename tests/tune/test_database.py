@@ -49,14 +49,14 @@ def planned(monkeypatch):
     """Compiles a model and checks it, and gives the target, kernel and schedule, or None for a cached plan."""
 
     def planned(model, x, **options):
-        seen, build = [None], pipeline.build_images
+        seen, build = [None], pipeline.building
 
         def watching(plan, target, *rest):
             seen.append((target, *plan.kernels[0]))
             return build(plan, target, *rest)
 
         with monkeypatch.context() as patch, torch.no_grad():
-            patch.setattr(pipeline, "build_images", watching)
+            patch.setattr(pipeline, "building", watching)
             torch.testing.assert_close(firesteel.compile(model, **options)(x), model(x), rtol=1e-3, atol=1e-3)
         return seen[-1]
 

@@ -1,13 +1,16 @@
 """Attention for a block of queries at a time, with a softmax that is updated block of keys by block.
 
 Scores are kept with the queries across the lanes, so that the softmax needs no sum across a vector.
+A task takes several blocks of queries, which share its copies of the keys and the values.
 """
 
+from collections.abc import Iterator
 from math import inf
 
 from firesteel.cpu.arithmetic import ELEMENTS, ordered_extreme
 from firesteel.cpu.code import constant
 from firesteel.cpu.loops import emit_stores
+from firesteel.cpu.memory import pointer_to
 from firesteel.cpu.point import Point
 from firesteel.cpu.tiles import Span, add_products, copy_block, get, put, unrolled
 from firesteel.ir import scalar
@@ -42,32 +45,51 @@ class _Attention:
         self.panel = _rounded(ceil(features, panels), lanes)  # features in a register tile
         self.features, self.depths = panels * self.panel, _rounded(depth, lanes)
         self.key_rows = schedule.depth_block + lanes + schedule.rows
-        self.queries = scratch(self.dtype, (depth + lanes) * self.width)
         self.keys = scratch(self.dtype, self.key_rows * self.depths)
         self.values = scratch(self.dtype, self.key_rows * self.features)
         self.scores = scratch(self.dtype, self.key_rows * self.width)
-        self.results = scratch(self.dtype, (self.width + schedule.rows) * self.features)
-        self.tops, self.totals, self.fades = (scratch(self.dtype, self.width + lanes) for _ in range(3))
+        self.fades = scratch(self.dtype, self.width + lanes)
+        # Each block of queries keeps itself, its results, its maxima and its sums from one block of keys to the next.
+        sizes = (depth + lanes) * self.width, (self.width + schedule.rows) * self.features, *[self.width + lanes] * 2
+        self.kept = [(scratch(self.dtype, size * schedule.row_block), size) for size in sizes]
 
     def emit(self, point: Point) -> None:
         frame, parts, lanes, size = self.frame, self.parts, self.schedule.lanes, self.schedule.depth_block
-        length, value, visible = parts.query.extent, parts.node.args[1], parts.node.args[2]
-        for *batch, block in frame.tasks(task_grid(self.kernel, self.schedule)):
-            task, start = point.at(dict(zip(parts.batch, batch, strict=True))), block * self.width
-            count = self.width if length % self.width == 0 else least(self.width, length - start)
-            queries = Span(parts.query, start, count, self.width)
-            self.begin(task, queries)
-            # Keys that no query of the block sees are skipped.
-            seen = most(*(task.at({parts.query: at}).bound(visible) for at in (start, start + count - 1)))
-            seen = frame.named(seen, self.key.extent + 1) if free_in(seen) else seen
+        for *batch, number in frame.tasks(task_grid(self.kernel, self.schedule)):
+            task = point.at(dict(zip(parts.batch, batch, strict=True)))
+            for queries in self.query_blocks(task, number):
+                self.begin(task, queries)
+            seen = self.seen_by(task, self.query_span(number, self.width * self.schedule.row_block))
             for at in frame.steps(ceildiv(self.key.extent, size), 0, ceildiv(seen, size)):
                 keys = Span(self.key, at * size, least(size, seen - at * size), size)
                 copy_block(task, parts.keys, keys, _whole(self.depth, self.depths), lanes, self.keys, 0)
-                copy_block(task, value, keys, _whole(parts.feature, self.features), lanes, self.values, 0)
-                self.multiply_keys(task, keys)
-                self.softmax(task, queries, keys)
-                self.multiply_values(task, queries, keys)
-            self.finish(task, queries)
+                copy_block(task, parts.node.args[1], keys, _whole(parts.feature, self.features), lanes, self.values, 0)
+                for queries in self.query_blocks(task, number):
+                    shown = keys._replace(length=least(size, most(0, self.seen_by(task, queries) - keys.start)))
+                    shown = shown if parts.query in free_in(parts.node.args[2]) else keys
+                    self.multiply_keys(task, shown)
+                    self.softmax(task, queries, shown)
+                    self.multiply_values(task, queries, shown)
+            for queries in self.query_blocks(task, number):
+                self.finish(task, queries)
+
+    def query_span(self, number: Index, size: int) -> Span:
+        query, start = self.parts.query, number * size
+        return Span(query, start, size if query.extent % size == 0 else least(size, query.extent - start), size)
+
+    def query_blocks(self, task: Point, number: Index) -> Iterator[Span]:
+        """A loop over the task's blocks of queries, which points `queries`, `results`, `tops` and `totals` at each."""
+        frame, each, blocks = self.frame, self.schedule.row_block, ceildiv(self.parts.query.extent, self.width)
+        for at in frame.steps(each, 0, each if blocks % each == 0 else least(each, blocks - number * each)):
+            starts = (pointer_to(task, buffer, self.zero.element, at * size) for buffer, size in self.kept)
+            self.queries, self.results, self.tops, self.totals = map(frame.buffer_at, starts)
+            yield self.query_span(number if each == 1 else frame.named(number * each + at, blocks), self.width)
+
+    def seen_by(self, task: Point, queries: Span) -> Index:
+        """How many keys there are up to the last that one of `queries` sees. The others are skipped."""
+        ends = queries.start, queries.start + queries.length - 1
+        seen = most(*(task.at({queries.variable: at}).bound(self.parts.node.args[2]) for at in ends))
+        return self.frame.named(seen, self.key.extent + 1) if free_in(seen) else seen
 
     def begin(self, task: Point, queries: Span) -> None:
         lanes = self.schedule.lanes

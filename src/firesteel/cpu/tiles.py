@@ -10,7 +10,7 @@ from firesteel.cpu.memory import pointer_to
 from firesteel.cpu.point import Point
 from firesteel.ir.cost import ceil
 from firesteel.ir.dtypes import BYTES, DType
-from firesteel.ir.index import Formula, Index, ceildiv, dense_strides, least, offset_of
+from firesteel.ir.index import Formula, Index, ceildiv, dense_strides, high, least, offset_of
 from firesteel.ir.kernel import Kernel, Schedule
 from firesteel.ir.lanes import step_cost
 from firesteel.ir.node import walk
@@ -18,6 +18,7 @@ from firesteel.ir.scalar import Scalar
 from firesteel.ir.tiling import contraction_of, task_grid, tile_counts
 
 LINE_BYTES = 64
+LONG_SUM = 64  # steps
 
 
 class Span(NamedTuple):
@@ -92,16 +93,19 @@ def panel_vectors(point: Point, column: Formula, tile: Index, schedule: Schedule
 def unrolled(
     point: Point, most: Index, count: Index, unroll: int, sums: list[Reg], stride: int = 1
 ) -> Iterator[tuple[Index, int]]:
-    """A loop over `range(0, count, stride)` with up to `unroll` steps a turn, as far as that divides it.
+    """A loop over `range(0, count, stride)` with up to `unroll` steps a turn, and another for the rest of a long one.
 
     The first step of a turn comes with the turn's length, and the others with 0.
     """
-    turn = stride * next(steps for steps in range(unroll, 0, -1) if steps == 1 or count % (steps * stride) == 0)
+    dividing = next(steps for steps in range(unroll, 0, -1) if steps == 1 or count % (steps * stride) == 0)
+    turn = stride * (unroll if high(most) >= LONG_SUM else dividing)
     for at in point.frame.steps(most // turn, 0, count // turn, sums):
         yield at * turn, turn
         for within in range(stride, turn, stride):
             point.code.fence()
             yield at * turn + within, 0
+    for at in point.frame.steps(turn // stride, 0, count % turn // stride, sums):
+        yield point.frame.named(count // turn * turn + at * stride, most), stride
 
 
 def add_products(code: Code, sums: list[Reg], rows: Iterable[Reg], columns: Sequence[Reg]) -> None:

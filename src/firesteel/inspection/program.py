@@ -11,7 +11,7 @@ from firesteel.ir.plan import Invoke, Launch, Plan
 from firesteel.options import Options
 from firesteel.passes.lowering import Lowered
 from firesteel.passes.optimize import optimize
-from firesteel.pipeline import Traced, build_images, trace_variant
+from firesteel.pipeline import Traced, building, trace_variant
 from firesteel.report import Ledger
 from firesteel.runtime.variant import Span, Variant
 from firesteel.runtime.weights import Weights
@@ -86,8 +86,8 @@ def plan_program(
 def timed_variant(program: Program, options: Options) -> Variant:
     capture, plan, stage = program.traced.capture, program.plan, program.stopwatch.stage
     with room_to_compile():
-        with stage("build"):
-            entry, *images = build_images(plan, program.traced.target)
+        with stage("build"), building(plan, program.traced.target) as built:
+            entry, *images = built()
         with stage("prepare"):
             weights = Weights(plan)
             weights.prepare(capture.inputs)

@@ -169,7 +169,8 @@ def task_grid(kernel: Kernel, schedule: Schedule) -> tuple[Index, ...]:
     if schedule.algorithm == "attention":
         parts = attention_of(kernel)
         assert parts is not None
-        return (*(axis.extent for axis in parts.batch), ceildiv(parts.query.extent, schedule.lanes * schedule.vectors))
+        queries = schedule.lanes * schedule.vectors * schedule.row_block
+        return (*(axis.extent for axis in parts.batch), ceildiv(parts.query.extent, queries))
     spread = loop_order(kernel)[: schedule.task_axes]
     return tuple(ceildiv(axis.extent, step_along(kernel, schedule, axis)) for axis in spread)
 

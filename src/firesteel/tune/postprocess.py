@@ -33,7 +33,7 @@ def stack_bytes(space: Space, schedule: Schedule) -> int:
         row = points(parts.product.bound, hints) + points([parts.feature], hints) + padding
         masks = sum(BYTES[x.dtype] for x in walk(parts.node.args[:1]) if x.op == "load" and parts.query in x.free)
         keys, size = schedule.depth_block + schedule.lanes + schedule.rows, BYTES[parts.node.dtype]
-        return (keys + panel + schedule.rows) * row * size + keys * panel * (size + masks)
+        return (keys + (panel + schedule.rows) * schedule.row_block) * row * size + keys * panel * (size + masks)
     if found is None:
         return 0
     block_rows, depth = schedule.row_block * schedule.rows, points(found.depth, hints)

@@ -102,6 +102,7 @@ class Space:
         elif default.algorithm == "attention":
             keys = sorted({16, 32, 64, 128, 256, 512, default.depth_block})
             choices |= {"rows": range(2, 9), "vectors": range(1, 7), "column_block": range(1, 7), "depth_block": keys}
+            choices |= {"row_block": range(1, 9), "unroll": (1, 2, 4)}
         elif default.algorithm == "transposing":
             choices |= {"rows": [default.lanes * count for count in (1, 2, 4)], "vectors": (1, 2, 3, 4, 8)}
         elif default.algorithm in ("loops", "window") and not kernel.ordered:

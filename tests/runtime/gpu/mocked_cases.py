@@ -80,7 +80,7 @@ def test_a_failed_build_falls_back(x, monkeypatch):
     def fail(*_):
         raise BuildError("ptxas died")
 
-    monkeypatch.setattr(pipeline, "build_images", fail)
+    monkeypatch.setattr(pipeline, "building", fail)
     assert_falls_back(x[:7], "building it for the GPU raised BuildError: ptxas died")
 
 

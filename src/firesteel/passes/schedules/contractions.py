@@ -7,10 +7,10 @@ from firesteel.ir.cost import Hints, ceil, divisors, guess, points
 from firesteel.ir.dtypes import BF16
 from firesteel.ir.index import stride_along
 from firesteel.ir.kernel import Kernel, Schedule, indices_in
-from firesteel.ir.lanes import fitted
+from firesteel.ir.lanes import TYPICAL_SIZE, fitted
 from firesteel.ir.scalar import Scalar, const
 from firesteel.ir.target import Target
-from firesteel.ir.tiling import Contraction, as_half, attention_of, contraction_of, tile_counts, weight_load
+from firesteel.ir.tiling import Attention, Contraction, as_half, attention_of, contraction_of, tile_counts, weight_load
 from firesteel.passes.schedules.winograd import winograd_schedule
 
 LARGEST_UNPACKED = 4096  # elements of a weight that is read in place, so that any change to it is seen
@@ -18,6 +18,7 @@ WORTH_THREADS = 16_000  # vector multiply-adds
 STACK_BYTES = 192 << 10  # for any one block on the stack
 DEPTH_BLOCK_BYTES = 256 << 10  # of the right operand, between visits to the sums
 KEY_BLOCK = 256
+QUERY_BLOCKS = 8  # of one task
 
 
 def contraction_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedule | None:
@@ -183,14 +184,19 @@ def attention_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedule
     parallel = target.threads > 1 and points([*kernel.axes, key], hints) * 2 > WORTH_THREADS * lanes
     rows = 4 if vectors == 4 else 6
     unroll = _unrolling(target, points([*kernel.axes, key], hints) // lanes)
+    tallest = min(QUERY_BLOCKS, STACK_BYTES // (2 * row_bytes * lanes * vectors))
+    row_block = _query_blocks(parts, lanes * vectors, tallest, target.threads if parallel else 1, hints)
     return Schedule(
-        "attention",
-        -1,
-        lanes,
-        rows,
-        vectors,
-        column_block=widest,
-        depth_block=key_block,
-        parallel=parallel,
-        unroll=unroll,
+        "attention", -1, lanes, rows, vectors, row_block, widest, key_block, parallel=parallel, unroll=unroll
     )
+
+
+def _query_blocks(parts: Attention, width: int, tallest: int, threads: int, hints: Hints) -> int:
+    """How many share a task's copy of the keys and the values. That copy takes as long as some 8 queries."""
+    length = parts.query.extent
+    blocks = ceil(length if isinstance(length, int) else max(guess(length, hints), TYPICAL_SIZE), width)
+
+    def time(each: int) -> int:
+        return ceil(points(parts.batch, hints) * ceil(blocks, each), threads) * (each * width + 8)
+
+    return min(range(1, max(1, tallest) + 1), key=time)
