@@ -17,17 +17,17 @@ VECTORS = ("matrix_vector",)  # which gain nothing from tensor cores
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_bfloat16_programs_compile(name):
     function, args = program_named(name, torch.bfloat16)
-    built = build_for(target := gpu_target(80), function, *args)
+    built = build_for(gpu_target(80), function, *args)
     assert built.cubins and all(cubin.binary.startswith(b"\x7fELF") for cubin in built.cubins)
-    assert name in VECTORS or not faults(built, target)
+    assert name in VECTORS or not faults(built)
 
 
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("network", [lambda: resnet((2, 1)), lambda: densenet((2, 1))], ids=["resnet", "densenet"])
 def test_the_first_stages_of_a_network_compile_at_batch_128(network, capability):
     x = torch.empty(128, 3, 224, 224, dtype=torch.float16)
-    built = build_for(target := gpu_target(capability), network().half(), x)
-    assert not faults(built, target)
+    built = build_for(gpu_target(capability), network().half(), x)
+    assert not faults(built)
     assert sum(cubin.tensor_cores for cubin in built.cubins) >= 6
 
 
