@@ -10,7 +10,7 @@ from firesteel.errors import BuildError, FallbackWarning, FiresteelError, Format
 
 if TYPE_CHECKING:
     from firesteel.backend import backend_report
-    from firesteel.compiled import compile
+    from firesteel.direct import compile
     from firesteel.report import Report
     from firesteel.saved.loading import load
 
@@ -28,7 +28,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "compile": "firesteel.compiled",
+    "compile": "firesteel.direct",
     "backend_report": "firesteel.backend",
     "Report": "firesteel.report",
     "load": "firesteel.saved.loading",

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from firesteel import torch_private
 from firesteel.capture.origin import recorded_stack
 from firesteel.capture.result import Untraceable
-from firesteel.dispatch import Dispatcher
+from firesteel.dispatch import Dispatcher, inline
 from firesteel.history import Call
 from firesteel.options import Options, resolve_options
 from firesteel.pipeline import Traced, trace_variant
@@ -19,7 +19,7 @@ from firesteel.report import Ledger, Report
 _MODES = (None, "default", "reduce-overhead")
 _INPUT_TYPES = (torch.Tensor, int, float, torch.SymInt, torch.SymFloat, torch.SymBool, type(None))
 _OPERATOR_HOMES = ("torch", "_operator", "builtins", "math")
-_ledger = Ledger()
+_ledger = Ledger("torch.compile has handed over no graph, or none has been called")
 
 
 def backend(
@@ -55,7 +55,6 @@ class _Graph(Dispatcher):
         super().__init__(module, options, _ledger)
         self._weights = frozenset(weights)
         self._obstacle = _obstacle_in(module)
-        self._calls_modules = any(map(_may_call_a_module, module.graph.nodes))
         examples = enumerate(map(_example_of, _inputs_of(module)))
         self._symbolic = {(leaf, axis) for leaf, example in examples for axis in _symbolic_axes(example)}
 
@@ -71,7 +70,7 @@ class _Graph(Dispatcher):
         return trace_variant(
             functools.partial(_interpret, self._program), call.args, {}, self._options, self._ledger,
             symbolic=lambda leaf, axis, _: (leaf, axis) in self._symbolic, weights=self._weights, trusted=True,
-            calls_modules=self._calls_modules,
+            changing=self._history.changing,
         )  # fmt: skip
 
 
@@ -81,7 +80,10 @@ class _Interpreter(Interpreter):
     def run_node(self, n: Node) -> Any:
         token = recorded_stack.set(n.stack_trace)
         try:
-            return super().run_node(n)
+            if not _may_call_a_module(n):
+                return super().run_node(n)
+            function = self.fetch_attr(str(n.target)) if n.op == "call_module" else n.target
+            return inline(function, *self.fetch_args_kwargs_from_env(n))
         finally:
             recorded_stack.reset(token)
 

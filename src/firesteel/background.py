@@ -22,57 +22,12 @@ class _Cancelled(BaseException):
 
 class _Shared:
     def __init__(self) -> None:
-        self.changed = threading.Condition()  # guards the next three
-        self.callers: list[int] = []  # the threads that are in an eager call
-        self.tracing = False
-        self.patience = 0.5  # seconds that tracing waits for eager calls to end
         self.turn = threading.Lock()  # one build at a time
         self.usual: tuple[float, int] | None = None  # the two settings above, while a build has changed them
         self.threads: weakref.WeakSet[_Builder] = weakref.WeakSet()
 
 
 _shared = _Shared()
-
-
-@contextmanager
-def eager_call() -> Iterator[None]:
-    """Tracing changes the user's modules for a moment, so the two exclude each other."""
-    shared, thread = _shared, threading.get_ident()
-    with shared.changed:
-        while shared.tracing and thread not in shared.callers:
-            shared.changed.wait()
-        shared.callers.append(thread)
-    try:
-        yield
-    finally:
-        with shared.changed:
-            shared.callers.remove(thread)
-            if shared.tracing:
-                shared.changed.notify_all()
-
-
-@contextmanager
-def alone() -> Iterator[bool]:
-    """Keep new eager calls out, and say whether those under way have ended.
-
-    One of them may be waiting for this very thread, so the wait has a limit, which grows each time that it is met.
-    """
-    shared = _shared
-    with shared.changed:
-        mine = not shared.tracing and threading.get_ident() not in shared.callers
-        shared.tracing |= mine
-    if not mine:
-        yield False
-        return
-    try:
-        with shared.changed:
-            quiet = shared.changed.wait_for(lambda: not shared.callers, shared.patience)
-            shared.patience *= 1 if quiet else 2
-        yield quiet
-    finally:
-        with shared.changed:
-            shared.tracing = False
-            shared.changed.notify_all()
 
 
 class Build:

@@ -1,21 +1,26 @@
-"""A compiled variant, with what it was made from and the state of the modules that it needs."""
+"""A compiled variant, with what it was made from."""
 
+from collections.abc import Collection
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from firesteel.capture.record import Record
+from firesteel.capture.record import GUARD, Record, Step
 from firesteel.eager import Sizes, dtype_name, shape_of
-from firesteel.ir.signature import LENGTH, Container, InputSpec, Modes, Signature, Tensor
+from firesteel.ir.signature import InputSpec, Modes, Signature
 from firesteel.torch_private import plain_eager
 
 if TYPE_CHECKING:
     from firesteel.runtime.gpu.variant import GpuVariant
+    from firesteel.runtime.matching import Matcher
     from firesteel.runtime.variant import Variant
+
+_LINES_SHOWN = 3
 
 
 class Source(NamedTuple):
-    """All that saving a variant needs. Among `inputs`, each argument is a `stand_in`."""
+    """All that saving a variant needs. Among `inputs`, each one that a call supplies is a `stand_in`."""
 
     signature: Signature
     record: Record
@@ -23,43 +28,45 @@ class Source(NamedTuple):
     modes: Modes
     fallbacks: tuple[str, ...]
     code: bytes | None  # the plan and the images
+    traced_for: Any = None  # while saving, the form of the variant in whose stead or beside which it was traced
 
     def held(self) -> dict[int, torch.Tensor]:
-        """The inputs that no argument supplies, by position."""
-        supplied = supplied_positions(self.signature)
+        """The inputs that no call supplies, by position."""
+        supplied = self.signature.supplied()
         return {at: x for at, x in enumerate(self.inputs) if at not in supplied}
 
+    def branches(self) -> list[Step]:
+        """The steps that bind it to a tensor's value."""
+        return [step for step in self.record.steps if step.operator == GUARD]
 
-class Compilation(NamedTuple):
-    variant: "Variant | GpuVariant"
-    state: tuple[tuple[dict[Any, Any], Any, Any], ...]  # as in `Capture`
-    source: Source | None  # a graph of Dynamo's cannot be saved
+    def other_branch(self) -> str:
+        """Why it has not answered a call that its signature matches."""
+        lines = list(dict.fromkeys(step.origin for step in self.branches()))[:_LINES_SHOWN]
+        if lines:
+            return f"a branch on a tensor's value goes another way ({'; '.join(lines)})"
+        return "a setting of the GPU's has changed, or which tensors require grad"
 
-    def is_current(self) -> bool:
-        """Whether the modules and their weights are as this variant needs them now."""
-        held = self.source.held() if self.source else {}
-        return all(
-            len(table) == expected if key is LENGTH else table.get(key) is expected
-            for table, key, expected in self.state
-        ) and (self.source is None or all(fits(x, self.source.signature.inputs[at]) for at, x in held.items()))
 
-    def changed_state(self) -> str:
-        """The first thing about the modules that is not as this variant needs it. Empty if there is none."""
-        for table, key, expected in self.state:
-            if key is LENGTH:
-                if len(table) != expected:
-                    return "a module has gained or lost a hook, a child or a weight"
-            elif (now := table.get(key)) is not expected:
-                plain = all(isinstance(x, (int, float, str)) for x in (now, expected))
-                return f"a module's {key!r} " + (f"is {now!r}, and was {expected!r}" if plain else "was replaced")
-        return ""
+class Compilation:
+    """`written` has the positions of the inputs that it writes. `trusted` says that Dynamo guards its calls."""
 
-    def is_outdated(self) -> bool:
-        """Whether a weight or a child was replaced. A flag may well change back, and these seldom do."""
-        return any(
-            table.get(key) is not expected and isinstance(expected, (torch.Tensor, torch.nn.Module))
-            for table, key, expected in self.state
-        )
+    def __init__(
+        self, variant: "Variant | GpuVariant", source: Source, written: Collection[int], device: str = "cpu",
+        trusted: bool = False,
+    ) -> None:  # fmt: skip
+        if trusted:  # its weights are arguments, and it cannot be saved
+            supplied = source.signature.supplied()
+            inputs: Any = [None if at in supplied else x for at, x in enumerate(source.inputs)]
+            source = source._replace(inputs=tuple(inputs), code=None)
+        self.variant, self.source, self.device = variant, source, device
+        self._written, self._trusted = written, trusted
+
+    @cached_property
+    def matcher(self) -> "Matcher":
+        from firesteel.runtime.matching import Matcher
+
+        signature, _, inputs, modes, *_ = self.source
+        return Matcher(signature, inputs, self._written, None if self._trusted else modes, self.device)
 
 
 def stand_in(spec: InputSpec, sizes: Sizes, parameter: bool) -> torch.Tensor:
@@ -68,17 +75,6 @@ def stand_in(spec: InputSpec, sizes: Sizes, parameter: bool) -> torch.Tensor:
     with plain_eager():
         x = torch.empty_strided(shape, [0] * len(shape), dtype=getattr(torch, spec.dtype), device=spec.device)
         return torch.nn.Parameter(x, requires_grad=False) if parameter else x
-
-
-def supplied_positions(signature: Signature) -> set[int]:
-    found, pending = set(), [*signature.args, *(pattern for _, pattern in signature.kwargs)]
-    while pending:
-        pattern = pending.pop()
-        if isinstance(pattern, Tensor):
-            found.add(pattern.position)
-        elif isinstance(pattern, Container):
-            pending += pattern.children
-    return found
 
 
 def fits(x: torch.Tensor, spec: InputSpec) -> bool:

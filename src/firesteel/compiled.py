@@ -1,112 +1,99 @@
-"""The direct entry point, `firesteel.compile`."""
+"""A compiled function or method, as `firesteel.compile` makes it."""
 
 import functools
 import os
 import sys
+import types
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any, NoReturn, overload
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
-import torch
+from torch import nn
 
+from firesteel import torch_private
 from firesteel.capture.result import Untraceable
-from firesteel.dispatch import Dispatcher
-from firesteel.errors import FiresteelError, UnsupportedError
-from firesteel.history import Call
-from firesteel.options import Options, resolve_options
+from firesteel.dispatch import Dispatcher, is_traced
+from firesteel.errors import FiresteelError
+from firesteel.history import Call, obstacle_in_modes
+from firesteel.interception import Lease, intercepting
+from firesteel.options import Options
 from firesteel.pipeline import Traced, trace_variant
 from firesteel.report import Ledger, Report
-from firesteel.torch_private import in_dispatch_mode
 
-
-@overload
-def compile(model: Callable[..., Any], inputs: tuple[Any, ...] | None = None, **options: Any) -> "Compiled": ...
-@overload
-def compile(**options: Any) -> Callable[[Callable[..., Any]], "Compiled"]: ...
-def compile(model: Any = None, inputs: Any = None, **options: Any) -> Any:
-    """Compile a function, module or method for inference. Also a decorator, with or without options.
-
-    With `inputs`, a tuple of example arguments, it compiles now; otherwise at the first call. The
-    options are `dynamic`, `strict`, `freeze`, `background`, `winograd`, `search_space` and `target`.
-    """
-    resolved = resolve_options(options)
-    if model is None:
-        return functools.partial(compile, inputs=inputs, **options)
-    if not callable(model):
-        raise TypeError(f"firesteel.compile takes a function or a module, not a {type(model).__name__}.")
-    if inputs is not None and not isinstance(inputs, (tuple, list)):
-        raise TypeError(f"inputs must be a tuple of example arguments, such as (x,), not a {type(inputs).__name__}.")
-    compiled = Compiled(model._callable() if isinstance(model, Compiled) else model, resolved)
-    if inputs is not None:
-        compiled._precompile(tuple(inputs))
-    return compiled
+_UNUSED = "it has not been called, other than from another program while that was traced"
 
 
 class Compiled(Dispatcher):
     """A compiled program. Call it as you would the original, which is `__wrapped__`."""
 
-    def __init__(self, program: Callable[..., Any], options: Options) -> None:
-        super().__init__(program, options, Ledger())
-        self._methods: dict[int, _Method] = {}  # as a method, it has variants for each instance
+    def __init__(self, program: Callable[..., Any], options: Options, ledger: Ledger | None = None) -> None:
+        super().__init__(program, options, ledger or Ledger(_UNUSED))
+        self._methods: dict[int, Method] = {}  # as a method, it has variants for each instance
+        self._modules: Any = Modules(options, self._ledger)
         functools.update_wrapper(self, program, updated=())
 
     def report(self) -> Report:
         """What has been compiled so far."""
         return self._ledger.report()
 
+    def _parts(self) -> list["Compiled"]:
+        """Itself, and what has been compiled on its behalf."""
+        own = self._modules.programs.values() if type(self._modules) is Modules else ()
+        return [self, *own, *[part for method in list(self._methods.values()) for part in method._parts()]]
+
     def refresh(self) -> None:
-        """Read the weights anew, after a change that the checks of a call cannot see."""
-        if (building := self._building) is not None:
-            building.stale = True
-        for compilation in self._variants:
-            compilation.variant.refresh()
-        for method in list(self._methods.values()):
-            method.refresh()
+        """Read the weights anew, after a change to those that `freeze=True` has promised to stay."""
+        for part in self._parts():
+            if (building := part._building) is not None:
+                building.stale = True
+            for compilation in part._variants:
+                compilation.variant.refresh()
 
     def wait(self) -> None:
         """Return once no code is being built in the background."""
-        if (building := self._building) is not None:
-            building.wait()
-            self._adopt(building)
+        for part in self._parts():
+            if (building := part._building) is not None:
+                building.wait()
+                part._adopt(building)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the variants and their weights to one file, which `firesteel.load` opens without the model."""
         from firesteel.saved.saving import save
+        from firesteel.saved.selection import variants_to_save
 
         self.wait()
-        sources = [x.source for x in self._variants if x.source is not None and x.is_current()]
-        if sources:
-            return save(path, self._name(), sources, self._options)
-        if self._variants:
-            reason = "its modules have changed since it was compiled. Call it once more, and then save it."
-        else:
+        if not self._variants:
             advice = " ".join(self._ledger.fallbacks) or "Call it first, or give firesteel.compile example inputs."
-            reason = f"nothing has been compiled yet. {advice}"
-        raise FiresteelError(f"{self._name()} cannot be saved: {reason}")
+            raise FiresteelError(f"{self._name()} cannot be saved: nothing has been compiled yet as a whole. {advice}")
+        save(path, self._name(), variants_to_save(self), self._options)
 
-    def _describe(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
-        call = super()._describe(args, kwargs)
-        if torch.is_grad_enabled():
-            for key, group in call.groups.items():
-                if any(isinstance(x, torch.Tensor) and x.requires_grad for x in group):
-                    raise UnsupportedError(
-                        f"In a call of {self._name()}, {call.name(key)} requires grad, and firesteel.compile "
-                        'is for inference.\nUse torch.compile(model, backend="firesteel") to train, or detach it.'
-                    )
-        return call
+    def _trace(self, call: Call, ledger: Ledger | None = None, outcomes: Sequence[bool] | None = None) -> Traced:
+        if obstacle := obstacle_in_modes():
+            refusal = Untraceable(obstacle)
+            refusal.stops_modules = True
+            raise refusal
+        history = self._history
+        with intercepting(None):
+            return trace_variant(
+                call.program, call.args, call.kwargs, self._options, ledger or self._ledger,
+                symbolic=functools.partial(history.is_symbolic, call), changing=history.changing, outcomes=outcomes,
+            )  # fmt: skip
 
-    def _trace(self, call: Call) -> Traced:
-        if in_dispatch_mode():
-            raise Untraceable("a TorchDispatchMode is active, and must see each operator")
-        symbolic = functools.partial(self._history.is_symbolic, call)
-        return trace_variant(call.program, call.args, call.kwargs, self._options, self._ledger, symbolic=symbolic)
+    def _step_down(self, call: Call) -> Any:
+        with self._modules.compiled(but=call.program):
+            return call.program(*call.args, **call.kwargs)
+
+    def _consolation(self) -> str:
+        return " Any modules that it calls are still compiled."
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None or not hasattr(type(self._program), "__get__"):
             return self
         method = self._methods.get(id(instance))
         if method is None:
-            method = self._methods.setdefault(id(instance), _Method(self, instance))
+            forget = functools.partial(_forget, weakref.ref(self), id(instance))
+            method = self._methods.setdefault(id(instance), Method(self._program, self._options, instance, forget))
         bound = _Bound(method)
         bound.__self__ = instance
         return bound
@@ -118,30 +105,72 @@ class Compiled(Dispatcher):
             return self._name()
         return Compiled, (self._callable(), self._options)
 
-    def __getattr__(self, name: str) -> NoReturn:
-        original = vars(self).get("_program")
-        advice = f" The original has one: use __wrapped__.{name}." * hasattr(original, name)
-        raise AttributeError(f"A compiled program has no attribute {name!r}.{advice}")
-
     def __repr__(self) -> str:
         return f"<firesteel.compile of {self._name()}>"
 
 
-class _Method(Compiled):
-    """The variants of a method for one instance. They go when the instance does."""
+class Method(Compiled):
+    """The variants of a method for one instance. `forget` is called when that goes."""
 
-    def __init__(self, unbound: Compiled, instance: Any) -> None:
-        super().__init__(unbound._program, unbound._options)
-        self._instance = weakref.ref(instance, functools.partial(_forget, weakref.ref(unbound), id(instance)))
+    def __init__(
+        self, function: Any, options: Options, instance: Any, forget: Any = None, modules: "Modules | None" = None
+    ) -> None:
+        super().__init__(function, options, modules and modules.ledger)
+        self._instance = weakref.ref(instance, forget)
+        self._modules = self._modules if modules is None else weakref.proxy(modules)
 
     def _callable(self) -> Callable[..., Any]:
         instance = self._instance()
         return self._program.__get__(instance, type(instance))
 
+    def _name(self) -> str:
+        return type(self._instance()).__name__ if self._program is torch_private.call_module else super()._name()
+
 
 def _forget(owner: "weakref.ref[Compiled]", key: int, _: object) -> None:
     if (unbound := owner()) is not None:
         del unbound._methods[key]
+
+
+class Modules:
+    """The modules that a program calls while it runs as Python, each compiled on its own."""
+
+    def __init__(self, options: Options, ledger: Ledger) -> None:
+        self.options, self.ledger = options, ledger
+        self.programs: dict[Any, Method] = {}  # by a module's id, and the function of its that is compiled
+        self._lease: Lease | None = None
+        self._transient: set[type] = set()  # classes of which an instance has gone, as one made for each call does
+        self._seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+
+    @contextmanager
+    def compiled(self, but: Any = None) -> Iterator[None]:
+        self._lease = self._lease or Lease.take()
+        with intercepting(functools.partial(self._choose, but, [])):
+            yield
+
+    def _choose(self, running: Any, new: list[int], module: nn.Module) -> Method | None:
+        if module is running or is_traced():
+            return None
+        if (program := self.programs.get((id(module), torch_private.call_module))) is not None:
+            return program
+        if type(module) in self._transient and (id(module) in new or id(module) not in self._seen):
+            self._seen[id(module)] = module  # it is compiled if it lasts until another call
+            new.append(id(module))
+            return None
+        return self.program(module, torch_private.call_module)
+
+    def program(self, module: nn.Module, function: types.FunctionType | Any) -> Method:
+        key = id(module), function
+        if key not in self.programs:
+            forget = functools.partial(_forget_module, weakref.ref(self), key, type(module))
+            self.programs.setdefault(key, Method(function, self.options, module, forget, self))
+        return self.programs[key]
+
+
+def _forget_module(owner: "weakref.ref[Modules]", key: Any, kind: type, _: object) -> None:
+    if (modules := owner()) is not None:
+        modules.programs.pop(key, None)
+        modules._transient.add(kind)
 
 
 class _Bound(functools.partial[Any]):

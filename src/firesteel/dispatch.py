@@ -2,29 +2,36 @@
 
 import functools
 import os
+import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
+from firesteel import exclusion
+from firesteel.capture.origin import is_users, line_of
 from firesteel.capture.result import Untraceable
 from firesteel.compilation import Compilation
 from firesteel.eager import dtype_name
-from firesteel.errors import FallbackWarning, UnsupportedError
+from firesteel.errors import FallbackWarning, FiresteelError, UnsupportedError, first_line
 from firesteel.headroom import room_to_compile
-from firesteel.history import Call, History
+from firesteel.history import Call, History, Refusal
+from firesteel.ir.signature import Guard, Plain, Same
 from firesteel.options import Options
 from firesteel.pipeline import Traced, build_variant
 from firesteel.report import Ledger
 
 if TYPE_CHECKING:
     from firesteel.background import Build
+    from firesteel.runtime.matching import Difference
 
 VARIANT_LIMIT = 16
+_DIFFERENCES_SHOWN = 3
+_RETRIED, _COMPILED = 1, 2  # what has been done for a call that comes round again
 
 # One for the process: programs may share modules, and compiling changes the interpreter's settings.
 _compiling = threading.RLock()
@@ -43,6 +50,10 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
+class ProgramFailed(Exception):
+    """The program has raised while it was traced. Its error is the cause."""
+
+
 class Dispatcher(functools.partial[Any]):
     """A `partial`, so that a call reaches the first variant's native code with no Python frame between.
 
@@ -58,9 +69,9 @@ class Dispatcher(functools.partial[Any]):
         self._ledger = ledger
         self._history = History(options.dynamic)
         self._variants: list[Compilation] = []
-        self._eager_kinds: set[Hashable] = set()
-        self._warned: set[str] = set()
-        self._first_callers: set[int] = set()  # threads whose call has just had a variant compiled for it
+        self._refusals: dict[Hashable, Refusal] = {}  # by kind of call
+        self._rounds: dict[int, int] = {}  # by thread
+        self._state_lock = threading.RLock()
         self._building: Build | None = None  # with background=True
         self._generation = 0
         self._link()
@@ -72,63 +83,183 @@ class Dispatcher(functools.partial[Any]):
         program = self._callable()
         return getattr(program, "__qualname__", type(program).__name__)
 
-    def _describe(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
-        return Call(self._callable(), args, kwargs)
-
     def _trace(self, call: Call) -> Traced:
         raise NotImplementedError
+
+    def _step_down(self, call: Call) -> Any:
+        """Run a call that cannot be compiled whole."""
+        return call.program(*call.args, **call.kwargs)
 
     def _link(self) -> None:
         """Chain the variants. The chain refers back weakly, so dropping this object frees them at once."""
         self._generation += 1
         following: Any = functools.partial(_missed, weakref.ref(self), self._generation)
-        for variant, *_ in reversed(self._variants):
-            variant.on_miss = following
-            following = variant.function
+        for compilation in reversed(self._variants):
+            signature = compilation.source.signature
+            if signature.carried or signature.repeats_errors:
+                from firesteel import stateful
+
+                following = stateful.wrapped(compilation, following, self._state_lock, weakref.ref(self))
+            else:
+                compilation.variant.on_miss, following = following, compilation.variant.function
         self.__setstate__((following, (), None, self.__dict__))  # type: ignore[attr-defined]
 
+    # Calls that no variant has answered
+
     def _answer(self, generation: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call, thread = self._describe(args, kwargs), threading.get_ident()
-        if self._options.background:
-            return self._answer_without_waiting(generation, call)
-        if call.kind not in self._eager_kinds:
-            with _compiling:
-                compiled = False
-                if generation == self._generation:  # otherwise another thread has added a variant meanwhile
-                    if thread in self._first_callers:
-                        self._give_up(call, "compiled code cannot take its arguments")
-                    else:
-                        compiled = self._add_variant(call)
-            if compiled:
-                return self._first_call(thread, args, kwargs)
-            if generation != self._generation:
-                return self(*args, **kwargs)
-        self._ledger.counts["eager_calls"] += 1
-        return call.program(*args, **kwargs)
-
-    def _answer_without_waiting(self, generation: int, call: Call) -> Any:
-        from firesteel import background
-
+        call, thread = Call(self._callable(), args, kwargs), threading.get_ident()
+        done = self._rounds.pop(thread, 0)
         if (building := self._building) is not None and building.is_over:
             self._adopt(building)
-        if generation != self._generation:
-            return self(*call.args, **call.kwargs)
-        if self._building is None and call.kind not in self._eager_kinds:
-            with background.alone() as alone:
-                if alone and _compiling.acquire(blocking=False):
-                    try:
-                        if self._building is None and generation == self._generation:
-                            self._add_variant(call)
-                    finally:
-                        _compiling.release()
-        # Compiled code records no gradients, so neither does a call that stands in for it.
-        recording = torch.is_grad_enabled() and self._building is None and call.kind in self._eager_kinds
+        refusal, failure = self._refusals.get(call.kind), None
+        if generation == self._generation and (refusal is None or not refusal.stands()):
+            try:
+                with exclusion.stepping_aside():
+                    done = self._compile_for(call, generation, done)
+            except ProgramFailed as error:
+                failure = error.__cause__
+        else:
+            done = 0
+        if failure is not None:
+            return self._after_failure(call, failure)
+        if done or generation != self._generation:
+            self._rounds[thread] = done
+            try:
+                return self(*args, **kwargs)
+            finally:
+                self._rounds.pop(thread, None)
         try:
-            with background.eager_call(), torch.set_grad_enabled(recording):
+            refusal = self._refusals.get(call.kind)
+            if refusal is None or refusal.stops_modules:
+                return self._run_in_pytorch(args, kwargs)
+            with exclusion.python_call():
                 self._ledger.counts["eager_calls"] += 1
-                return call.program(*call.args, **call.kwargs)
+                return self._step_down(call)
         finally:
             self._start_building()  # only now, so that the first call has the interpreter to itself
+
+    def _run_in_pytorch(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        from firesteel.interception import intercepting
+
+        with exclusion.python_call(), intercepting(None):
+            self._ledger.counts["eager_calls"] += 1
+            return self._callable()(*args, **kwargs)
+
+    def _after_failure(self, call: Call, failure: BaseException) -> Any:
+        """Eager raises the program's own error, and leaves what comes before it. If it does not, tracing was to blame."""
+        if not self._ledger.counts["variants"]:
+            self._ledger.idle = f"tracing raised {first_line(failure)}"
+        result = self._run_in_pytorch(call.args, call.kwargs)
+        notes = " ".join(getattr(failure, "__notes__", ())).rstrip(".")
+        self._give_up(call, f"tracing raised {first_line(failure)}" + f". {notes}" * bool(notes))
+        return result
+
+    def _compile_for(self, call: Call, generation: int, done: int) -> int:
+        """Returns what has now been done for the call, or 0 if it must run as Python."""
+        background = self._options.background
+        if not _compiling.acquire(blocking=not background):
+            return 0
+        try:
+            if generation != self._generation or self._building is not None:  # another thread has been here meanwhile
+                return 0
+            compared = [(x, x.matcher.differences(call.args, call.kwargs)) for x in self._variants]
+            if not done and any(not differences and not x.source.branches() for x, differences in compared):
+                return _RETRIED  # it may have met the stand-ins of another thread's trace
+            if done == _COMPILED:
+                differences = compared[-1][1]
+                reason = f"{differences[0]} right after it was traced" if differences else "no variant takes the call"
+                self._give_up(call, call.with_names(reason), None)
+                return 0
+            return _COMPILED if self._add_variant(call, compared) and not background else 0
+        finally:
+            _compiling.release()
+
+    def _precompile(self, args: tuple[Any, ...]) -> None:
+        if not is_traced():
+            try:
+                with exclusion.stepping_aside(), _compiling:
+                    self._add_variant(Call(self._callable(), args, {}), [])
+            except ProgramFailed as error:
+                raise error.__cause__ from None  # type: ignore[misc]
+            self._start_building()
+
+    def _add_variant(self, call: Call, compared: list[tuple[Compilation, list["Difference"]]]) -> bool:
+        self._history.learn(call, [x for _, differences in compared for x in differences])
+        outdated = [x for x, differences in compared if any(map(_is_replaced, differences))]
+        nearest, differences = min(reversed(compared), key=lambda x: sum(y.weight for y in x[1]), default=(None, []))
+        reason = call.with_names(_why_another(nearest, differences)) if nearest else ""
+        if len(compared) - len(outdated) >= VARIANT_LIMIT:
+            cause = f"{differences[0].name} keeps changing{_at(differences[0])}" if differences else reason
+            self._give_up(
+                call, f"it has reached the limit of {VARIANT_LIMIT} variants, as {call.with_names(cause)}", None
+            )
+            return False
+        try:
+            with room_to_compile():
+                if (traced := self._trace_alone(call)) is None:
+                    return False
+                added = None if self._options.background else build_variant(traced, self._options, self._ledger)
+        except Untraceable as error:
+            self._give_up(call, call.with_names(str(error).rstrip(".")), error.guards, error.stops_modules)
+            return False
+        self._refusals.pop(call.kind, None)
+        if reason:
+            self._ledger.recompiles.append(reason)
+        # One that is bound to a value which the new one leaves open has been superseded.
+        opened = {x.place for x in traced.capture.signature.guards if type(x.expected) not in (Same, Plain)} - {None}
+        outdated += [x for x, differences in compared if any(_is_bound_at(y.guard, opened) for y in differences)]
+        self._variants = [x for x in self._variants if x not in outdated]
+        if added is None:
+            from firesteel.background import Build
+
+            self._ledger.idle = "its code is being built in the background"
+            self._building = Build(functools.partial(_build_aside, traced, self._options, self._ledger), call.kind)
+        else:
+            self._keep(added)
+        return True
+
+    def _trace_alone(self, call: Call, trace: Callable[[Call], Traced] | None = None) -> Traced | None:
+        """None if calls that run as Python are under way, and this one can as well run like them."""
+        background = self._options.background and trace is None
+        with exclusion.alone(insist=background) as quiet, self._state_lock:
+            _tracer.active = True
+            try:
+                return (trace or self._trace)(call) if quiet or not background else None
+            except (Untraceable, FiresteelError):
+                raise
+            except Exception as error:
+                raise ProgramFailed from error
+            finally:
+                _tracer.active = False
+
+    def _keep(self, added: Compilation) -> None:
+        added.variant.name_range(f"firesteel: {self._name()}")
+        if getattr(added.variant, "wants_referee", False):
+            added.variant.referee = weakref.proxy(self)  # type: ignore[union-attr]
+        self._variants = [*self._variants, added]
+        self._link()
+
+    def _give_up(
+        self, call: Call, reason: str, guards: Sequence[Guard] | None = (), stops_modules: bool = False
+    ) -> None:
+        self._fall_back(reason, stops_modules)
+        self._refusals[call.kind] = Refusal(guards, stops_modules, self._refusals.get(call.kind))
+
+    def _fall_back(self, reason: str, stops_modules: bool) -> None:
+        name, ledger = self._name(), self._ledger
+        ledger.idle = reason
+        if self._options.strict:
+            raise UnsupportedError(f"{name} cannot be compiled: {reason}.\nLeave strict=False to run it in PyTorch.")
+        if reason not in ledger.warned:
+            message = f"{name} runs in PyTorch: {reason}." + self._consolation() * (not stops_modules)
+            ledger.add_fallbacks([message])
+            warnings.warn(message, FallbackWarning, stacklevel=_depth_of_user())
+            ledger.warned.add(reason)
+
+    def _consolation(self) -> str:
+        return ""
+
+    # Building in the background
 
     def _start_building(self) -> None:
         if (building := self._building) is not None:
@@ -136,7 +267,7 @@ class Dispatcher(functools.partial[Any]):
 
     def _adopt(self, building: "Build") -> None:
         """Take up what a build in the background has come to."""
-        with _compiling:
+        with exclusion.stepping_aside(), _compiling:
             if self._building is not building:
                 return
             self._building = None
@@ -145,96 +276,50 @@ class Dispatcher(functools.partial[Any]):
             except Exception as error:
                 if self._options.strict:
                     raise
-                self._eager_kinds.add(building.kind)
-                self._fall_back(f"building it raised {type(error).__name__}: {str(error).rstrip('.')}")
+                self._refusals[building.kind] = Refusal((), True, None)
+                self._fall_back(f"building it raised {type(error).__name__}: {str(error).rstrip('.')}", True)
                 return
             if added is not None:
                 if building.stale:
                     added.variant.refresh()
                 self._keep(added)
 
-    def _keep(self, added: Compilation) -> None:
-        added.variant.name_range(f"firesteel: {self._name()}")
-        if getattr(added.variant, "wants_referee", False):
-            added.variant.referee = weakref.proxy(self)  # type: ignore[union-attr]
-        self._variants = [*(compilation for compilation in self._variants if not compilation.is_outdated()), added]
-        self._link()
+    # A variant's first use on a GPU
 
     def _run_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """What a variant's first use on a GPU is compared with."""
-        from firesteel import background
+        from firesteel.interception import intercepting
 
-        with background.eager_call() if self._options.background else nullcontext(), torch.no_grad():
+        with exclusion.python_call() if self._options.background else nullcontext(), intercepting(None):
             return self._callable()(*args, **kwargs)
 
     def _reject(self, variant: object, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        with _compiling:
+        with exclusion.stepping_aside(), _compiling:
             self._variants = [compilation for compilation in self._variants if compilation.variant is not variant]
             self._link()
-            self._give_up(self._describe(args, kwargs), reason)
+            self._give_up(Call(self._callable(), args, kwargs), reason, stops_modules=True)
             self._ledger.counts["eager_calls"] += 1
 
-    def _first_call(self, thread: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._first_callers.add(thread)
-        try:
-            return self(*args, **kwargs)
-        finally:
-            self._first_callers.discard(thread)
 
-    def _precompile(self, args: tuple[Any, ...]) -> None:
-        if not _is_traced():
-            with _compiling:
-                self._add_variant(self._describe(args, {}))
-            self._start_building()
+def _is_replaced(difference: "Difference") -> bool:
+    """Whether a weight or a module has gone. A flag may well change back, and these seldom do."""
+    guard = difference.guard
+    held = guard.expected.value if guard and guard.place is not None and type(guard.expected) is Same else None
+    return isinstance(held, (torch.Tensor, torch.nn.Module))
 
-    def _add_variant(self, call: Call) -> bool:
-        current = [compilation for compilation in self._variants if not compilation.is_outdated()]
-        if len(current) >= VARIANT_LIMIT:
-            self._fall_back(f"it has reached the limit of {VARIANT_LIMIT} variants, as {self._history.blame(call)}")
-            return False
-        reason = self._why_another(call) if self._variants else ""  # before tracing can change the modules
-        _tracer.active = True
-        try:
-            with room_to_compile():
-                traced = self._trace(call)
-                added = None if self._options.background else build_variant(traced, self._options, self._ledger)
-        except Untraceable as error:
-            self._give_up(call, str(error).rstrip("."))
-            return False
-        finally:
-            _tracer.active = False
-        if self._variants:
-            self._ledger.recompiles.append(reason)
-        self._history.record(call)
-        if added is None:
-            from firesteel.background import Build
 
-            self._building = Build(functools.partial(_build_aside, traced, self._options, self._ledger), call.kind)
-        else:
-            self._keep(added)
-        return True
+def _is_bound_at(guard: Guard | None, places: set[Hashable]) -> bool:
+    return guard is not None and guard.place in places and getattr(guard.expected, "value", None) is not None
 
-    def _why_another(self, call: Call) -> str:
-        changes = [compilation.changed_state() for compilation in self._variants]
-        reasons = [changes[-1] if all(changes) else "", self._history.difference(call)]
-        return "; ".join(filter(None, reasons)) or (
-            "the arguments are of a kind already seen, so a branch on a tensor's value went another way, "
-            "or containers, overlaps or a weight's form changed"
-        )
 
-    def _give_up(self, call: Call, reason: str) -> None:
-        self._fall_back(reason)
-        self._eager_kinds.add(call.kind)
+def _at(difference: "Difference") -> str:
+    """Where the value is read, or for an argument where it is passed."""
+    return f" ({difference.guard.line if difference.guard else line_of(sys._getframe())})"
 
-    def _fall_back(self, reason: str) -> None:
-        name = self._name()
-        if self._options.strict:
-            raise UnsupportedError(f"{name} cannot be compiled: {reason}.\nLeave strict=False to run it in PyTorch.")
-        if reason not in self._warned:
-            message = f"{name} runs in PyTorch: {reason}."
-            self._ledger.add_fallbacks([message])
-            warnings.warn(message, FallbackWarning, stacklevel=_depth_of_user())
-            self._warned.add(reason)
+
+def _why_another(nearest: Compilation, differences: list["Difference"]) -> str:
+    if differences:
+        return "; ".join(dict.fromkeys(f"{x.name} {x.text}{_at(x)}" for x in differences[:_DIFFERENCES_SHOWN]))
+    return nearest.source.other_branch()
 
 
 def _build_aside(
@@ -258,21 +343,30 @@ def _build_aside(
 def _missed(owner: "weakref.ref[Dispatcher]", generation: int, /, *args: Any, **kwargs: Any) -> Any:
     dispatcher = owner()
     assert dispatcher is not None  # the caller holds it
-    if _is_traced():
-        return dispatcher._callable()(*args, **kwargs)
+    if is_traced():
+        return inline(dispatcher._callable(), args, kwargs)
     return dispatcher._answer(generation, args, kwargs)
 
 
-def _is_traced() -> bool:
+def is_traced() -> bool:
     """Whether Dynamo or our own tracer is running the caller, and so should see the original program."""
     return torch.compiler.is_dynamo_compiling() or getattr(_tracer, "active", False)
 
 
-def _depth_of_user() -> int:
-    """The `stacklevel` at which the caller's warning names the first frame outside firesteel and PyTorch."""
-    import inspect
+def inline(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """Call it as a part of the program that `is_traced`."""
+    if not torch.compiler.is_dynamo_compiling():
+        from firesteel.capture.python.observer import active
 
-    frame, depth = inspect.currentframe(), 0
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("firesteel", "torch"):
+        if observer := active.get():
+            return observer.inline(function, args, kwargs)
+    return function(*args, **kwargs)
+
+
+def _depth_of_user() -> int:
+    """The `stacklevel` at which the caller's warning names the first frame of the user's."""
+    frame: Any = sys._getframe(1)
+    depth = 1
+    while frame and not is_users(frame):
         frame, depth = frame.f_back, depth + 1
     return depth

@@ -1,21 +1,23 @@
-"""What the calls of a program have looked like: which sizes change, and which argument is the cause."""
+"""What the calls of a program have looked like: which sizes and values change, and which calls cannot be compiled."""
 
-import reprlib
-from collections import deque
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+import inspect
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel.capture.patterns import leaves_of
-from firesteel.eager import dtype_name
-from firesteel.runtime.gpu.settings import settings_as_features
-from firesteel.torch_private import in_dispatch_mode, marked_dynamic
+from firesteel import torch_private
+from firesteel.capture.python import values
+from firesteel.containers import leaves_of
+from firesteel.ir.access import is_same
+from firesteel.ir.signature import Container, Guard, Plain, Same
 
-Facts = dict[tuple[int | str | None, int, str], str]  # by argument (None for PyTorch's modes), leaf and aspect
+if TYPE_CHECKING:
+    from firesteel.runtime.matching import Difference
 
-_CALLS_KEPT = 16
-_DIFFERENCES_SHOWN = 3
+_REPLACEMENTS = 2  # an object that is replaced once, as a checkpoint replaces a buffer, may well stay from then on
 
 
 class Call:
@@ -23,29 +25,34 @@ class Call:
 
     def __init__(self, program: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self.program, self.args, self.kwargs = program, args, kwargs
-        given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
-        self.groups = {key: leaves_of(x) for key, x in given}
-        self.leaves = [leaf for group in self.groups.values() for leaf in group]
-
-    @property
-    def kind(self) -> Hashable:
-        """Equal for calls that differ only in sizes and numbers, which seldom decide whether a program traces."""
+        self.leaves = leaves_of((args, *kwargs.values()))
         autocast = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
-        modes = in_dispatch_mode(), autocast, getattr(self.program, "training", None)
-        return modes, *self.kwargs, *map(_kind, self.leaves)
+        modes = obstacle_in_modes(), autocast, torch.is_grad_enabled(), torch_private.in_dual_level()
+        # Equal for calls that differ only in sizes and numbers, which seldom decide whether a program traces.
+        self.kind: Hashable = (modes, *kwargs, *map(_kind, self.leaves))
 
-    def name(self, key: int | str) -> str:
-        """What the program calls the argument at position or keyword `key`."""
-        import inspect
-
-        if isinstance(key, str):
-            return f"argument {key!r}"
+    def with_names(self, text: str) -> str:
+        """`text`, with each positional argument called what the program calls it."""
+        program: Any = getattr(self.program, "__self__", None)
+        if getattr(self.program, "__func__", None) is not torch_private.call_module:
+            program = self.program
         try:
-            function = self.program.forward if isinstance(self.program, torch.nn.Module) else self.program
-            parameter = list(inspect.signature(function).parameters.values())[key]
-        except (IndexError, TypeError, ValueError):
-            return f"argument {key}"
-        return f"argument {parameter.name!r}" if parameter.kind < parameter.VAR_POSITIONAL else f"argument {key}"
+            parameters = inspect.signature(program.forward if isinstance(program, torch.nn.Module) else program)
+        except (TypeError, ValueError):
+            return text
+        names = [x.name for x in parameters.parameters.values() if x.kind < x.VAR_POSITIONAL]
+        return re.sub(
+            r"argument (\d+)", lambda x: f"argument {names[int(x[1])]!r}" if int(x[1]) < len(names) else x[0], text
+        )
+
+
+def obstacle_in_modes() -> str:
+    """Why nothing can be compiled here and now. Empty if it can."""
+    if torch_private.in_dispatch_mode():
+        return "a TorchDispatchMode is active, and must see each operator"
+    if not all(map(torch_private.sets_default_device, torch_private.function_modes())):
+        return "a TorchFunctionMode is active, and must see each function"
+    return "it is called inside a transform of torch.func" * torch_private.in_transform()
 
 
 class History:
@@ -53,88 +60,55 @@ class History:
 
     def __init__(self, dynamic: bool | None) -> None:
         self._dynamic = dynamic
+        self.changing: set[Hashable] = set()  # the places of guards, and the numbers of leaves among the arguments
         self._sizes: dict[Hashable, set[int]] = {}
-        self._forms: dict[int | str, set[str]] = {}
-        self._recent: deque[Facts] = deque(maxlen=_CALLS_KEPT)
+        self._numbers: dict[int, Any] = {}
+        self._replaced: Counter[Hashable] = Counter()
 
-    def is_symbolic(self, call: Call, leaf: int, axis: int | None, size: int) -> bool:
+    def is_symbolic(self, call: Call, place: Hashable, axis: int | None, size: int) -> bool:
         """Whether the next variant should take any size at `axis` of a tensor, or any int if `axis` is None."""
-        x = call.leaves[leaf]
-        marked = None if axis is None else marked_dynamic(x, axis)
+        x = call.leaves[place] if type(place) is int else None
+        marked = None if axis is None or x is None else torch_private.marked_dynamic(x, axis)
         if marked is not None:
             return marked
         if self._dynamic is not None:
             return self._dynamic
-        return bool(self._sizes.get(_place(x, leaf, axis), set()) - {size})
+        seen = self._sizes.setdefault((place, getattr(x, "ndim", None), axis), set())
+        seen.add(size)
+        return len(seen) > 1
 
-    def difference(self, call: Call) -> str:
-        """How `call` differs from the recorded call that is most like it. Empty if it does not."""
-        now = _facts(call)
-        changes = [[key for key in now | old if old.get(key) != now.get(key)] for old in self._recent]
-        keys, old = min(
-            zip(changes[::-1], reversed(self._recent), strict=True), key=lambda x: len(x[0]), default=([], {})
-        )
-        found: dict[Hashable, str] = {}  # only the first aspect of each leaf, since the later ones follow from it
-        for key in keys:
-            argument, leaf, aspect = key
-            subject = aspect if argument is None else f"the {aspect} of {call.name(argument)}"
-            if argument is not None and len(call.groups.get(argument, ())) > 1:
-                subject += f" (item {leaf})"
-            found.setdefault(key[:2], f"{subject} is {now.get(key, 'absent')}, and was {old.get(key, 'absent')}")
-        return "; ".join(list(found.values())[:_DIFFERENCES_SHOWN])
-
-    def record(self, call: Call) -> None:
-        self._recent.append(_facts(call))
+    def learn(self, call: Call, differences: Iterable["Difference"]) -> None:
+        """From a call that is about to be traced, and from how it differs from the variants."""
         for leaf, x in enumerate(call.leaves):
-            if isinstance(x, torch.Tensor):
-                for axis, size in enumerate(x.shape):
-                    self._sizes.setdefault(_place(x, leaf, axis), set()).add(size)
-            elif type(x) is int:
-                self._sizes.setdefault(_place(x, leaf, None), set()).add(x)
-        for key, group in call.groups.items():
-            self._forms.setdefault(key, set()).add(repr([_form(x) for x in group]))
-
-    def blame(self, call: Call) -> str:
-        """Why there are so many variants."""
-        key = max(self._forms, key=lambda key: len(self._forms[key]), default=None)
-        if key is None or len(self._forms[key]) < 3:
-            return "its branches on tensors' values or the state of its modules keep changing"
-        is_float = any(type(x) is float for x in call.groups.get(key, ()))
-        return f"{call.name(key)} keeps changing" + "; pass a float that changes as a tensor" * is_float
+            if type(x) is int and self._dynamic is None:
+                self._sizes.setdefault((leaf, None, None), set()).add(x)
+            if values.is_number(x) and not is_same(x, self._numbers.setdefault(leaf, x)):
+                self.changing |= {leaf} if type(x) is not int or self._dynamic is not False else set()
+        expected = {x.guard.place: x.guard.expected for x in differences if x.guard and x.guard.place is not None}
+        for place, pattern in expected.items():
+            if type(pattern) is Same and not values.is_value(pattern.value):
+                self._replaced[place] += 1
+            numbers = type(pattern) is Plain and (values.is_number(pattern.value) or isinstance(pattern.value, tuple))
+            if numbers or type(pattern) is Container or self._replaced[place] >= _REPLACEMENTS:
+                self.changing.add(place)
 
 
-def _autocast(device_type: str) -> str:
-    return dtype_name(torch.get_autocast_dtype(device_type)) if torch.is_autocast_enabled(device_type) else "off"
+class Refusal:
+    """Calls of one kind run as Python. With no `guards`, there is no telling whether that is still needed."""
 
+    def __init__(self, guards: Sequence[Guard] | None, stops_modules: bool, earlier: "Refusal | None") -> None:
+        self.guards, self.stops_modules = guards, stops_modules
+        self._calls: int = earlier._calls if earlier else 0
 
-def _facts(call: Call) -> Facts:
-    facts: Facts = {
-        (None, 0, "autocast"): _autocast("cpu"),
-        (None, 2, "CUDA's autocast"): _autocast("cuda"),
-        (None, 3, "the GPU's settings"): " and ".join(name[1:] for name in settings_as_features()) or "none",
-        (None, 4, "the current GPU"): str(torch.cuda.current_device() if torch.cuda.is_initialized() else 0),
-        (None, 1, "the default dtype"): dtype_name(torch.get_default_dtype()),
-    }
-    for key, group in call.groups.items():
-        for leaf, x in enumerate(group):
-            if isinstance(x, torch.Tensor):
-                aspects = {"device": str(x.device), "dtype": dtype_name(x.dtype), "shape": str(list(x.shape))}
-                aspects["layout"] = f"strides {x.stride()}"
-            else:
-                aspects = {"value": reprlib.repr(x)}
-            facts |= {(key, leaf, aspect): text for aspect, text in aspects.items()}
-    return facts
+    def stands(self) -> bool:
+        """The state that had led to it may be gone, as after a first call's set-up. That is checked ever more seldom."""
+        from firesteel.runtime.watchpoints import holds
 
-
-def _place(x: Any, leaf: int, axis: int | None) -> Hashable:
-    return leaf if axis is None else (leaf, x.ndim, axis)
+        self._calls += 1
+        return bool(self._calls & (self._calls - 1)) or (self.guards is not None and all(map(holds, self.guards)))
 
 
 def _kind(x: Any) -> Any:
     if isinstance(x, torch.Tensor):
-        return type(x), x.dtype, x.device, x.layout, x.is_nested, x.ndim, x.is_neg(), x.is_conj()
+        return type(x), x.dtype, x.device, x.layout, x.is_nested, x.ndim, x.is_neg(), x.is_conj(), x.requires_grad
     return x if type(x) is bool else type(x)
-
-
-def _form(x: Any) -> Any:
-    return (x.device, x.dtype, x.shape, x.stride()) if isinstance(x, torch.Tensor) else x

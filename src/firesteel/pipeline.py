@@ -1,7 +1,7 @@
 """From a Python callable and example arguments to a variant that can be called."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,9 +10,9 @@ import torch
 
 from firesteel import build
 from firesteel.build import cache
-from firesteel.capture.patterns import leaves_of
 from firesteel.capture.result import Capture, Untraceable
-from firesteel.compilation import Compilation, Source, fits, stand_in, supplied_positions
+from firesteel.compilation import Compilation, Source, fits, stand_in
+from firesteel.containers import leaves_of
 from firesteel.eager import CPU
 from firesteel.errors import BuildError, LaunchError, UnsupportedError, first_line
 from firesteel.host import resolve_gpu, resolve_target
@@ -26,6 +26,7 @@ from firesteel.report import Ledger
 from firesteel.tune.choices import Choices
 
 if TYPE_CHECKING:
+    from firesteel.gradients import Gradients
     from firesteel.runtime.gpu.variant import GpuVariant
     from firesteel.runtime.variant import Variant
     from firesteel.runtime.weights import Weights
@@ -65,10 +66,11 @@ def trace_variant(
     options: Options,
     ledger: Ledger,
     *,
-    symbolic: Callable[[int, int | None, int], bool],
+    symbolic: Callable[[Any, int | None, int], bool],
     weights: Collection[int] = (),
     trusted: bool = False,
-    calls_modules: bool = True,
+    changing: set[Hashable] | None = None,
+    outcomes: Sequence[bool] | None = None,
 ) -> Traced:
     """The only part of compiling that touches the program. Unless tuning, it keeps no argument but weights."""
     with ledger.stage("capture"):
@@ -76,17 +78,17 @@ def trace_variant(
         target = None if expected is None and options.target == CUDA else target_for(options, expected)
         early_entry = _start_workers_if_new(program, target) if target else None
         from firesteel.capture.trace import capture
-        from firesteel.runtime.arguments import current_modes
         from firesteel.runtime.gpu.settings import thread_settings
+        from firesteel.runtime.matching import current_modes
 
         found = capture(
             program, args, kwargs, symbolic=symbolic, weights=weights, strict=options.strict,
-            calls_modules=calls_modules,
+            changing=changing, outcomes=outcomes,
         )  # fmt: skip
         assert found.record is not None
         if target is None or found.device != (expected or CPU):
             target = target_for(options, found.device)
-        specs, supplied, sizes = found.signature.inputs, supplied_positions(found.signature), dict(found.record.hints)
+        specs, supplied, sizes = found.signature.inputs, found.signature.supplied(), dict(found.record.hints)
         inputs = tuple(
             stand_in(spec, sizes, type(x) is torch.nn.Parameter) if at in supplied and not spec.weight else x
             for at, (spec, x) in enumerate(zip(specs, found.inputs, strict=True))
@@ -138,14 +140,23 @@ def _build_variant(
     fallbacks = tuple(map(str, capture.fallbacks))
     source = Source(capture.signature, capture.record, capture.inputs, traced.modes, fallbacks, code)
     variant: Variant | GpuVariant
+    gradients = None
+    if not traced.trusted and capture.grad_mode is not None:
+        gradients = _gradients(source, plan, capture.grad_mode, ledger)
     if target.is_gpu:
-        variant = _load_on_gpu(source, plan, images, traced, options, ledger)
+        variant = _load_on_gpu(source, plan, images, traced, options, ledger, gradients)
     else:
         weights = weights or _prepare(plan, source, ledger)
-        variant = _load(source, plan, images, weights, options, ledger, capture.state, traced.trusted)
+        variant = _load(source, plan, images, weights, options, ledger, gradients, traced.trusted)
     kernels = len(images) if target.is_gpu else len(images) - 1
     ledger.add_variant(kernels, fallbacks, capture.notes, cached=bool(found))
-    return Compilation(variant, capture.state, None if traced.trusted else source)
+    return Compilation(variant, source, plan.written, capture.device.type, traced.trusted)
+
+
+def _gradients(source: Source, plan: Plan, grad_mode: bool, ledger: Ledger) -> "Gradients":
+    from firesteel.gradients import Gradients
+
+    return Gradients(source.record, plan.written, grad_mode, source.modes.dual_level >= 0, ledger.counts)
 
 
 def _tune(traced: Traced, search_space: int, checkpoint: Callable[..., None] | None) -> None:
@@ -175,38 +186,38 @@ def from_code(source: Source, options: Options, ledger: Ledger) -> Compilation:
         plan, images = _unpack(source.code)
     variant = _load(source, plan, images, _prepare(plan, source, ledger), options, ledger)
     ledger.add_variant(len(images) - 1, source.fallbacks, (), cached=True)
-    return Compilation(variant, (), source)
+    return Compilation(variant, source, plan.written)
 
 
 def _load(
     source: Source, plan: Plan, images: list[Image], prepared: "Weights", options: Options, ledger: Ledger,
-    state: Any = (), trusted: bool = False,
+    gradients: "Gradients | None" = None, trusted: bool = False,
 ) -> "Variant":  # fmt: skip
     with ledger.stage("load"):
         from firesteel.runtime.variant import Variant
 
         entry, *kernels = images
         return Variant(
-            plan, source.signature, kernels, entry, source.inputs, state,
+            plan, source.signature, kernels, entry, source.inputs, gradients=gradients,
             trusted=trusted, freeze=options.freeze, weights=prepared, modes=source.modes,
         )  # fmt: skip
 
 
 def _load_on_gpu(
-    source: Source, plan: Plan, images: list[Image], traced: Traced, options: Options, ledger: Ledger
-) -> "GpuVariant":
+    source: Source, plan: Plan, images: list[Image], traced: Traced, options: Options, ledger: Ledger,
+    gradients: "Gradients | None",
+) -> "GpuVariant":  # fmt: skip
     with ledger.stage("load"):
         from firesteel.ir.cubin import Cubin
-        from firesteel.runtime.gpu.guards import Surroundings
+        from firesteel.runtime.gpu.settings import Surroundings
         from firesteel.runtime.gpu.variant import GpuVariant
 
         cubins, capture, signature = [Cubin.of(image) for image in images], traced.capture, source.signature
-        surroundings = Surroundings(
-            capture.state, None if traced.trusted else source.modes, traced.target, capture.device, traced.beside_gpu
-        )
+        modes = None if traced.trusted else source.modes
+        surroundings = Surroundings(modes, traced.target, capture.device, traced.beside_gpu)
         variant = GpuVariant(
-            plan, signature, cubins, source.inputs, supplied_positions(signature), surroundings,
-            freeze=options.freeze, note=ledger.add_note,
+            plan, signature, cubins, source.inputs, surroundings,
+            gradients=gradients, freeze=options.freeze, note=ledger.add_note,
         )  # fmt: skip
     for step in plan.steps:
         if isinstance(step, Launch) and (call := cubins[step.kernel].library):

@@ -16,10 +16,11 @@ class Report(NamedTuple):
     compile_seconds: float
     stage_seconds: Mapping[str, float]
     cached_variants: int  # those whose code was found on disk
-    eager_calls: int  # calls that ran wholly in PyTorch
-    notes: tuple[str, ...] = ()  # why a variant has fixed sizes where symbolic ones were wanted, or no CUDA graph
+    eager_calls: int  # calls that ran as Python
+    notes: tuple[str, ...] = ()  # why nothing was compiled, or why a variant has fixed sizes or no CUDA graph
     recompiles: tuple[str, ...] = ()  # for each variant after a program's first, why the earlier ones would not do
     library_calls: tuple[str, ...] = ()  # the contractions on a GPU that cuBLAS or cuDNN computes
+    eager_gradients: int = 0  # backward passes and tangents of compiled calls, which PyTorch has computed
 
     def __repr__(self) -> str:
         stages = ", ".join(f"{name} {seconds:.2f}" for name, seconds in self.stage_seconds.items())
@@ -32,6 +33,7 @@ class Report(NamedTuple):
             *[("library calls", f"{len(self.library_calls)}")] * bool(self.library_calls),
             *[("", call) for call in self.library_calls],
             *[("eager calls", f"{self.eager_calls}")] * bool(self.eager_calls),
+            *[("gradients", f"{self.eager_gradients} in PyTorch")] * bool(self.eager_gradients),
             *[("note", note) for note in self.notes],
             *[("recompiled", reason) for reason in self.recompiles],
         ]
@@ -41,13 +43,16 @@ class Report(NamedTuple):
 class Ledger:
     """The running totals behind a report. It holds numbers and text, so it keeps no program alive."""
 
-    def __init__(self) -> None:
+    def __init__(self, unused: str = "") -> None:
+        self._unused = unused
         self.clear()
 
     def clear(self) -> None:
+        self.idle = self._unused  # why there is no variant, while there is none
         self.counts: Counter[str] = Counter()
         self.seconds: dict[str, float] = {}
         self.fallbacks: dict[str, None] = {}
+        self.warned: set[str] = set()  # the reasons for which a call has run as Python
         self.notes: dict[str, None] = {}
         self.library_calls: dict[str, None] = {}
         self.recompiles: deque[str] = deque(maxlen=_REASONS_KEPT)
@@ -81,7 +86,8 @@ class Ledger:
             stage_seconds=seconds,
             cached_variants=self.counts["cached"],
             eager_calls=self.counts["eager_calls"],
-            notes=tuple(self.notes),
+            notes=(*self.notes, *[f"Nothing has been compiled: {self.idle}."] * (not self.counts["variants"])),
+            eager_gradients=self.counts["eager_gradients"],
             recompiles=tuple(self.recompiles),
             library_calls=tuple(self.library_calls),
         )

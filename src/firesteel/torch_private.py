@@ -1,5 +1,7 @@
 """Every private name of PyTorch that firesteel uses."""
 
+import functools
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -18,7 +20,6 @@ no_autocast = torch._C._DisableAutocast
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 skip_torch_function = torch._C._disabled_torch_function_impl
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 encoder_layer: Any = torch._transformer_encoder_layer_fwd
 NESTED_ENCODER_OPERATORS = (
     "aten._nested_tensor_from_mask_left_aligned",
@@ -123,6 +124,107 @@ def autocast_only_for(device_types: Sequence[str]) -> Iterator[None]:
         yield
 
 
+# Following Python code
+
+MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+call_module = torch.nn.Module._call_impl  # with its hooks
+MODULE_INTERCEPTOR = "_compiled_call_impl"  # the attribute that, unless it is None, gets a module's calls
+float_tensor = functools.partial(torch.scalar_tensor, dtype=torch.float64, device="cpu")
+in_transform = torch._C._are_functorch_transforms_active
+_PURE_CODE = tuple(
+    f"torch.{name}."
+    for name in [
+        "nn.functional",
+        "functional",
+        "_tensor",
+        "_tensor_str",
+        "overrides",
+        "_ops",
+        "_VF",
+        "fx.experimental",
+        "_library",
+        "library",
+        "autograd.grad_mode",
+        "autograd.profiler",
+        "profiler",
+        "_dynamo",
+        "cuda",
+    ]
+)
+_CALLS_THE_USER = ("torch._dynamo.eval_frame.", "torch._dynamo.external_utils.", "torch._dynamo.decorators.")
+_GETTERS = {
+    "_set_sdp_use_flash": "_get_flash_sdp_enabled",
+    "_set_sdp_use_mem_efficient": "_get_mem_efficient_sdp_enabled",
+    **{f"_set_sdp_use_{name}": f"_get_{name}_sdp_enabled" for name in ("math", "cudnn", "fa3", "overrideable")},
+    "_set_fp32_precision_setter": "_get_fp32_precision_getter",
+}
+
+
+def is_pure_code(module: str, function: str) -> bool:
+    """Whether a Python function of PyTorch's depends on its arguments alone. `module` ends with a dot."""
+    if module == "torch.":
+        return function.startswith(("Sym", "sym_", "_check"))
+    return module.startswith(_PURE_CODE) and not module.startswith(_CALLS_THE_USER)
+
+
+def _setting_name(function: Any) -> str:
+    name = getattr(function, "__name__", "")
+    return name if getattr(torch._C, name, None) is function else ""
+
+
+def is_getter(function: Any) -> bool:
+    """Every call of a module asks for the state of `torch.jit.trace`, which no compiled call can follow anyway."""
+    name = _setting_name(function)
+    return name.lstrip("_").startswith(("get_", "is_")) and name != "_get_tracing_state"
+
+
+def getter_for(setter: Any) -> Any:
+    """None if it sets nothing. If it has no getter, one that raises `TypeError`."""
+    name = _setting_name(setter)
+    if not name.lstrip("_").startswith("set_"):
+        return None
+    stem = re.sub("^_?set_", "", name)
+    names = (_GETTERS.get(name, ""), *[prefix + stem for prefix in ("_get_", "get_", "is_", "_is_")])
+    return next((getattr(torch._C, name) for name in names if hasattr(torch._C, name)), len)
+
+
+def suppressed_by(manager: Any) -> tuple[type, ...]:
+    """The exceptions of a `contextlib.suppress`."""
+    return manager._exceptions
+
+
+@contextmanager
+def above_autograd() -> Iterator[None]:
+    """Operators run on real tensors, and autograd sees them, even while a program is traced."""
+    keys, excluded = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with (
+        no_torch_function(),
+        no_torch_dispatch(),
+        torch.inference_mode(False),
+        excluded(keys.ADInplaceOrView, False),
+        excluded(keys.Conjugate, False),
+        excluded(keys.Negative, False),
+        excluded(keys.ZeroTensor, False),
+    ):
+        yield
+
+
+def has_tangent(x: torch.Tensor) -> bool:
+    return torch.autograd.forward_ad.unpack_dual(x).tangent is not None
+
+
+def in_dual_level() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def sets_default_device(mode: Any) -> bool:
+    return type(mode).__module__ == "torch.utils._device"
+
+
+def function_modes() -> list[Any]:
+    return [torch._C._get_function_stack_at(at) for at in range(torch._C._len_torch_function_stack())]
+
+
 # Dynamo and AOTAutograd
 
 
@@ -189,6 +291,7 @@ GRAD_MODE_SYMBOL = "_ZN3c108GradMode10is_enabledEv"
 INFERENCE_MODE_SYMBOL = "_ZN3c1013InferenceMode10is_enabledEv"
 DEFAULT_DTYPE_SYMBOL = "_ZN3c1031get_default_dtype_as_scalartypeEv"
 DISPATCH_MODES_SYMBOL = "_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv"
+FUNCTION_MODES_SYMBOL = "_ZN2at4impl22PythonTorchFunctionTLS9stack_lenEv"
 AUTOCAST_SYMBOL = "_ZN2at8autocast19is_autocast_enabledEN3c1010DeviceTypeE"
 AUTOCAST_DTYPE_SYMBOL = "_ZN2at8autocast18get_autocast_dtypeEN3c1010DeviceTypeE"
 
@@ -216,10 +319,9 @@ def copy_on_write(x: torch.Tensor) -> torch.Tensor:
     return torch._lazy_clone(x)
 
 
-def forward_grad_state() -> tuple[dict[str, Any], str, Any]:
-    """A state triple that holds until a level of forward-mode differentiation is entered or left."""
-    table = vars(torch.autograd.forward_ad)
-    return table, "_current_level", table["_current_level"]
+def dual_level() -> tuple[dict[str, Any], str]:
+    """Where the level of forward-mode differentiation is kept. It is -1 outside one."""
+    return vars(torch.autograd.forward_ad), "_current_level"
 
 
 def dynamo_counts() -> dict[str, int]:

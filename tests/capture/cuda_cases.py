@@ -19,7 +19,7 @@ from firesteel.ir.graph import Call as CallNode
 from firesteel.ir.target import gpu_target
 from firesteel.options import Options
 from firesteel.report import Ledger
-from firesteel.runtime.arguments import current_modes
+from firesteel.runtime.matching import current_modes
 from firesteel.saved.saving import save
 
 GPU = torch.device("cuda:0")

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -19,7 +18,7 @@ from firesteel.errors import UnsupportedError
 from firesteel.ir.calls import Window
 from firesteel.ir.graph import Input, Value
 from firesteel.ir.index import offset_of
-from firesteel.ir.signature import InputSpec, Pattern, Signature
+from firesteel.ir.signature import InputSpec, Signature
 from firesteel.ops import draft
 from firesteel.ops.array import Array
 from firesteel.torch_private import plain_eager
@@ -82,15 +81,11 @@ class Assembly:
     def written(self) -> set[int]:
         return {at for at, handle in enumerate(self.handles) if handle.cell.value is not handle.cell.source}
 
-    def finish(
-        self,
-        args: tuple[Pattern, ...],
-        kwargs: tuple[tuple[str, Pattern], ...],
-        result: Pattern,
-        outputs: Sequence[Handle],
-        state: tuple[Any, ...],
-        strict: bool,
-    ) -> Capture:
+    def position_of(self, handle: Handle) -> int:
+        return len(self.handles) - 1 if handle is self.handles[-1] else self.handles.index(handle)
+
+    def finish(self, outline: Signature, outputs: Sequence[Handle], strict: bool) -> Capture:
+        """`outline` is the signature, but for its inputs and conditions."""
         recorder, written = self.recorder, self.written()
         specs = tuple(replace(spec, weight=False) if at in written else spec for at, spec in enumerate(self.specs))
         nodes = [
@@ -114,12 +109,10 @@ class Assembly:
         numbers = tuple(handle.number for handle in outputs)
         default_dtype = dtype_name(torch.get_default_dtype())
         record = Record(specs, tuple(recorder.steps), numbers, tuple(sketch.hints.items()), default_dtype)
-        signature = Signature(args, kwargs, specs, tuple(sketch.conditions), result)
+        signature = replace(outline, inputs=specs, conditions=tuple(sketch.conditions))
         fallbacks = tuple(Fallback(x.operator.family, x.place, f"it {self._lack(x)}") for x in calls)
         fingerprint = record.fingerprint()
-        return Capture(
-            signature, tuple(self.tensors), state, fingerprint, lower, fallbacks, record, (), recorder.device
-        )
+        return Capture(signature, tuple(self.tensors), fingerprint, lower, fallbacks, record, device=recorder.device)
 
     def _window(self, handle: Handle, position: int | None, nodes: list[Input]) -> Window:
         if position is not None and (spec := self.specs[position]).anchor is not None:

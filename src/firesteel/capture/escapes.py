@@ -23,6 +23,7 @@ _REFUSED: dict[Any, str] = {
     ),
     **dict.fromkeys((Tensor.share_memory_, Tensor.apply_, Tensor.map_, Tensor.is_set_to), "uses a tensor's storage"),
     **dict.fromkeys((Tensor.backward, torch.autograd.grad, torch.autograd.backward), "computes gradients"),
+    **dict.fromkeys((Tensor.register_hook, Tensor.retain_grad), "asks for the gradient of a tensor"),
     Tensor.data.__set__: "assigns to the `data` of a tensor",  # type: ignore[attr-defined]
 }
 
@@ -33,6 +34,13 @@ class Escapes(TorchFunctionMode):
         self.tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.tracer.suspend()
+        try:
+            return self._apply(func, args, kwargs)
+        finally:
+            self.tracer.resume()
+
+    def _apply(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func in _HANDLERS:
             self.tracer.recorder.place = user_line()
             try:

@@ -1,8 +1,6 @@
 """Following PyTorch's transformer layers down the fused paths that eager takes, whose results differ a little."""
 
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,31 +9,11 @@ from torch import nn
 from firesteel import torch_private
 from firesteel.capture.result import Untraceable
 
-_FORWARDS = (nn.MultiheadAttention.forward, nn.TransformerEncoderLayer.forward, nn.TransformerEncoder.forward)
+FUSED_FORWARDS = tuple(
+    layer.forward.__code__ for layer in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+)
 _LAYER_OPERANDS = 18  # those before the mask
 _KEY_PADDING = 1  # the type of a mask over (batch, key)
-
-
-@contextmanager
-def fused_layers() -> Iterator[None]:
-    """Hide the function mode from these layers, which would take the slow path if they saw it."""
-    thread = threading.get_ident()
-    hidden = ExitStack()
-    outermost: list[nn.Module] = []
-
-    def leave(module: nn.Module, args: Any, result: Any) -> None:
-        if threading.get_ident() == thread and module is outermost[0]:
-            outermost.clear()
-            hidden.close()
-
-    def enter(module: nn.Module, args: Any) -> None:
-        if type(module).forward in _FORWARDS and threading.get_ident() == thread and not outermost:
-            outermost.append(module)
-            hidden.enter_context(torch_private.no_torch_function())
-            hidden.enter_context(nn.modules.module.register_module_forward_hook(leave, always_call=True))
-
-    with nn.modules.module.register_module_forward_pre_hook(enter), hidden:
-        yield
 
 
 class PaddedBatches:

@@ -9,7 +9,8 @@ from types import FrameType
 
 import torch
 
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen")
+_STANDARD = os.path.dirname(os.__file__) + os.sep
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
 
@@ -19,7 +20,13 @@ recorded_stack: ContextVar[str | None] = ContextVar("recorded_stack", default=No
 
 @cache
 def _user_file(path: str) -> str | None:
-    return None if path.startswith(_LIBRARIES) or path.endswith("contextlib.py") else os.path.basename(path)
+    standard = path.startswith(_STANDARD) and "-packages" not in path
+    return None if standard or path.startswith(_LIBRARIES) else os.path.basename(path)
+
+
+def is_users(frame: FrameType) -> bool:
+    """Whether the code is neither Python's, PyTorch's nor firesteel's."""
+    return _user_file(frame.f_code.co_filename) is not None
 
 
 def user_line() -> str:
@@ -27,7 +34,11 @@ def user_line() -> str:
     for path, line, function in reversed(_FRAME.findall(recorded_stack.get() or "")):
         if name := _user_file(path):
             return f"{name}:{line}, in {function}"
-    frame: FrameType | None = sys._getframe(1)
+    return line_of(sys._getframe(1))
+
+
+def line_of(frame: FrameType | None) -> str:
+    """The user's line that `frame` is at, or was called from."""
     while frame is not None:
         if name := _user_file(frame.f_code.co_filename):
             return f"{name}:{frame.f_lineno}, in {frame.f_code.co_qualname}"

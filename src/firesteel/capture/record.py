@@ -9,6 +9,7 @@ from firesteel.ir.signature import InputSpec
 INPUT = "input"  # (position,) -> a tensor
 GUARD = "guard"  # (0-dim tensor, number): the call belongs to another variant unless they are equal
 ADOPT = "adopt"  # (tensor, source): an empty `out=` tensor becomes the source
+FUNCTION = "function"  # (class, *arguments) -> the tensors that a custom `autograd.Function` has returned
 
 
 class Ref(NamedTuple):
@@ -31,6 +32,8 @@ class Step(NamedTuple):
     results: tuple[int | None, ...] = ()
     layouts: tuple[Any, ...] | None = None
     origin: str = ""
+    # Whether its grad mode is the caller's, or the other. None inside a custom function, which has its own backward.
+    grad: bool | None = True
 
 
 class Record(NamedTuple):
@@ -44,5 +47,5 @@ class Record(NamedTuple):
         """A hash of all that decides the graph."""
         from hashlib import blake2b
 
-        text = repr(self._replace(steps=tuple([step[:-1] for step in self.steps])))  # type: ignore[misc]
+        text = repr(self._replace(steps=tuple([step[:5] for step in self.steps if step.operator != FUNCTION])))  # type: ignore[misc]
         return blake2b(text.encode(), digest_size=16).hexdigest()

@@ -1,5 +1,6 @@
 """Applying operators to symbolic tensors: rules add to the draft, and views and writes become pure values."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
@@ -39,8 +40,11 @@ class Recorder:
         self.examples = Examples(self.makers, self.draft.hints)
         self.cells: WeakValueDictionary[int, Cell] = WeakValueDictionary()  # by value; not those of unwritten inputs
         self.guards: list[Value] = []
+        self.outcomes: list[bool] = []  # which way the next branches go, whatever the example holds
+        self.most_guards = math.inf
         self.faults: dict[Application, Exception] = {}  # why a rule did not take a call
         self.place = ""  # the user's line
+        self.grad: bool | None = True  # as in `Step`
         self.effect = ""  # an operator so far whose effect must not be repeated
         self.count = 0  # of handles
         self.changes: list[int] = []  # the owner of each cell that was written, and -1 for a draw or an effect
@@ -123,18 +127,21 @@ class Recorder:
                 self.faults[application] = fault
         numbers = tuple([number_of(x) for x in leaves(result)])
         keywords = tuple([(name, map_leaves(recorded, x)) for name, x in kwargs.items()])
-        self.steps.append(Step(operator.name, map_leaves(recorded, args), keywords, numbers, layouts, self.place))
+        positional = map_leaves(recorded, args)
+        self.steps.append(Step(operator.name, positional, keywords, numbers, layouts, self.place, self.grad))
         return result
 
     def adopt(self, handle: Handle, source: Handle) -> None:
         handle.cell, handle.view = source.cell, source.view
         self.changes.append(handle.number)
-        self.steps.append(Step(ADOPT, (Ref(handle.number), Ref(source.number))))
+        self.steps.append(Step(ADOPT, (Ref(handle.number), Ref(source.number)), grad=self.grad))
 
     def decide(self, handle: Handle) -> Any:
         """The number that a 0-dim bool, int64 or float64 holds in the example. The variant is bound to it."""
         with plain_eager():
             number = self.example(handle).item()
+        if self.outcomes and self.depends[handle.cell.value] and type(number) is bool:
+            number = self.outcomes.pop(0)
         self.guard(handle, number)
         return number
 
@@ -142,6 +149,8 @@ class Recorder:
         x = handle.array()
         if not self.depends[x.value]:
             return
+        if len(self.guards) >= self.most_guards:
+            raise Untraceable("the program branches on tensors again and again")
         if self.effect:
             raise Untraceable(f"the program branches on a tensor after {self.effect}, which has an effect")
 

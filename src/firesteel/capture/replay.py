@@ -10,7 +10,7 @@ import torch
 from firesteel.capture.assembly import Assembly
 from firesteel.capture.handles import Handle, Held
 from firesteel.capture.operators import describe, leaves, map_leaves
-from firesteel.capture.record import ADOPT, GUARD, INPUT, Record, Ref, Step
+from firesteel.capture.record import ADOPT, FUNCTION, GUARD, INPUT, Record, Ref, Step
 from firesteel.capture.result import Capture
 from firesteel.eager import CPU, operator_named, to_torch
 from firesteel.ir.calls import Named
@@ -39,6 +39,9 @@ def replay(
             for step in record.steps:
                 if step.operator == INPUT:
                     result = _input(assembly, record, inputs, step.args[0])
+                elif step.operator == FUNCTION:
+                    assembly.recorder.steps.append(step)
+                    continue
                 else:
                     result = _perform(assembly, step, handles)
                 for number, x in zip(step.results, leaves(result), strict=False):
@@ -46,7 +49,7 @@ def replay(
         finally:
             assembly.recorder.examples.restore_generator()
         outputs = [handles[number] for number in record.outputs]
-        return assembly.finish(signature.args, signature.kwargs, signature.result, outputs, (), strict)
+        return assembly.finish(signature, outputs, strict)
 
 
 def _input(assembly: Assembly, record: Record, inputs: Sequence[torch.Tensor], position: int) -> Handle:
@@ -66,7 +69,7 @@ def _perform(assembly: Assembly, step: Step, handles: Mapping[int | None, Handle
         return to_torch(x) if isinstance(x, Named) else x
 
     recorder, args = assembly.recorder, map_leaves(argument, step.args)
-    recorder.place = step.origin
+    recorder.place, recorder.grad = step.origin, step.grad
     if step.operator in (GUARD, ADOPT):
         return (recorder.guard if step.operator == GUARD else recorder.adopt)(*args)
     kwargs = {name: map_leaves(argument, x) for name, x in step.kwargs}
@@ -94,15 +97,18 @@ def narrowed(capture: Capture, strict: bool) -> Capture:
     specs = tuple(replace(spec, shape=sizes(spec.shape), strides=sizes(spec.strides)) for spec in record.inputs)
     steps = [x._replace(args=sizes(x.args), kwargs=sizes(x.kwargs), layouts=sizes(x.layouts)) for x in record.steps]
     hints = tuple(hint for hint in record.hints if hint[0] not in known)
-    signature = Signature(
-        tuple(map(pattern, signature.args)),
-        tuple((name, pattern(x)) for name, x in signature.kwargs),
-        specs,
-        tuple(condition for condition in sizes(signature.conditions) if condition is not TRUE),
-        pattern(signature.result),
+    signature = replace(
+        signature,
+        args=tuple(map(pattern, signature.args)),
+        kwargs=tuple((name, pattern(x)) for name, x in signature.kwargs),
+        inputs=specs,
+        conditions=tuple(condition for condition in sizes(signature.conditions) if condition is not TRUE),
+        result=pattern(signature.result),
+        guards=tuple(x._replace(expected=pattern(x.expected)) for x in signature.guards),
+        effects=tuple(x._replace(operands=tuple(map(pattern, x.operands))) for x in signature.effects),
     )
     record = record._replace(inputs=specs, steps=tuple(steps), hints=hints)
-    return replace(replay(record, signature, capture.inputs, strict, capture.device), state=capture.state)
+    return replace(replay(record, signature, capture.inputs, strict, capture.device), grad_mode=capture.grad_mode)
 
 
 def _solved(conditions: Sequence[Scalar]) -> dict[Formula, Index]:

@@ -2,18 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from firesteel.capture.record import Record
 from firesteel.eager import CPU
 from firesteel.ir.graph import Graph
-from firesteel.ir.signature import Signature
+from firesteel.ir.signature import Guard, Signature
 
 
 class Untraceable(Exception):
-    """The program does something that no graph can hold, so the whole call runs in PyTorch."""
+    """The program does something that no graph can hold, so it runs as Python."""
+
+    guards: tuple[Guard, ...] = ()  # on the state that had led there
+    stops_modules = False  # whether the modules that it calls cannot be compiled either
 
 
 class Fallback(NamedTuple):
@@ -31,12 +34,11 @@ class Fallback(NamedTuple):
 class Capture:
     signature: Signature
     inputs: tuple[torch.Tensor, ...]  # the example's tensor at each position of `signature.inputs`
-    # The variant holds while `table.get(key) is expected`: modules' flags, weights and children.
-    state: tuple[tuple[dict[Any, Any], Any, Any], ...]
     fingerprint: str  # equal for captures whose graphs are equal
     lower: Callable[[], Graph]  # builds the graph, which a hit in the cache makes needless
     fallbacks: tuple[Fallback, ...] = ()  # one for each `Call` of the graph
     record: Record | None = None
     notes: tuple[str, ...] = ()  # for the report
+    grad_mode: bool | None = None  # the caller's, while it was traced. A saved record does not say what autograd saw.
     # Where all its values and results lie. On a GPU, an input that is only read may be on the CPU: see its spec.
     device: torch.device = CPU

@@ -266,10 +266,39 @@ class Node(SymbolNode):
 
 
 def node_of(x: Any) -> Node | None:
-    node: Any = x.node if isinstance(x, SYMBOLIC_TYPES) else None
+    node: Any = x.node if issubclass(type(x), SYMBOLIC_TYPES) else None
     return node if isinstance(node, Node) else None
 
 
+def through_math(function: Callable[..., Any], x: Any, *others: Any) -> Any:
+    """A function of `math`. Where a kernel has it too, its argument may go on varying."""
+    node, name = node_of(x), function.__name__
+    if node is not None and not others and name in _IN_KERNELS and type(node.value) not in _NUMBERS:
+        result = node._new(node._apply(getattr(aten, name).default, node.handle(float)), float)
+        if abs(result).lt(node._new(math.inf)).decided():  # otherwise Python may raise
+            return result.wrapped()
+    return function(x, *others)
+
+
+_IN_KERNELS = frozenset(
+    [
+        "sqrt",
+        "exp",
+        "expm1",
+        "log",
+        "log2",
+        "log10",
+        "log1p",
+        "sin",
+        "cos",
+        "tan",
+        "atan",
+        "sinh",
+        "cosh",
+        "tanh",
+        "erf",
+    ]
+)
 _RARE: dict[str, Any] = {
     "lshift": operator.lshift,
     "rshift": operator.rshift,

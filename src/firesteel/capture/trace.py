@@ -1,33 +1,53 @@
 """Running a program once over symbolic tensors, to capture what it computes."""
 
+import contextvars
+import operator
+import sys
 import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import replace
+import types
+import weakref
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 import firesteel.ops.library  # noqa: F401  (registers the rules)
 from firesteel import torch_private
-from firesteel.capture import devices, patterns
+from firesteel.capture import devices
 from firesteel.capture.assembly import Assembly
+from firesteel.capture.autograd import Autograd
+from firesteel.capture.bindings import Bindings, Symbolic
 from firesteel.capture.escapes import Escapes
-from firesteel.capture.fast_paths import fused_layers
 from firesteel.capture.handles import Handle
 from firesteel.capture.inputs import overlapping
-from firesteel.capture.modules import Modules
+from firesteel.capture.python import handlers
+from firesteel.capture.python.observer import Observer
+from firesteel.capture.python.outcome import Outcome
 from firesteel.capture.recorder import ARGUMENT, CHANCE
 from firesteel.capture.replay import narrowed
 from firesteel.capture.result import Capture, Untraceable
 from firesteel.capture.symbols import node_of
 from firesteel.capture.tracer import Traced, Tracer
-from firesteel.errors import FiresteelError, UnsupportedError
-from firesteel.ir.index import SMALLEST_SYMBOL, Formula
-from firesteel.ir.signature import Number, Pattern, Plain, Size, Tensor
+from firesteel.containers import leaves_of
+from firesteel.errors import FiresteelError
+from firesteel.ir.index import Formula
+from firesteel.ir.signature import Known, Number, Object, Pattern, Plain, Same, Signature, Size, Tensor, is_fixed
 
-Symbolic = Callable[[int, int | None, int], bool]
-Source = int | torch.Tensor  # an argument by its position among the leaves, or a tensor that the program holds
+_FURTHER_BRANCHES = 64
+_MOST_WIDENINGS = 3  # each finds the changing places inside those that the last has found
+
+
+@dataclass
+class _Attempt:
+    """What a run of the program assumes. A run may show that another is needed."""
+
+    symbolic: Symbolic
+    changing: set[Hashable]
+    scalars: bool = True
+    groups: list[list[torch.Tensor]] = field(default_factory=list)  # tensors that overlap while one is written
+    widenings: int = 0
 
 
 def capture(
@@ -38,31 +58,35 @@ def capture(
     symbolic: Symbolic,
     weights: Collection[int] = (),
     strict: bool = False,
-    calls_modules: bool = True,
+    changing: set[Hashable] | None = None,
+    outcomes: Sequence[bool] | None = None,
 ) -> Capture:
-    """Trace `function(*args, **kwargs)`, leaving the arguments, the modules and the random state as they are.
+    """Trace `function(*args, **kwargs)`, leaving the arguments, all other objects and the random state as they are.
 
-    `symbolic(leaf, axis, size)` says whether a size becomes a symbol. `leaf` counts the leaves of the
-    arguments, as does each of `weights`, and `axis` is None for a Python int. Following calls of modules
-    takes hooks that every thread sees, and that make Dynamo recompile there, so say if there are no such calls.
+    `weights` count the leaves of the arguments. `changing` has the places whose values no variant should be bound to,
+    and gains those that the program itself rewrites. The first branches on tensors go as `outcomes` says.
     """
-    groups: list[list[Source]] = []
+    attempt = _Attempt(symbolic, set() if changing is None else changing)
     notes: tuple[str, ...] = ()
     while True:
-        trace = _Trace(symbolic, frozenset(weights), groups, calls_modules)
+        trace = _Trace(attempt, frozenset(weights), kwargs, outcomes)
         try:
-            found = trace.run(function, args, kwargs, strict)
-        except (Untraceable, FiresteelError):
+            traced = trace.run(function, args, kwargs, strict)
+        except Untraceable as refusal:
+            refusal.guards = tuple(filter(is_fixed, trace.heap.guards))
+            raise
+        except FiresteelError:
             raise
         except Exception as error:
-            if not trace.recorder.draft.hints:
+            if not (trace.recorder.draft.hints or trace.bindings.has_scalars):
                 raise
-            symbolic = _never  # some code takes only plain ints; any other error comes again
+            attempt.symbolic, attempt.scalars = _never, False  # some code takes only plain numbers
             notes = (f"Sizes are fixed, as tracing with symbolic ones raised {_summary(error)}",)
             continue
-        if isinstance(found, Capture):
-            return replace(narrowed(found, strict), notes=notes)
-        groups = found
+        if traced is not None:
+            for show in trace.observer.printed if outcomes is None else ():
+                show()
+            return replace(narrowed(traced, strict), notes=notes)
 
 
 def _summary(error: Exception) -> str:
@@ -70,27 +94,34 @@ def _summary(error: Exception) -> str:
     return " ".join([f"{type(error).__name__}: {first_line}", *getattr(error, "__notes__", ())])
 
 
-def _never(leaf: int, axis: int | None, size: int) -> bool:
+def _never(place: Any, axis: int | None, size: int) -> bool:
     return False
 
 
 class _Trace:
-    """One run of the program. The tensors in each of `groups` are known to overlap while one is written."""
+    """One run of the program."""
 
     def __init__(
-        self, symbolic: Symbolic, weights: Collection[int], groups: list[list[Source]], calls_modules: bool
+        self, attempt: _Attempt, weights: Collection[int], keywords: Collection[str], outcomes: Sequence[bool] | None
     ) -> None:
-        self.symbolic, self.weights, self.groups, self.calls_modules = symbolic, weights, groups, calls_modules
-        self.assembly = Assembly()
+        self.attempt, self.assembly = attempt, Assembly()
         self.recorder, self.tracer = self.assembly.recorder, Tracer(self.assembly)
-        self.leaves: list[Any] = []
-        self.positions: dict[int, int] = {}  # of each argument tensor, by its id
-        self.sources: dict[int, int] = {}  # the first leaf of each argument tensor, by its position
+        if outcomes is not None:  # a loop may never end on a made-up example
+            self.recorder.outcomes, self.recorder.most_guards = list(outcomes), len(outcomes) + _FURTHER_BRANCHES
+        self.bindings = Bindings(self.tracer, attempt.symbolic, weights, attempt.changing, attempt.scalars)
+        self.heap = self.bindings.heap
+        self.observer = Observer(self.bindings, keywords)
+        self.autograd = Autograd(self.bindings, self.observer)
         self.outputs: dict[Handle, int] = {}
         self.returned: list[Handle] = []  # the outputs that are tensors, not Python numbers
+        self.can_fail = False  # whether an operator may raise for other data
+        self.tidies_up = False  # whether an operator's error would pass through a `finally` or a `with`
 
-    def run(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], strict: bool) -> Any:
-        """The capture, or the groups with which to trace again."""
+    def run(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], strict: bool) -> Capture | None:
+        """None if the attempt has been changed, and must be made again."""
+        tracer, observer = self.tracer, self.observer
+        tracer.suspend, tracer.resume, tracer.may_raise = observer.suspend, observer.resume, self._may_raise
+        tracer.requires_grad, observer.custom_function = self.autograd.requires_grad, self.autograd.custom_function
         with self.assembly:
             try:
                 return self._run(function, args, kwargs, strict)
@@ -98,37 +129,77 @@ class _Trace:
                 traceback.clear_frames(error.__traceback__)  # or their tensors would count as kept
                 raise
             finally:
+                self.heap.undo()
+                for part in (self.bindings, self.autograd, observer):
+                    part.close()
                 self._release_leaks()
+                tracer.close()
 
-    def _run(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], strict: bool) -> Any:
-        self._add_groups(patterns.leaves_of((tuple(args), dict(kwargs))) if self.groups else [])
-        given = tuple(patterns.pattern_of(x, self._argument) for x in args)
-        named = tuple((name, patterns.pattern_of(x, self._argument)) for name, x in kwargs.items())
-        modules = Modules([function, *[x for x in self.leaves if callable(x)]])
-        result = self._call(function, given, named, modules)
-        specs, tensors, written = self.assembly.specs, self.assembly.tensors, self.assembly.written()
-        devices.require_one_home(self.recorder.gpus, [self.assembly.handles[at] for at in written], self.returned)
-        groups = overlapping(tensors, written)
-        if any(specs[at].anchor is None for group in groups for at in group):
-            if self.groups:
+    def _run(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], strict: bool) -> Capture | None:
+        attempt, assembly, bindings = self.attempt, self.assembly, self.bindings
+        for group in attempt.groups:
+            bindings.add_overlapping(group)
+        given = [bindings.argument(x, f"argument {at}") for at, x in enumerate(args)]
+        named = {name: bindings.argument(x, name) for name, x in kwargs.items()}
+        self._enter(function)
+        if torch_private.function_modes():
+            self.heap.guard(torch.get_default_device, (), Plain(torch.get_default_device()), "the default device")
+        self.heap.open_new()
+        outcome = Outcome(self.heap, self._output, self.observer.made_code)
+        result = self._call(function, [seen for _, seen in given], {name: x[1] for name, x in named.items()})
+        pattern = outcome.describe(result)
+        if attempt.widenings < _MOST_WIDENINGS and not attempt.changing >= (places := outcome.unpinned()):
+            attempt.changing |= places
+            attempt.widenings += 1
+            return None
+        written = assembly.written()
+        devices.require_one_home(self.recorder.gpus, [assembly.handles[at] for at in written], self.returned)
+        groups = overlapping(assembly.tensors, written)
+        if any(assembly.specs[at].anchor is None for group in groups for at in group):
+            if attempt.groups:
                 raise Untraceable("the program writes to tensors that overlap differently each time it runs")
-            return [[self.sources.get(at, tensors[at]) for at in group] for group in groups]
-        return self.assembly.finish(given, named, result, list(self.outputs), modules.state(self.tracer.held), strict)
+            attempt.groups = [[assembly.tensors[at] for at in group] for group in groups]
+            return None
+        self.autograd.require_no_written_gradient()
+        settings = self.observer.settings
+        settings.note_order(outcome.dicts)
+        self.heap.finish()
+        outline = Signature(
+            args=tuple([x for x, _ in given]),
+            kwargs=tuple([(name, x) for name, (x, _) in named.items()]),
+            inputs=(),
+            conditions=(),
+            result=pattern,
+            guards=(*self.heap.guards, *settings.guards()),
+            effects=tuple(outcome.effects),
+            ordered=settings.ordered,
+            carried=self._carried(outcome, bool(written)),
+            repeats_errors=self.can_fail
+            and (outcome.writes or self.tidies_up)
+            and not (written or self.recorder.effect),
+        )
+        return replace(assembly.finish(outline, list(self.outputs), strict), grad_mode=self.tracer.grad_mode)
 
-    def _call(self, function: Any, given: Any, named: Any, modules: Modules) -> Pattern:
-        stand_ins = {at: self.tracer.tensor(self.assembly.handles[at]) for at in self.sources}
+    def _enter(self, function: Any) -> None:
+        """A method's variants may belong to its instance, and so must not keep that alive."""
+        heap, instance = self.heap, getattr(function, "__self__", None)
+        if type(function) is types.MethodType and type(instance).__weakrefoffset__ and not isinstance(instance, type):
+            if id(instance) not in heap.entries:
+                register, name = heap.register(instance), type(instance).__name__
+                heap.guard(operator.call, (Same(weakref.ref(instance)),), Object(type(instance), register), name)
+                heap.enter(instance, Known(register), name, id(instance), pinned=True)
+        else:
+            heap.pin(function, getattr(function, "__qualname__", type(function).__name__))
 
-        def leaf(pattern: Any) -> Any:
-            if isinstance(pattern, Tensor):
-                return stand_ins[pattern.position]
-            return self.tracer.size(pattern.value) if isinstance(pattern, Size) else pattern.value
-
-        args = [patterns.rebuilt(pattern, leaf) for pattern in given]
-        kwargs = {name: patterns.rebuilt(pattern, leaf) for name, pattern in named}
-        before = patterns.outline((args, kwargs))
+    def _call(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        context = contextvars.copy_context()
         try:
-            with _tracing(self.tracer), _following(modules) if self.calls_modules else nullcontext():
-                result = function(*args, **kwargs)
+            with _tracing(self.tracer):
+                try:
+                    result = context.run(self.observer.run, function, args, kwargs)
+                finally:
+                    unsettled = self.observer.settings.restore(context)
+                    same_mode = torch.is_grad_enabled() == self.tracer.grad_mode
         except Exception as error:
             if self.tracer.refusal is not None and error is not self.tracer.refusal:
                 raise self.tracer.refusal from None
@@ -136,75 +207,49 @@ class _Trace:
                 raise Untraceable("the program reads the memory of a tensor outside any operator") from error
             raise
         finally:
-            carried = modules.restore(lambda x: id(x) in self.tracer.held, self._varies)
             same_seed = self.recorder.examples.restore_generator()
-        if self.tracer.refusal is not None:
-            raise self.tracer.refusal
-        if carried is not None:
-            raise Untraceable(f"the program keeps a new tensor in {carried!r} at each call; write it with copy_()")
+        if refusal := self.tracer.refusal or unsettled:
+            raise refusal
         if not same_seed:
             raise Untraceable("the program seeds the random generator")
-        if patterns.outline((args, kwargs)) != before:
-            raise Untraceable("the program changes a list or a dict that it is given")
-        return patterns.pattern_of(result, self._output)
+        if not same_mode and self.observer.has_followed:  # Dynamo's graphs do so, and the backend sees to it
+            raise Untraceable("the program leaves the grad mode changed")
+        return result
+
+    def _may_raise(self, error: type[Exception], name: str) -> None:
+        self.can_fail = True
+        suppressed = [torch_private.suppressed_by(x) for x in self.observer.suppressing]
+        for classes in (*suppressed, *handlers.surrounding(sys._getframe(), self.observer.root)):
+            self.tidies_up = True
+            if handlers.catches(classes, error):
+                raise Untraceable(f"the program would catch an error of {name}")
+
+    def _carried(self, outcome: Outcome, writes_tensors: bool) -> frozenset[Hashable]:
+        """Filling a cache from the weights alone comes out the same every time, and so carries nothing."""
+        return frozenset(
+            guard.place
+            for entry, key, new in outcome.rewritten
+            if not entry.rooted and (guard := entry.read[key])
+            if writes_tensors or type(guard.expected) not in (Same, Plain) or any(map(self._varies, leaves_of(new)))
+        )
 
     def _varies(self, x: Any) -> bool:
         return type(x) is Traced and bool(self.recorder.depends.get(x.handle.cell.value, 0) & (ARGUMENT | CHANCE))
 
-    def _add_groups(self, leaves: list[Any]) -> None:
-        for group in self.groups:
-            tensors = [leaves[x] if isinstance(x, int) else x for x in group]
-            specs = [self.tracer.symbols.spec(x, (), weight=False) for x in tensors]
-            first = len(self.assembly.specs)
-            handles = self.assembly.add_overlapping(specs, tensors)
-            for at, (source, tensor, handle) in enumerate(zip(group, tensors, handles, strict=True), first):
-                if isinstance(source, int):
-                    self.positions[id(tensor)], self.sources[at] = at, source
-                else:
-                    self.tracer.held[id(tensor)] = handle
-
-    def _argument(self, x: Any) -> Pattern:
-        leaf = len(self.leaves)
-        self.leaves.append(x)
-
-        def varies(axis: int | None, size: int) -> bool:
-            return size >= SMALLEST_SYMBOL and self.symbolic(leaf, axis, size)
-
-        if isinstance(x, torch.Tensor):
-            if id(x) not in self.positions:
-                weight = leaf in self.weights
-                axes = (
-                    [] if weight or x.is_nested else [axis for axis, size in enumerate(x.shape) if varies(axis, size)]
-                )
-                self.positions[id(x)] = at = len(self.assembly.specs)
-                self.sources[at] = leaf
-                self.assembly.add_input(self.tracer.symbols.spec(x, axes, weight), x)
-            return Tensor(self.positions[id(x)])
-        if type(x) is int and varies(None, x):
-            return Size(self.tracer.symbols.of(x))
-        if not patterns.is_plain(x):
-            advice = 'Use torch.compile(backend="firesteel"), or pass tensors, containers and plain values.'
-            if isinstance(x, Mapping):
-                advice = "Pass it as dict(x), or as keywords with **x."
-            raise UnsupportedError(
-                f"firesteel.compile cannot see into an argument of type {type(x).__name__}.\n{advice}"
-            )
-        return Plain(x)
-
     def _output(self, x: Any) -> Pattern:
         if isinstance(x, torch.Tensor):
+            if type(x) is Traced and self.bindings.original(x) is None and len(vars(x)) > len(Traced.__annotations__):
+                raise Untraceable("the program gives a new tensor an attribute")
             self.returned.append(self.tracer.handle(x))
             return Tensor(self.outputs.setdefault(self.returned[-1], len(self.outputs)))
-        if node := node_of(x):
-            if isinstance(node.value, Handle):
-                return Number(self.outputs.setdefault(node.value, len(self.outputs)))
-            return Size(node.value) if isinstance(node.value, Formula) else Plain(node.decided())
-        if not patterns.is_plain(x):
-            raise Untraceable(f"the program returns a {type(x).__name__}, which is not a known container")
-        return Plain(x)
+        node = node_of(x)
+        assert node is not None
+        if isinstance(node.value, Handle):
+            return Number(self.outputs.setdefault(node.value, len(self.outputs)))
+        return Size(node.value) if isinstance(node.value, Formula) else Plain(node.decided())
 
     def _release_leaks(self) -> None:
-        """Give the example's contents to each traced tensor that the program has kept, as in a global cache."""
+        """Give the example's contents to each traced tensor that has been kept where no effect reaches."""
         for tensor in list(self.tracer.alive.values()):
             with suppress(Exception), torch_private.plain_eager():  # an error of the example's is for the call to raise
                 real = self.recorder.example(tensor.handle).detach().to(tensor.handle.cell.device)
@@ -213,17 +258,11 @@ class _Trace:
 
 
 @contextmanager
-def _following(modules: Modules) -> Iterator[None]:
-    with fused_layers(), modules.watching():
-        yield
-
-
-@contextmanager
 def _tracing(tracer: Tracer) -> Iterator[None]:
     cached = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)  # it would keep traced casts, and hand out real ones
     try:
-        with torch.no_grad(), torch_private.below_autograd(), tracer, Escapes(tracer):
+        with torch.set_grad_enabled(tracer.grad_mode), torch_private.below_autograd(), tracer, Escapes(tracer):
             yield
     finally:
         torch.set_autocast_cache_enabled(cached)

@@ -1,6 +1,7 @@
 """The dispatch mode that hands a program's operators to the recorder, over tensors that have no data."""
 
-from collections.abc import Sequence
+import builtins
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -41,6 +42,14 @@ class Traced(torch.Tensor):
 
     __torch_function__ = torch_private.skip_torch_function  # type: ignore[assignment]
 
+    @property
+    def requires_grad(self) -> bool:
+        return self.tracer.requires_grad(self)
+
+    @requires_grad.setter
+    def requires_grad(self, requires_grad: bool) -> None:
+        self.requires_grad_(requires_grad)
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise Untraceable(f"{func} is applied to a traced tensor in another thread, or with dispatch modes off")
@@ -56,14 +65,40 @@ class Tracer(torch_private.DispatchMode):
         self.refusal: Untraceable | None = None  # stands even if the program catches it
         self.padded = PaddedBatches()
         self.casting: list[list[str]] = []  # for each composite operator being opened, whose autocast acts on its parts
+        self.grad_mode = torch.is_grad_enabled()  # the caller's
+        self.close()
+
+    def close(self) -> None:
+        # A trace sets these for as long as it runs. Following Python code is suspended inside operators, where it would only cost time.
+        self.suspend: Callable[[], object] = tuple
+        self.resume: Callable[[], object] = tuple
+        self.may_raise: Callable[[type[Exception], str], None] = lambda *_: None
+        self.requires_grad: Callable[[Traced], bool] = lambda _: False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.casting:
             return self._dispatch(describe(func), args, kwargs or {})
-        self.recorder.place = place = user_line()
+        self.suspend()
+        try:
+            return self._outermost(func, args, kwargs)
+        finally:
+            self.resume()
+
+    def _outermost(self, func: Any, args: Any, kwargs: Any) -> Any:
+        recorder, raises = self.recorder, self.recorder.draft.raises
+        recorder.place = place = user_line()
+        if recorder.grad is not None:
+            recorder.grad = torch.is_grad_enabled() == self.grad_mode
+        checks, applications = len(raises), len(recorder.applications)
         try:
             with torch_private.no_torch_function():
-                return self._dispatch(describe(func), args, kwargs or {})
+                result = self._dispatch(describe(func), args, kwargs or {})
+            for name in raises[checks:]:
+                self.may_raise(getattr(builtins, name, RuntimeError), describe(func).family)
+            for x in recorder.applications[applications:]:
+                if x.is_call and x.operands and not (x.random and "multinomial" not in x.operator.family):
+                    self.may_raise(RuntimeError if x.operator.builtin else Exception, x.operator.family)
+            return result
         except Untraceable as refusal:
             raise self.refuse(str(refusal)) from None
         except Exception as error:
@@ -73,8 +108,8 @@ class Tracer(torch_private.DispatchMode):
             error.add_note(f"In {describe(func).family} ({place}).")
             raise
 
-    def refuse(self, reason: str) -> Untraceable:
-        self.refusal = self.refusal or Untraceable(f"{reason} ({user_line()})")
+    def refuse(self, reason: str, line: str = "") -> Untraceable:
+        self.refusal = self.refusal or Untraceable(f"{reason} ({line or user_line()})")
         return self.refusal
 
     # Between the program's objects and the recorder's

@@ -93,6 +93,6 @@ def timed_variant(program: Program, options: Options) -> Variant:
             weights.prepare(capture.inputs)
         with stage("load"):
             return Variant(
-                plan, capture.signature, images, entry, capture.inputs, capture.state,
+                plan, capture.signature, images, entry, capture.inputs,
                 freeze=options.freeze, weights=weights, modes=program.traced.modes, timed=True,
             )  # fmt: skip

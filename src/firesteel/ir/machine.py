@@ -51,9 +51,10 @@ class Op(IntEnum):
     # Check an object and fill the result's slots. Each size and then each stride is stored in one slot
     # and compared with another; naming one slot twice binds it.
     TENSOR = 15  # result, object, #accepted subclass, #dtype, #item size, #rank, (store, compare)...
-    # Fail unless each dict holds its values. A dict whose version tag is the known one is passed over.
-    # The entries, each (#key, #value), lie the given number of words after the instruction's start.
-    STATE = 16  # #words in all, #-1 if tags are useless else 0, *(#dict, #tag, #start, #entry count, #length or -1)
+    # Find the first (address, word) pair that no longer holds, or -1. A pair that stands for a dict's version tag has a
+    # lookup: the dict, a count, and each entry as (key, value or 0, whether an equal value will do). If all those values
+    # are there, the pair takes the new tag. If one is not, and no other will do, the instruction fails.
+    WATCH = 16  # result, #count, #pairs, #lookups, #-1 if tags are useless else 0
     # Fail if one of the leading ranges meets a later one of another group. Both ends are inside.
     APART = 17  # #leading count, *(first, last, #group)
     # Find the first array in a list that names these tensors and whose watched words are unchanged.
@@ -61,3 +62,4 @@ class Op(IntEnum):
     FIND = 18  # owned result or 0, #list, *impls
     BUMP = 19  # *impls: count a write in their version counters
     RUN = 20  # #words in all, #whether to release the GIL, #whether to use threads, #most arguments, *launches
+    ASK = 21  # as APPLY, but an `Exception` is a miss

@@ -1,5 +1,6 @@
 """What a variant takes and gives: the calls that it may answer, and the form of its result."""
 
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -7,14 +8,12 @@ from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index, Shape
 from firesteel.ir.scalar import Scalar
 
-LENGTH = object()  # in the state that a variant relies on, this key stands for the length of its dict
-
 
 @dataclass(frozen=True, slots=True)
 class InputSpec:
     """A tensor that the program reads or writes.
 
-    Each symbol stands alone in some input's shape or strides, or in a `Size` argument, which binds it.
+    Each symbol stands alone in some input's shape or strides, or in a `Size` pattern, which binds it.
     A stride along a size of 1 is not compared. Inputs that overlap in memory while one is written are
     traced as views of one span: `anchor` then holds the position of the input that starts lowest,
     and how many bytes after it this one starts.
@@ -31,7 +30,7 @@ class InputSpec:
 
 @dataclass(frozen=True, slots=True)
 class Tensor:
-    """In arguments, the input at `position`; where it occurs twice, the objects are one.
+    """In arguments and guards, the input at `position`; where it occurs twice, the objects are one.
     In a result, the output at `position`; where it occurs twice, one object is returned twice."""
 
     position: int
@@ -69,9 +68,51 @@ class Container:
     kind: type
     children: tuple["Pattern", ...]
     keys: Any = None
+    register: int | None = None  # where the object itself is kept, as for `Object`
 
 
-Pattern: TypeAlias = Tensor | Size | Number | Plain | Container
+@dataclass(frozen=True, slots=True, eq=False)
+class Same:
+    """This very object."""
+
+    value: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Object:
+    """Any object of exactly the type `kind`. It is kept in `register`, for later guards and effects."""
+
+    kind: type
+    register: int
+
+
+@dataclass(frozen=True, slots=True)
+class Known:
+    """The object in `register`."""
+
+    register: int
+
+
+Pattern: TypeAlias = Tensor | Size | Number | Plain | Container | Same | Object | Known
+
+
+class Guard(NamedTuple):
+    """`operation(*operands)` must match `expected`. If it raises, it does not."""
+
+    operation: Callable[..., Any]
+    operands: tuple[Pattern, ...]
+    expected: Pattern
+    name: str = ""  # of the value, as the program would write it
+    line: str = ""  # where the program reads it
+    place: Hashable = None  # equal for the guards of all variants that read the same place
+
+
+class Effect(NamedTuple):
+    """`operation(*operands)`, once the outputs are there. It builds an object into `register`, or writes to one."""
+
+    operation: Callable[..., Any]
+    operands: tuple[Pattern, ...]
+    register: int | None = None
 
 
 class Modes(NamedTuple):
@@ -80,12 +121,43 @@ class Modes(NamedTuple):
     default_dtype: DType
     autocast: DType | None
     dual_level: int = -1  # of forward-mode differentiation
+    function_modes: int | None = None  # how many `TorchFunctionMode`s are active, if that matters
 
 
 @dataclass(frozen=True)
 class Signature:
     args: tuple[Pattern, ...]
     kwargs: tuple[tuple[str, Pattern], ...]
-    inputs: tuple[InputSpec, ...]  # those that no argument supplies are held by the program
+    inputs: tuple[InputSpec, ...]  # those that no argument or guard supplies are held by the program
     conditions: tuple[Scalar, ...]  # on symbols, in order: `nonnegative` under `and`, `or` and `not`
     result: Pattern
+    guards: tuple[Guard, ...] = ()  # on the Python values that the program reads, in order
+    effects: tuple[Effect, ...] = ()
+    ordered: bool = False  # whether the program looks at the order of its keywords
+    carried: frozenset[Hashable] = frozenset()  # the places outside the arguments that it both reads and changes
+    # Whether a call in which an operator raises is run again as Python, which then does what comes before and after.
+    repeats_errors: bool = False
+
+    def expectations(self) -> list[Pattern]:
+        """What the arguments and the guards must match."""
+        return [*self.args, *[pattern for _, pattern in self.kwargs], *[guard.expected for guard in self.guards]]
+
+    def supplied(self) -> set[int]:
+        """The positions of the inputs that each call finds anew."""
+        return {x.position for x in parts_of(self.expectations()) if type(x) is Tensor}
+
+
+def parts_of(patterns: Iterable[Pattern]) -> Iterator[Pattern]:
+    """Each pattern, and all that are nested in it."""
+    for pattern in patterns:
+        yield pattern
+        if type(pattern) is Container:
+            yield from parts_of(pattern.children)
+
+
+def is_fixed(guard: Guard) -> bool:
+    """Whether the guard concerns only objects that are the same in every call."""
+    return type(guard.expected) in _CONSTANTS and all(type(x) in _CONSTANTS for x in guard.operands)
+
+
+_CONSTANTS = (Same, Plain)

@@ -35,6 +35,7 @@ class Draft:
     values: list[Value] = field(default_factory=list)
     definitions: dict[Value, Callable[[], GraphNode]] = field(default_factory=dict)
     required: set[Value] = field(default_factory=set)  # kept even if nothing reads them
+    raises: list[str] = field(default_factory=list)  # the exception of each check so far
     origin: str = ""
     loops: int = 0
     gpu_program: bool = False  # whether the kernels are for a GPU
@@ -210,6 +211,7 @@ def check(
 
     draft.definitions[result] = define
     draft.required.add(result)
+    draft.raises += [failure.exception] if failure.exception else []
 
 
 # For use inside a body

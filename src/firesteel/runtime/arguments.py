@@ -1,47 +1,83 @@
 """The first part of a program: match the call's arguments and its surroundings against the signature."""
 
 import struct
-import sys
+from array import array
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from firesteel import torch_private
-from firesteel.eager import dtype_name
-from firesteel.errors import UnsupportedError
-from firesteel.ir import machine
+from firesteel import containers, torch_private
+from firesteel.ir import access, machine
 from firesteel.ir.index import Formula, Index
 from firesteel.ir.machine import Op
-from firesteel.ir.signature import LENGTH, Container, Modes, Pattern, Plain, Signature, Size, Tensor
+from firesteel.ir.signature import Container, Guard, Known, Modes, Object, Pattern, Plain, Same, Signature, Size, Tensor
+from firesteel.runtime import watchpoints
 from firesteel.runtime.assembler import BYTE, C_INT, Assembler
 from firesteel.runtime.layout import dtype_code
 
-State = Sequence[tuple[dict[Any, Any], Any, Any]]
-
 _PY_EQ = 2
-_DICT_TAGS = sys.version_info < (3, 13)  # later, setting an attribute may leave its dict's tag as it was
 
 
 class Arguments:
-    """`tensors` has the slot of each input that an argument supplies; `sizes` those of the ints, unchecked."""
+    """Slots: `tensors` of each input that a call supplies, `sizes` of the ints, unchecked, and `registers`."""
 
-    def __init__(self, code: Assembler, signature: Signature) -> None:
+    def __init__(self, code: Assembler, signature: Signature, more: Sequence[Guard] = ()) -> None:
         self._code = code
         self.tensors: dict[int, int] = {}
         self.sizes: list[tuple[int, Index]] = []
-        code.require(machine.ARG_COUNT, code.number(len(signature.args)))
-        names = tuple(name for name, _ in signature.kwargs)
-        if names:
-            with code.when(machine.KEYWORDS, code.zero):
-                code.miss()
-            self._require_equal(machine.KEYWORDS, names)
-        else:
+        self.registers: dict[int, int] = {}
+        count = len(signature.args)
+        code.require(machine.ARG_COUNT, code.number(count))
+        keywords = self._keywords(signature)
+        for at, pattern in enumerate(signature.args):
+            self._match(code.load(machine.ARGS, 8 * at), pattern)
+        for value, (_, pattern) in zip(keywords, signature.kwargs, strict=True):
+            self._match(value, pattern)
+        for guard in self._watch(watchpoints.Watchpoints([*signature.guards, *more])):
+            operands = [self._operand(x) for x in guard.operands]
+            value = operands[0] if guard.operation is access.itself else code.ask(guard.operation, *operands)
+            self._match(value, guard.expected)
+
+    def _keywords(self, signature: Signature) -> list[int]:
+        code, names, first = self._code, tuple(name for name, _ in signature.kwargs), 8 * len(signature.args)
+        if not names:
             with code.when(machine.KEYWORDS, code.zero, equal=False):
                 self._require_length(machine.KEYWORDS, 0)
-        for at, pattern in enumerate((*signature.args, *(pattern for _, pattern in signature.kwargs))):
-            self._match(code.load(machine.ARGS, 8 * at), pattern)
+            return []
+        with code.when(machine.KEYWORDS, code.zero):
+            code.miss()
+        self._require_length(machine.KEYWORDS, len(names))
+        slots = [code.load(machine.ARGS, first + 8 * at) for at in range(len(names))]
+        with code.when(self._equal(machine.KEYWORDS, names), code.number(1), equal=False):
+            if signature.ordered or len(names) == 1:
+                code.miss()
+            else:
+                offsets = code.load(code.ask(partial(_offsets, names), machine.KEYWORDS), 8 * machine.ITEMS_WORD)
+                for at, slot in enumerate(slots):
+                    code.load(code.compute(Op.ADD, machine.ARGS, code.load(offsets, 8 * at)), first, into=slot)
+        return slots
+
+    def _watch(self, watched: watchpoints.Watchpoints) -> list[Guard]:
+        """Returns the guards that are left."""
+        code, start = self._code, len(self._code.words)
+        if watched.lookups:
+            tables = code.address_of_words(watched.pairs), code.address_of_words(watched.lookups)
+            code.emit(
+                Op.WATCH, changed := code.slot(), len(watched.lookups), *tables, 0 if watchpoints.DICT_TAGS else -1
+            )
+            with code.when(changed, code.number(-1), equal=False):
+                code.require(holds := code.apply(watched.rearm, boxed := code.box(changed)), code.constant(True))
+                code.drop(holds)
+                code.drop(boxed)
+                code.jump_back(start)
+        return watched.others
+
+    def _operand(self, pattern: Any) -> int:
+        if isinstance(pattern, Tensor):
+            return self.tensors[pattern.position]
+        return self.registers[pattern.register] if isinstance(pattern, Known) else self._code.constant(pattern.value)
 
     def _match(self, value: int, pattern: Pattern) -> None:
         code = self._code
@@ -56,13 +92,18 @@ class Arguments:
             code.require(overflow, code.zero)
         elif isinstance(pattern, (Size, Plain)):
             self._match_plain(value, pattern.value)
+        elif isinstance(pattern, (Same, Known)):
+            code.require(value, self._operand(pattern))
         else:
-            assert isinstance(pattern, Container)
+            assert isinstance(pattern, (Object, Container))
             self._require_type(value, pattern.kind)
-            items = self._items(value, pattern)
-            self._require_length(items, len(pattern.children))
-            for at, child in enumerate(pattern.children):
-                self._match(code.tuple_item(items, at), child)
+            if pattern.register is not None:
+                self.registers[pattern.register] = value
+            if isinstance(pattern, Container):
+                items = self._items(value, pattern)
+                self._require_length(items, len(pattern.children))
+                for at, child in enumerate(pattern.children):
+                    self._match(code.tuple_item(items, at), child)
 
     def _match_plain(self, value: int, expected: Any) -> None:
         code = self._code
@@ -73,8 +114,10 @@ class Arguments:
                 for at, part in enumerate(parts):
                     (bits,) = struct.unpack("q", struct.pack("d", part))
                     code.require(code.load(value, object.__basicsize__ + 8 * at), code.number(bits))
+            elif isinstance(expected, tuple) and not all(type(part) is str for part in expected):
+                code.require(code.ask(access.is_same, value, code.constant(expected)), code.constant(True))
             else:
-                self._require_equal(value, expected)
+                code.require(self._equal(value, expected), code.number(1))
 
     def _items(self, value: int, pattern: Container) -> int:
         """The children as a tuple, which keeps them alive whatever becomes of the container."""
@@ -84,9 +127,9 @@ class Arguments:
         if pattern.kind is list:
             return code.apply(tuple, value)
         if pattern.kind is dict:
-            self._require_equal(code.apply(tuple, value), tuple(pattern.keys))
+            code.require(self._equal(code.apply(tuple, value), tuple(pattern.keys)), code.number(1))
             return code.apply(tuple, code.apply(dict.values, value))
-        items = code.apply(partial(_children, registered(pattern.kind).flatten_fn, pattern.keys), value)
+        items = code.apply(partial(containers.children_of, pattern.kind, pattern.keys), value)
         self._require_type(items, tuple)
         return items
 
@@ -96,32 +139,21 @@ class Arguments:
     def _require_length(self, items: int, length: int) -> None:
         self._code.require(self._code.load(items, 8 * machine.LENGTH_WORD), self._code.number(length))
 
-    def _require_equal(self, value: int, expected: Any) -> None:
+    def _equal(self, value: int, expected: Any) -> int:
         code = self._code
-        equal = code.native("PyObject_RichCompareBool", value, code.constant(expected), code.number(_PY_EQ), mask=C_INT)
-        code.require(equal, code.number(1))
+        return code.native("PyObject_RichCompareBool", value, code.constant(expected), code.number(_PY_EQ), mask=C_INT)
 
 
-def registered(kind: type) -> Any:
-    node = torch_private.pytree_node(kind)
-    if node is None:
-        raise UnsupportedError(f"{kind.__qualname__} is not registered as a pytree node. Import its library first.")
-    return node
+def _offsets(names: tuple[str, ...], given: tuple[str, ...]) -> "array[int]":
+    """Where each keyword's value lies among those that are given, in bytes."""
+    return array("q", [8 * given.index(name) for name in names])
 
 
-def _children(flatten: Any, context: Any, container: Any) -> tuple[Any, ...] | None:
-    children, found = flatten(container)
-    return tuple(children) if found == context else None
-
-
-def current_modes(device: str = "cpu") -> Modes:
-    autocast = dtype_name(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None
-    return Modes(dtype_name(torch.get_default_dtype()), autocast, torch_private.forward_grad_state()[2])
-
-
-def check_modes(code: Assembler, modes: Modes) -> None:
-    """The default dtype and autocast must be as `modes` says, and no dispatch mode may be waiting for operators."""
+def check_modes(code: Assembler, modes: Modes) -> list[Guard]:
+    """No dispatch mode may be waiting for operators. Returns the guards that complete the check."""
     code.require(code.native(torch_private.DISPATCH_MODES_SYMBOL), code.zero)
+    if modes.function_modes is not None:
+        code.require(code.native(torch_private.FUNCTION_MODES_SYMBOL), code.number(modes.function_modes))
     expected = {
         torch_private.DEFAULT_DTYPE_SYMBOL: dtype_code(getattr(torch, modes.default_dtype)),
         torch_private.AUTOCAST_SYMBOL: int(modes.autocast is not None),
@@ -130,25 +162,5 @@ def check_modes(code: Assembler, modes: Modes) -> None:
         expected[torch_private.AUTOCAST_DTYPE_SYMBOL] = dtype_code(getattr(torch, modes.autocast))
     for symbol, value in expected.items():
         code.require(code.native(symbol, mask=BYTE), code.number(value))
-
-
-def check_state(code: Assembler, state: State) -> None:
-    tables: dict[int, list[int]] = {}
-    lengths: dict[int, int] = {}
-    for table, key, expected in state:
-        if key is LENGTH:
-            lengths[code.address_of(table)] = expected
-            tables.setdefault(code.address_of(table), [])
-        elif isinstance(table, dict):
-            tables.setdefault(code.address_of(table), []).extend((code.address_of(key), code.address_of(expected)))
-        else:
-            code.require(code.apply(table.get, code.constant(key)), code.constant(expected))
-    if not tables:
-        return
-    records, end = [], 4 + 5 * len(tables)
-    for address, entries in tables.items():
-        records += [address, -1, end, len(entries) // 2, lengths.get(address, -1)]
-        end += len(entries)
-    code.emit(Op.STATE, end, 0 if _DICT_TAGS else -1, len(tables), *records)
-    for entries in tables.values():
-        code.emit(*entries)
+    table, level = torch_private.dual_level()
+    return [Guard(dict.get, (Same(table), Plain(level), Same(access.ABSENT)), Plain(modes.dual_level))]

@@ -161,6 +161,12 @@ class Assembler:
         self.emit(len(arguments), *arguments)
         return result
 
+    def ask(self, function: Callable[..., Any], *arguments: int) -> int:
+        """Call `function`. If it raises, the call is another variant's."""
+        count = len(arguments)
+        self.emit(Op.ASK, result := self.owned(), self.constant(function), self.zero, count, count, *arguments)
+        return result
+
     def hold(self, borrowed: int) -> int:
         self.emit(Op.HOLD, result := self.owned(), borrowed)
         return result

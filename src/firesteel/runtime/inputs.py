@@ -17,9 +17,10 @@ from firesteel.runtime.layout import dtype_code, layout
 class Inputs:
     """For each position, `objects` has the tensor's slot, and `found` the first of those that `Op.TENSOR` fills."""
 
-    def __init__(self, code: Assembler, signature: Signature, examples: Sequence[torch.Tensor]) -> None:
-        self._code, self._signature = code, signature
-        self._arguments = arguments = Arguments(code, signature)
+    def __init__(
+        self, code: Assembler, signature: Signature, arguments: Arguments, examples: Sequence[torch.Tensor]
+    ) -> None:
+        self._code, self._signature, self._arguments = code, signature, arguments
         self._kinds = [type(example) for example in examples]
         self.supplied = arguments.tensors.keys()
         self.objects = [arguments.tensors.get(at) or code.constant(example) for at, example in enumerate(examples)]
@@ -109,13 +110,18 @@ class Inputs:
         """The traced code may have asked whether two arguments are one object."""
         self._apart(len(self.supplied) - 1, [(self.objects[at], self.objects[at], at) for at in self.supplied])
 
-    def require_no_grad(self) -> None:
-        code = self._code
-        with code.when(code.native(torch_private.GRAD_MODE_SYMBOL, mask=BYTE), code.zero, equal=False):
-            for position in self.supplied:
-                record = code.load(self.found[position] + IMPL, layout().impl_autograd)
-                with code.when(record, code.zero, equal=False):
-                    code.require(code.apply(attrgetter("requires_grad"), self.objects[position]), code.constant(False))
+    def any_requires_grad(self) -> int:
+        """A slot that holds `True` or else something else. Most tensors lack even the record that would say so."""
+        code, fields, records = self._code, layout(), self._code.zero
+        for slot in self.objects:
+            records = code.compute(
+                Op.MOST, records, code.load(code.load(slot, fields.tensor_impl), fields.impl_autograd)
+            )
+        answer = code.compute(Op.ADD, code.zero, code.zero)
+        with code.when(records, code.zero, equal=False):
+            flags = code.apply(map, code.constant(attrgetter("requires_grad")), code.tuple_of(self.objects))
+            code.emit(Op.ADD, answer, code.apply(any, flags), code.zero)
+        return answer
 
     def require_writable(self, written: Collection[int]) -> None:
         code = self._code

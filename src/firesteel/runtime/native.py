@@ -56,7 +56,7 @@ def _definition(entry: Image) -> tuple[_MethodDef, Loaded]:
     symbols |= {
         "tensor_type": id(torch.Tensor),
         "parameter_type": id(torch.nn.Parameter),
-        "none": id(None),
+        "exception_type": id(Exception),
         "tuple_items": tuple.__basicsize__,
         "threads_usable": ctypes.addressof(_threads_usable),
     }

@@ -1,25 +1,47 @@
-"""The end of a program: build the result from the plan's outputs."""
+"""The end of a program: bring about its effects and build its result, from the plan's outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 
-from firesteel import eager
+from firesteel import containers, eager
 from firesteel.ir.calls import Window
 from firesteel.ir.index import Formula
 from firesteel.ir.machine import Op
 from firesteel.ir.plan import Owned, Plan
-from firesteel.ir.signature import Container, Number, Pattern, Plain, Size, Tensor
-from firesteel.runtime.arguments import registered
+from firesteel.ir.signature import Container, Known, Number, Pattern, Plain, Same, Signature, Size, Tensor
 from firesteel.runtime.assembler import Assembler
 from firesteel.runtime.steps import Steps, symbols_of
 
 
-def return_result(code: Assembler, plan: Plan, steps: Steps, result: Pattern) -> None:
-    outputs = [_output(code, plan, steps, window) for window in plan.outputs]
-    code.emit(Op.RETURN, _build(code, outputs, result))
+def outputs_of(code: Assembler, plan: Plan, steps: Steps) -> list[int]:
+    return [_output(code, plan, steps, window) for window in plan.outputs]
+
+
+def return_result(code: Assembler, signature: Signature, outputs: Sequence[int], found: Mapping[int, int]) -> None:
+    """`found` has the slots of the registers that the arguments and the guards have filled."""
+    registers = dict(found)
+    for operation, operands, register in signature.effects:
+        made = code.apply(operation, *[_build(code, outputs, registers, x) for x in operands])
+        if register is not None:
+            registers[register] = made
+    code.emit(Op.RETURN, _build(code, outputs, registers, signature.result))
+
+
+def _build(code: Assembler, outputs: Sequence[int], registers: Mapping[int, int], pattern: Pattern) -> int:
+    if isinstance(pattern, Tensor):
+        return outputs[pattern.position]
+    if isinstance(pattern, Number):
+        return code.apply(torch.Tensor.item, outputs[pattern.position])
+    if isinstance(pattern, Size):
+        return code.boxed_size(pattern.value)
+    if isinstance(pattern, (Plain, Same)):
+        return code.constant(pattern.value)
+    if isinstance(pattern, Known):
+        return registers[pattern.register]
+    assert isinstance(pattern, Container)
+    return _contain(code, pattern, [_build(code, outputs, registers, child) for child in pattern.children])
 
 
 def _output(code: Assembler, plan: Plan, steps: Steps, window: Window) -> int:
@@ -37,18 +59,6 @@ def _view(window: Window, symbols: Sequence[Formula], source: torch.Tensor, *siz
     return eager.view_of(source, window, dict(zip(symbols, sizes, strict=True)))
 
 
-def _build(code: Assembler, outputs: Sequence[int], pattern: Pattern) -> int:
-    if isinstance(pattern, Tensor):
-        return outputs[pattern.position]
-    if isinstance(pattern, Number):
-        return code.apply(torch.Tensor.item, outputs[pattern.position])
-    if isinstance(pattern, Size):
-        return code.boxed_size(pattern.value)
-    if isinstance(pattern, Plain):
-        return code.constant(pattern.value)
-    return _contain(code, pattern, [_build(code, outputs, child) for child in pattern.children])
-
-
 def _contain(code: Assembler, pattern: Container, children: Sequence[int]) -> int:
     kind = pattern.kind
     if kind is dict and all(type(key) is str for key in pattern.keys):
@@ -56,14 +66,8 @@ def _contain(code: Assembler, pattern: Container, children: Sequence[int]) -> in
     items = code.tuple_of(children)
     if kind is tuple:
         return items
-    if kind is dict:
-        return code.apply(dict, code.apply(zip, code.constant(tuple(pattern.keys)), items))
     if issubclass(kind, tuple) and hasattr(kind, "_make"):  # a named tuple
         return code.apply(tuple.__new__, code.constant(kind), items)
     if kind is list or issubclass(kind, tuple):
         return code.apply(kind, items)
-    return code.apply(partial(_unflatten, registered(kind).unflatten_fn, pattern.keys), items)
-
-
-def _unflatten(unflatten: Any, context: Any, items: tuple[Any, ...]) -> Any:
-    return unflatten(list(items), context)
+    return code.apply(partial(containers.assembled, kind, pattern.keys), items)

@@ -5,7 +5,7 @@ import time
 from array import array
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -13,16 +13,18 @@ from firesteel import eager, torch_private
 from firesteel.errors import FiresteelError
 from firesteel.ir import machine
 from firesteel.ir.image import Image
+from firesteel.ir.index import Formula
 from firesteel.ir.machine import Op
 from firesteel.ir.plan import External, Invoke, Plan
 from firesteel.ir.signature import Modes, Signature
-from firesteel.runtime.arguments import State, check_modes, check_state, current_modes
+from firesteel.runtime.arguments import Arguments, check_modes
 from firesteel.runtime.assembler import BYTE, Assembler
 from firesteel.runtime.inputs import Inputs
 from firesteel.runtime.loader import load
+from firesteel.runtime.matching import current_modes
 from firesteel.runtime.memory import Frames
 from firesteel.runtime.native import new_function
-from firesteel.runtime.results import return_result
+from firesteel.runtime.results import outputs_of, return_result
 from firesteel.runtime.steps import Steps
 from firesteel.runtime.weights import PreparedSet, Weights
 
@@ -39,10 +41,22 @@ class Span(NamedTuple):
     end: int
 
 
+class History(Protocol):
+    """What gives a call's outputs their place in autograd's graph."""
+
+    symbols: list[Formula]
+    in_any_mode: bool  # otherwise only in grad mode
+    for_any_input: bool  # otherwise only if one requires grad
+
+    def begin(self, *operands: Any) -> Any:
+        """It takes the symbols' values and the inputs. The result is False for a miss, or has `finish(*outputs)`."""
+
+
 class Variant:
     """`function` answers the calls that match the signature, and passes the others to `on_miss`.
 
     `trusted` says that Dynamo has guarded the call already. `weights` may be made, and prepared, ahead of the images.
+    With no `gradients` either, a call that would record some is a miss.
     A `timed` variant reads the clock between the phases of each call, for `timeline`.
     """
 
@@ -53,8 +67,8 @@ class Variant:
         images: Sequence[Image],
         entry: Image,
         inputs: Sequence[torch.Tensor],
-        state: State,
         *,
+        gradients: History | None = None,
         trusted: bool = False,
         freeze: bool = False,
         weights: Weights | None = None,
@@ -70,16 +84,15 @@ class Variant:
         self._marks = code.marks
         code.mark("argument checks")
         frames = Frames(code.frame)
-        given = Inputs(code, signature, inputs)
-        check_state(code, state if trusted else [*state, (*torch_private.forward_grad_state()[:2], modes.dual_level)])
+        arguments = Arguments(code, signature, () if trusted else check_modes(code, modes))
+        given = Inputs(code, signature, arguments, inputs)
         assumed = _assumed(plan, given) if freeze else set()
         self._weights.relax(freeze, assumed)
         given.check([position for position in range(len(inputs)) if position not in assumed], plan.written)
-        if not trusted:
-            check_modes(code, modes)
-            given.require_distinct()
-            given.require_no_grad()
         given.require_writable(plan.written)
+        if not trusted:
+            given.require_distinct()
+        recording = None if trusted else _begin_recording(code, given, gradients)
         with code.when(code.native(torch_private.PROFILING_SYMBOL, mask=BYTE), code.zero, equal=False):
             code.apply(partial(_open_range, self._range_name))  # the call's end drops it, however that comes
 
@@ -95,7 +108,10 @@ class Variant:
         steps.write()
         code.mark("result")
         given.count_writes(plan.written)
-        return_result(code, plan, steps, signature.result)
+        outputs = outputs_of(code, plan, steps)
+        return_result(
+            code, signature, _recorded(code, recording, outputs) if recording else outputs, arguments.registers
+        )
 
         self._owner: list[Any] = [code.finish(), no_variant, frames.new, kernels, code.kept]
         self.function = new_function(entry, self._owner)
@@ -150,6 +166,36 @@ class Variant:
             for at, (begin, begin_ns, end, end_ns) in enumerate(_TIMESTAMPS.iter_unpack(stamps))
         )
         return [span for span in spans if span.begin >= start], finish
+
+
+def _begin_recording(code: Assembler, given: Inputs, gradients: History | None) -> int:
+    """A slot that holds what `begin` has returned, or 0."""
+    recording, always = code.owned(), gradients is not None and gradients.in_any_mode
+    grad_mode = code.number(1) if always else code.native(torch_private.GRAD_MODE_SYMBOL, mask=BYTE)
+    with code.when(grad_mode, code.zero, equal=False):
+        wanted = code.constant(True) if gradients and gradients.for_any_input else given.any_requires_grad()
+        with code.when(wanted, code.constant(True)):
+            if gradients is None:
+                code.miss()
+            else:
+                begun = code.apply(gradients.begin, *map(code.boxed_size, gradients.symbols), *given.objects)
+                with code.when(begun, code.constant(False)):
+                    code.miss()
+                code.emit(Op.HOLD, recording, begun)
+    return recording
+
+
+def _recorded(code: Assembler, recording: int, outputs: list[int]) -> list[int]:
+    slots = [code.compute(Op.ADD, slot, code.zero) for slot in outputs]
+    with code.when(recording, code.zero, equal=False):
+        finished = code.apply(_finish_recording, recording, *outputs)
+        for at, slot in enumerate(slots):
+            code.load(finished, tuple.__basicsize__ + 8 * at, into=slot)
+    return slots
+
+
+def _finish_recording(recording: Any, *outputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return recording.finish(*outputs)
 
 
 def _open_range(name: list[str]) -> object:

@@ -16,7 +16,7 @@ import torch
 
 from firesteel.errors import FormatError
 
-VERSION = 1
+VERSION = 2
 _MARK = "firesteel_format"
 
 

@@ -1,7 +1,6 @@
 """From a file to a program that can be called."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +9,8 @@ import torch
 from firesteel import dispatch, pipeline
 from firesteel.capture.result import Untraceable
 from firesteel.compilation import Compilation, Source
-from firesteel.eager import dtype_name, operator_named, shape_of
+from firesteel.containers import leaves_of
+from firesteel.eager import dtype_name, operator_named
 from firesteel.errors import FormatError, UnsupportedError
 from firesteel.headroom import room_to_compile
 from firesteel.options import Options, resolve_options
@@ -61,7 +61,7 @@ class Loaded(dispatch.Dispatcher):
         save(path, self._title, self._sources(), self._options)
 
     def _sources(self) -> list[Source]:
-        return [*(x.source for x in self._variants if x.source is not None), *self._waiting]
+        return [*(x.source for x in self._variants), *self._waiting]
 
     def _revive(self) -> None:
         """Rules and recipes follow the default dtype, so a variant for another one waits until that is set."""
@@ -77,14 +77,9 @@ class Loaded(dispatch.Dispatcher):
         self._revive()
         if generation != self._generation:
             return self(*args, **kwargs)
-        from firesteel.saved.mismatch import differences, in_saved_order
-
-        sources = self._sources()
-        for source in sources:
-            ordered = in_saved_order(source.signature, kwargs)
-            if list(ordered) != list(kwargs):
-                return self(*args, **ordered)
-        reasons = [f"\n  variant {at}: {differences(x, args, kwargs)}" for at, x in enumerate(sources)]
+        reasons = [_difference(x, args, kwargs) for x in self._variants]
+        reasons += [f"the default dtype is not {x.modes.default_dtype}" for x in self._waiting]
+        reasons = [f"\n  variant {at}: {reason}" for at, reason in enumerate(reasons)]
         raise UnsupportedError(
             f"No saved variant of {self._title} answers this call.{''.join(reasons)}\n"
             "Make such a call before saving. With dynamic=True, one variant takes all sizes from 2 up, "
@@ -96,6 +91,14 @@ class Loaded(dispatch.Dispatcher):
 
     def __repr__(self) -> str:
         return f"<firesteel.load of {self._title}>"
+
+
+def _difference(compilation: Compilation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    if differences := compilation.matcher.differences(args, kwargs):
+        return str(differences[0])
+    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in leaves_of((args, kwargs))):
+        return "an argument requires grad, and a saved program is for inference"
+    return compilation.source.other_branch()
 
 
 def _untraceable(*args: Any, **kwargs: Any) -> Any:
@@ -114,25 +117,8 @@ def _revived(source: Source, options: Options, ledger: Ledger) -> Compilation:
     target = pipeline.target_for(options)
     with ledger.stage("capture"), torch.no_grad():
         try:
-            capture = replay(source.record, source.signature, _examples(source), options.strict)
+            capture = replay(source.record, source.signature, tensors.examples_of(source), options.strict)
         except Untraceable as error:
             raise UnsupportedError(f"The saved program cannot be rebuilt: {error}.") from error
     traced = pipeline.Traced(replace(capture, inputs=source.inputs), source.modes, target)
     return pipeline.build_variant(traced, options, ledger)
-
-
-def _examples(source: Source) -> list[torch.Tensor]:
-    """Zeros for the arguments, laid out and overlapping as those of the example were."""
-    specs, sizes, held = source.signature.inputs, dict(source.record.hints), source.held()
-    layouts = [(shape_of(spec.shape, sizes), shape_of(spec.strides, sizes)) for spec in specs]
-    places = [spec.anchor or (at, 0) for at, spec in enumerate(specs)]
-    ends: dict[int, int] = {}
-    for at, (x, (shape, strides), (first, skip)) in enumerate(zip(source.inputs, layouts, places, strict=True)):
-        if at not in held or specs[at].anchor:
-            span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
-            ends[first] = max(ends.get(first, 0), skip // x.itemsize + span)
-    rows: Mapping[int, torch.Tensor] = {at: source.inputs[at].new_zeros(end) for at, end in ends.items()}
-    return [
-        rows[first].as_strided(*layout, skip // x.itemsize) if first in rows else x
-        for x, layout, (first, skip) in zip(source.inputs, layouts, places, strict=True)
-    ]

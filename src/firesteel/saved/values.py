@@ -17,6 +17,7 @@ from firesteel.capture.record import Ref
 from firesteel.eager import to_named, to_torch
 from firesteel.errors import UnsupportedError
 from firesteel.ir import index, scalar
+from firesteel.ir.access import ABSENT
 from firesteel.ir.calls import Named
 from firesteel.ir.index import Formula, Index
 from firesteel.ir.scalar import Scalar
@@ -56,8 +57,8 @@ def encode(x: Any) -> Any:
         return {"dict": encode(tuple(x.items()))}
     if kind is bytes:
         return {"bytes": x.hex()}
-    if x is Ellipsis:
-        return {"ellipsis": None}
+    if x is Ellipsis or x is ABSENT:
+        return {"ellipsis" if x is Ellipsis else "absent": None}
     if isinstance(x, enum.Enum) and x.name in kind.__members__:
         return {"enum": [*name_of(kind), x.name]}
     if isinstance(x, _DEFINITIONS):
@@ -149,6 +150,7 @@ _DECODERS: dict[str, Any] = {
     "slice": lambda parts: slice(*parts),
     "bytes": bytes.fromhex,
     "ellipsis": lambda _: Ellipsis,
+    "absent": lambda _: ABSENT,
     "enum": _member,
     "global": _definition,
 }

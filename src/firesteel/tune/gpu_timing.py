@@ -16,7 +16,7 @@ from firesteel.ir.target import TF32_CONV, TF32_MATMUL
 from firesteel.ir.tiling import packings_for, task_count
 from firesteel.runtime.gpu.devices import Device, Gpu, gpu_at
 from firesteel.runtime.gpu.execution import Execution
-from firesteel.runtime.gpu.sizes import Sizes
+from firesteel.runtime.sizes import Sizes
 from firesteel.tune.harness import Bench, Timer, serve
 from firesteel.tune.trials import Trial
 

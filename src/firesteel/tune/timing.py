@@ -110,7 +110,7 @@ class _CpuBench(Bench):
         plan = Plan((), tuple(map(External, positions)), steps, 0, (), (), (), ())
         inputs = tuple(InputSpec(eager.dtype_name(x.dtype), (len(x),), (1,)) for x in tensors)
         signature = Signature(tuple(map(Tensor, positions)), (), inputs, (), Plain(None))
-        return Variant(plan, signature, [image], entry_point(), tensors, (), trusted=True)
+        return Variant(plan, signature, [image], entry_point(), tensors, trusted=True)
 
     def _call(self, variant: Variant, tensors: Sequence[torch.Tensor]) -> float:
         with self._time_limit():

@@ -113,10 +113,12 @@ class _Example:
             self._traced.signature,
             args=(*map(Tensor, range(len(self._inputs))), *map(Size, self._graph.hints)),
             kwargs=(),
+            guards=(),
+            effects=(),
             result=Container(tuple, tuple(map(Tensor, range(len(plan.outputs))))),
         )
         images = [self._images[pair] for pair in plan.kernels]
-        return _Program(plan, Variant(plan, signature, images, entry_point(), self._inputs, (), trusted=True))
+        return _Program(plan, Variant(plan, signature, images, entry_point(), self._inputs, trusted=True))
 
     def results(self, program: _Program) -> list[torch.Tensor]:
         self._reset()

@@ -64,23 +64,26 @@ def _differs(x: Instruction, position: Reg, actual: Reg) -> Reg:
     return x.code.compare("ne", pair.get(1), actual)
 
 
-def state(x: Instruction) -> Word:
-    code = x.code
-    with x.each(3, 5) as (_, record):
-        table = record.literal(0)
-        tag = code.word(table, machine.DICT_TAG_WORD)
-        with code.when(code.compare("ne", tag, record.literal(1))):
-            with code.when(code.compare("ne", record.literal(4), -1)):
-                x.fail_if("ne", code.word(table, machine.LENGTH_WORD), record.literal(4))
-            entries = x.moved(record.literal(2))
-            with code.loop(0, record.literal(3)) as loop:
-                entry = entries.moved(code.times(loop.counter, 2))
-                found = code.c_call("PyDict_GetItem", table, entry.literal(0))
-                x.fail_if(
-                    "ne", code.select(code.compare("eq", found, 0), code.setting("none"), found), entry.literal(1)
-                )
-            code.set_word(record.address, 1, code.binary("or", tag, x.literal(2)))
-    return x.literal(1)
+def watch(x: Instruction) -> Word:
+    code, done = x.code, x.code.new_label()
+    pairs, lookups = x.literal(3), x.literal(4)
+    with code.region(), code.loop(0, x.literal(2), maybe_empty=False) as each:
+        pair = code.at(pairs, code.times(each.counter, 2))
+        word = code.word(code.word(pair))
+        with code.when(code.compare("ne", word, code.word(pair, 1))):
+            x.put(1, each.counter)
+            lookup = code.word(lookups, each.counter)
+            code.jump_if(code.compare("eq", lookup, 0), done)
+            with code.loop(0, code.word(lookup, 1), maybe_empty=False) as loop:
+                entry = code.at(lookup, code.add(code.times(loop.counter, 3), 2))
+                found = code.c_call("PyDict_GetItem", code.word(lookup), code.word(entry))
+                with code.when(code.compare("ne", found, code.word(entry, 1))):
+                    x.fail_if("eq", code.word(entry, 2), 0)
+                    code.jump(done)
+            code.set_word(pair, 1, code.binary("or", word, x.literal(5)))
+    x.put(1, -1)
+    code.place(done)
+    return 6
 
 
 def apart(x: Instruction) -> Word:

@@ -126,12 +126,17 @@ def _keep(x: Instruction, made: Reg) -> None:
     x.fail_if("eq", made, 0)
 
 
-def _apply(x: Instruction) -> Word:
+def _apply(x: Instruction, asking: bool = False) -> Word:
     code = x.code
     with code.scratch(x.literal(5)) as arguments:
         with x.each(5) as (at, argument):
             code.set_word(arguments, at, argument.get(0))
         made = code.c_call("PyObject_Vectorcall", x.get(2), arguments, x.literal(4), x.get(3))
+    if asking:
+        with code.when(code.compare("eq", made, 0)):
+            ordinary = code.binary("and", code.c_call("PyErr_ExceptionMatches", code.setting("exception_type")), 1)
+            with code.when(code.compare("ne", ordinary, 0)):
+                code.c_call("PyErr_Clear")
     _keep(x, made)
     return x.end_of(5)
 
@@ -161,12 +166,13 @@ _CASES: dict[int, Callable[[Instruction], Word]] = {
     Op.JUMP: _jump,
     Op.NATIVE: _native,
     Op.APPLY: _apply,
+    Op.ASK: partial(_apply, asking=True),
     Op.TUPLE: _tuple,
     Op.BOX: partial(_make_with, "PyLong_FromLongLong"),
     Op.HOLD: partial(_make_with, "Py_NewRef"),
     Op.DROP: _drop,
     Op.TENSOR: guards.tensor,
-    Op.STATE: guards.state,
+    Op.WATCH: guards.watch,
     Op.APART: guards.apart,
     Op.FIND: guards.find,
     Op.BUMP: guards.bump,

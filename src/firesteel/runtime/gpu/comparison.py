@@ -1,15 +1,15 @@
 """Whether compiled code has given what eager PyTorch gives."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
 
+from firesteel import containers
 from firesteel.eager import dtype_name
 from firesteel.ir import dtypes
 from firesteel.ir.dtypes import DType
-from firesteel.ir.signature import Number, Pattern, Tensor
-from firesteel.runtime.gpu.patterns import Leaves, take_apart
+from firesteel.ir.signature import Container, Number, Pattern, Tensor
 
 # Of the largest value. They leave room for the rounding of a deep network, which eager does at other places.
 _TOLERANCES = {dtypes.BF16: 8e-2, dtypes.F16: 2e-2, dtypes.F32: 1e-3, dtypes.F64: 1e-8}
@@ -22,15 +22,18 @@ def tolerance_for(used: Collection[DType], tf32: bool) -> float:
     return max((_TOLERANCES.get(dtype, 0.0) for dtype in kinds), default=0.0)
 
 
-def result_difference(pattern: Pattern, ours: Any, theirs: Any, tolerance: float) -> str:
-    """Empty if there is none."""
-    found: Leaves = []
-    expected: Leaves = []
-    if not (take_apart(pattern, ours, found) and take_apart(pattern, theirs, expected)):
+def result_difference(pattern: Pattern, outputs: Sequence[torch.Tensor], theirs: Any, tolerance: float) -> str:
+    """Between our outputs and eager's result. Empty if there is none."""
+    if isinstance(pattern, (Tensor, Number)):
+        ours = outputs[pattern.position] if isinstance(pattern, Tensor) else outputs[pattern.position].item()
+        return first_difference([(f"output {pattern.position}", ours, theirs)], tolerance)
+    if not isinstance(pattern, Container):
+        return ""
+    children = containers.children_of(pattern.kind, pattern.keys, theirs) if type(theirs) is pattern.kind else None
+    if children is None or len(children) != len(pattern.children):
         return "its result has other containers than eager's"
-    pairs = ((leaf, a, b) for (leaf, a), (_, b) in zip(found, expected, strict=True))
-    outputs = ((f"output {leaf.position}", a, b) for leaf, a, b in pairs if isinstance(leaf, (Tensor, Number)))
-    return first_difference(outputs, tolerance)
+    pairs = zip(pattern.children, children, strict=True)
+    return next(filter(None, (result_difference(part, outputs, child, tolerance) for part, child in pairs)), "")
 
 
 def first_difference(pairs: Iterable[tuple[str, Any, Any]], tolerance: float) -> str:

@@ -10,7 +10,7 @@ from firesteel.ir.calls import EagerCall, Failure
 from firesteel.ir.cubin import ALIGNMENT, Cubin
 from firesteel.ir.plan import Allocate, Invoke, Launch, Owned, Plan, Scratch, Status
 from firesteel.runtime.gpu.devices import Device, Place, flat_at
-from firesteel.runtime.gpu.sizes import Sizes
+from firesteel.runtime.sizes import Sizes
 
 Tensors = dict[int, torch.Tensor]  # by buffer
 STATUS = -1  # in `Tensors`, the two words of each check that has yet to be read

@@ -11,9 +11,9 @@ from firesteel.errors import first_line
 from firesteel.ir.plan import Owned, Plan
 from firesteel.runtime.gpu.devices import Gpu
 from firesteel.runtime.gpu.execution import STATUS, Execution, Tensors
-from firesteel.runtime.gpu.sizes import Sizes
 from firesteel.runtime.gpu.staging import Inputs, Staging
 from firesteel.runtime.packing import span_of
+from firesteel.runtime.sizes import Sizes
 
 _GRAPHS_KEPT = 32  # Dynamo calls one variant with the weights of each of a model's equal layers
 _CAPTURES_ALLOWED = 128  # beyond this, the addresses change too often for a graph to pay

@@ -1,10 +1,12 @@
 """The settings of PyTorch that a GPU's code depends on."""
 
 from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 
-from firesteel.ir.target import DETERMINISTIC, TF32_CONV, TF32_MATMUL
+from firesteel.ir.signature import Modes
+from firesteel.ir.target import DETERMINISTIC, TF32_CONV, TF32_MATMUL, Target
 
 SETTINGS = (TF32_MATMUL, TF32_CONV, DETERMINISTIC)
 
@@ -18,3 +20,16 @@ def settings_as_features() -> tuple[str, ...]:
 def thread_settings() -> tuple[int, torch.dtype | None]:
     """Which GPU a bare "cuda" names, and the autocast of the work that a GPU's program does on the CPU."""
     return torch.cuda.current_device(), torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+
+
+class Surroundings(NamedTuple):
+    """What a variant on a GPU relies on beside its signature. With no `modes`, Dynamo has guarded them."""
+
+    modes: Modes | None
+    target: Target
+    device: torch.device
+    thread: tuple[Any, ...] = ()  # `thread_settings()`, but for the interpreter
+
+    def hold(self) -> bool:
+        same_thread = not self.thread or thread_settings() == self.thread
+        return same_thread and settings_as_features() == tuple(filter(self.target.has, SETTINGS))

@@ -16,14 +16,14 @@ from firesteel.ir.target import INTERPRETED, TF32_CONV, TF32_MATMUL
 from firesteel.runtime.gpu import comparison
 from firesteel.runtime.gpu.devices import Device, Gpu, gpu_at
 from firesteel.runtime.gpu.execution import Execution, Stopped, Tensors
-from firesteel.runtime.gpu.guards import Guards, Match, Surroundings
-from firesteel.runtime.gpu.patterns import put_together
 from firesteel.runtime.gpu.replay import Replays
+from firesteel.runtime.gpu.settings import Surroundings
 from firesteel.runtime.gpu.staging import Staging
 from firesteel.runtime.gpu.weights import PreparedSet, Weights
 from firesteel.runtime.inputs import refuse_inference_write
+from firesteel.runtime.matching import Match, Matcher
 from firesteel.runtime.steps import raise_failure
-from firesteel.runtime.variant import no_variant
+from firesteel.runtime.variant import History, no_variant
 
 
 class Referee(Protocol):
@@ -36,8 +36,7 @@ class Referee(Protocol):
 class GpuVariant:
     """`function` answers the calls that match the signature, and passes the others to `on_miss`.
 
-    `supplied` has the positions of the inputs that arguments give. While there is a `referee`, a call is also run
-    in PyTorch and compared.
+    While there is a `referee`, a call is also run in PyTorch and compared.
     """
 
     def __init__(
@@ -46,9 +45,9 @@ class GpuVariant:
         signature: Signature,
         cubins: Sequence[Cubin],
         inputs: Sequence[torch.Tensor],
-        supplied: set[int],
         surroundings: Surroundings,
         *,
+        gradients: History | None = None,
         freeze: bool = False,
         note: Callable[[str], None] = lambda _: None,
     ) -> None:
@@ -56,9 +55,10 @@ class GpuVariant:
         self.on_miss: Callable[..., Any] = no_variant
         self.referee: Referee | None = None
         self.wants_referee = not target.has(INTERPRETED)
-        self._plan, self._result, self._name = plan, signature.result, "firesteel"
+        self._plan, self._signature, self._name = plan, signature, "firesteel"
+        self._surroundings, self._gradients = surroundings, gradients
         self._device = device = Device(place) if target.has(INTERPRETED) else gpu_at(place)
-        self._guards = Guards(signature, inputs, supplied, plan.written, surroundings)
+        self._guards = Matcher(signature, inputs, plan.written, surroundings.modes, place.type)
         self._staging = Staging(plan, signature, place)
         self._execution = Execution(plan, cubins, device)
         self.weights = Weights(plan, device, freeze)
@@ -69,7 +69,7 @@ class GpuVariant:
         launches = any(isinstance(step, Launch) and step.tasks != 0 for step in plan.steps)
         symbolic = any(isinstance(size, Formula) for spec in specs for size in (*spec.shape, *spec.strides))
         if isinstance(device, Gpu) and launches and not symbolic and not self._execution.needs_host:
-            arguments = {at for at in supplied if not specs[at].weight}
+            arguments = {at for at in signature.supplied() if not specs[at].weight}
             self._replays = Replays(plan, self._execution, self._staging, arguments, device, note)
 
     @property
@@ -93,31 +93,39 @@ class GpuVariant:
         if torch.compiler.is_dynamo_compiling():
             return self.on_miss(*args, **kwargs)
         with torch_private.no_torch_function():
-            match = self._guards.match(args, kwargs)
-        if match is None:
+            match = self._guards.match(args, kwargs) if self._surroundings.hold() else None
+        if match is None or (recording := self._begin_recording(match)) is False:
             return self.on_miss(*args, **kwargs)
         written = [match.inputs[position] for position in self._plan.written]
         if not torch.is_inference_mode_enabled() and any(x.is_inference() for x in written):
             refuse_inference_write()
         try:
             if (referee := self.referee) is not None and not self._is_capturing():
-                return self._refereed(referee, match, args, kwargs)
-            result = self._answer(match)
+                return self._refereed(referee, match, recording, args, kwargs)
+            outputs = self._answer(match)
         except Stopped as stopped:
             failure, details = stopped.failure, stopped.details
         else:
             _count_writes(written)
-            return result
+            return match.finish(self._signature, recording.finish(*outputs) if recording else outputs)
         if failure.exception is None:
             return self.on_miss(*args, **kwargs)
         _count_writes(written)
         raise_failure(failure, *details)
 
+    def _begin_recording(self, match: Match) -> Any:
+        gradients = self._gradients
+        if gradients is None or not (gradients.in_any_mode or torch.is_grad_enabled()):
+            return None
+        if gradients.for_any_input or any(x.requires_grad for x in match.inputs):
+            return gradients.begin(*map(match.sizes.of, gradients.symbols), *match.inputs)
+        return None
+
     def _is_capturing(self) -> bool:
         with self._device.selected():
             return self._device.is_capturing()
 
-    def _answer(self, match: Match, copies: dict[int, torch.Tensor] | None = None) -> Any:
+    def _answer(self, match: Match, copies: dict[int, torch.Tensor] | None = None) -> list[torch.Tensor]:
         """Given `copies`, it writes there and leaves the inputs alone."""
         with (
             torch_private.profiler_range(self._name),
@@ -130,8 +138,7 @@ class GpuVariant:
             self._execution.verify(tensors, match.sizes)
             inputs = match.inputs if copies is None else self._likenesses(match, copies)
             tensors |= {number: inputs[position] for number, position in self._staging.positions.items()}
-            outputs = [eager.view_of(tensors[window.source], window, match.sizes) for window in self._plan.outputs]
-            return put_together(self._result, outputs, match.sizes)
+            return [eager.view_of(tensors[window.source], window, match.sizes) for window in self._plan.outputs]
 
     def _run_with_current_weights(self, match: Match, copies: dict[int, torch.Tensor] | None) -> Tensors:
         """Looking into the weights waits for earlier work. Where it can, it does so with this call already queued."""
@@ -169,7 +176,9 @@ class GpuVariant:
     def _likenesses(self, match: Match, copies: dict[int, torch.Tensor]) -> list[torch.Tensor]:
         return [self._staging.view(match.inputs, copies, at) for at in range(len(match.inputs))]
 
-    def _refereed(self, referee: Referee, match: Match, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _refereed(
+        self, referee: Referee, match: Match, recording: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         """The kernels write to copies and their random numbers are put back, so only eager's run has effects."""
         staging, results, reason = self._staging, [], ""
         undraw, copies = self._device.random_state(), staging.copies(match.inputs, staging.written)
@@ -193,12 +202,14 @@ class GpuVariant:
             referee._reject(self, reason, args, kwargs)
         else:
             self.referee = None
-        return expected if reason or copies else results[-1]
+        if reason or copies or recording or self._signature.effects:
+            return expected
+        return match.finish(self._signature, results[-1])
 
     def _difference(self, match: Match, copies: dict[int, torch.Tensor], results: list[Any], expected: Any) -> str:
         with torch_private.no_torch_function(), torch.no_grad():
             for result in results:
-                if found := comparison.result_difference(self._result, result, expected, self._tolerance):
+                if found := comparison.result_difference(self._signature.result, result, expected, self._tolerance):
                     return found
             ours, theirs, positions = self._likenesses(match, copies), match.inputs, self._staging.members(copies)
             written = ((f"written input {at}", ours[at].to(theirs[at].device), theirs[at]) for at in positions)

@@ -1,0 +1,110 @@
+"""What a trace must know of autograd, though it runs below it."""
+
+import functools
+from typing import Any
+
+import torch
+
+from firesteel import torch_private
+from firesteel.capture.bindings import Bindings
+from firesteel.capture.handles import Held, recorded
+from firesteel.capture.operators import leaves, map_leaves
+from firesteel.capture.python import values
+from firesteel.capture.python.calls import Replacement
+from firesteel.capture.python.entry import Field
+from firesteel.capture.python.observer import Observer
+from firesteel.capture.record import FUNCTION, Step
+from firesteel.capture.rerun import Rerun, copies_for
+from firesteel.capture.result import Untraceable
+from firesteel.capture.symbols import node_of
+from firesteel.capture.tracer import Traced
+from firesteel.ir.signature import Same
+
+
+class Autograd:
+    def __init__(self, bindings: Bindings, observer: Observer) -> None:
+        self.bindings, self.observer, self.tracer = bindings, observer, bindings.tracer
+        self.assembly, self.recorder = bindings.assembly, bindings.assembly.recorder
+
+    def close(self) -> None:
+        vars(self).clear()
+
+    def _may_record(self) -> bool:
+        """Whether eager would have recorded a gradient so far. The variant is bound to the grad mode."""
+        self.observer.settings.read_grad_mode()
+        return self.tracer.grad_mode or any(step.grad is False for step in self.recorder.steps)
+
+    def requires_grad(self, x: Traced) -> bool:
+        return self.observer.paused(self._requires_grad)(x)
+
+    def _requires_grad(self, x: Traced) -> bool:
+        heap = self.bindings.heap
+        with torch_private.no_torch_function():
+            if (original := self.bindings.original(x)) is not None:
+                return original.requires_grad
+            if not self._may_record() or self.recorder.grad is None:
+                return False
+            for tensor in self.assembly.tensors:
+                if entry := heap.entries.get(id(tensor)):
+                    heap.field(entry, Field("requires_grad"), replaceable=False)
+            return self._is_recording() and self._rerun().known[x.handle.number].requires_grad
+
+    def _is_recording(self) -> bool:
+        return any(x.requires_grad for x in self.assembly.tensors)
+
+    def _rerun(self) -> Rerun:
+        """The steps so far, in eager PyTorch."""
+        inputs = copies_for(self.assembly.tensors, self.assembly.written())
+        rerun = Rerun(inputs, self.recorder.draft.hints, self.tracer.grad_mode)
+        with torch_private.above_autograd(), rerun.drawing():
+            rerun.run(self.recorder.steps)
+        return rerun
+
+    def require_no_written_gradient(self) -> None:
+        """Writing to a caller's tensor would have to change its history too."""
+        written = self.assembly.written()
+        if written and self.tracer.grad_mode and self.observer.has_followed and self._is_recording():
+            overlaps = any(self.assembly.specs[at].anchor for at in written)
+            if overlaps or any(self._rerun().inputs[at].requires_grad for at in written):
+                raise Untraceable(
+                    "grad mode is on, and the program writes a value with a gradient to a tensor it is given"
+                )
+
+    def custom_function(self, apply: Any) -> Replacement:
+        return functools.partial(self._apply, apply)
+
+    def _apply(self, apply: Any, *args: Any, **kwargs: Any) -> Any:
+        """Its forward is traced like any other code. To find gradients, the function itself is applied again."""
+        recorder, heap = self.recorder, self.bindings.heap
+        if recorder.grad is None:
+            return self.observer.follow(apply, args, kwargs)
+        grad, recorder.grad = torch.is_grad_enabled() == self.tracer.grad_mode, None
+        writes = self.observer.paused(heap.count_writes)()
+        try:
+            with torch.no_grad():
+                result = self.observer.follow(apply, args, kwargs)
+        finally:
+            recorder.grad = grad
+        self.observer.paused(self._record)(apply.__self__, args, kwargs, result, writes)
+        return result
+
+    def _record(self, function: type, args: Any, kwargs: Any, result: Any, writes: int) -> None:
+        def argument(x: Any) -> Any:
+            if isinstance(x, torch.Tensor):
+                return recorded(self.bindings.handle(x))
+            if node := node_of(x):
+                return recorded(found) if type(found := node.argument(may_vary=True)) is Held else found
+            entry = self.bindings.heap.entries.get(id(x))
+            if not values.is_value(x) and (entry is None or type(entry.source) is not Same):
+                unknown.append(x)
+            return Same(x)
+
+        unknown: list[Any] = []
+        given = map_leaves(argument, args)
+        if unknown or kwargs or writes != self.bindings.heap.count_writes():
+            if self._may_record():
+                raise Untraceable(f"grad mode is on, and {function.__name__} cannot be applied again for its gradient")
+            return
+        parts = [self.bindings.handle(x).number if isinstance(x, torch.Tensor) else None for x in leaves(result)]
+        step = Step(FUNCTION, (Same(function), *given), (), tuple(parts), None, self.recorder.place, self.recorder.grad)
+        self.recorder.steps.append(step)

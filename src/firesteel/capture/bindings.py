@@ -1,0 +1,122 @@
+"""The inputs that each call finds anew, among its arguments or through its guards, and their stand-ins."""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from firesteel import containers, torch_private
+from firesteel.capture.handles import Handle
+from firesteel.capture.python import values
+from firesteel.capture.python.entry import Entry, copy_of
+from firesteel.capture.python.heap import Heap
+from firesteel.capture.python.scalars import Scalar
+from firesteel.capture.symbols import node_of
+from firesteel.capture.tracer import Traced, Tracer
+from firesteel.ir.index import SMALLEST_SYMBOL
+from firesteel.ir.signature import Container, Known, Pattern, Plain, Size, Tensor
+
+# Whether a size becomes a symbol. It is given an argument's number among the leaves or a guard's place, then an axis
+# or None for an int, then the size.
+Symbolic = Callable[[Any, int | None, int], bool]
+
+
+class Bindings:
+    def __init__(
+        self,
+        tracer: Tracer,
+        symbolic: Symbolic,
+        weights: Collection[int],
+        changing: Collection[Hashable],
+        scalars: bool,
+    ) -> None:
+        self.tracer, self.assembly, self.symbolic, self.weights = tracer, tracer.assembly, symbolic, weights
+        self.heap = Heap(self, changing, scalars)
+        self.leaves, self.has_scalars = 0, False
+        self.stand_ins: dict[int, Traced] = {}  # by position
+        self.originals: dict[int, torch.Tensor] = {}  # by the id of the stand-in
+        self._call = Entry(None, Plain(None), "", None, pinned=False, rooted=True)
+
+    def close(self) -> None:
+        """Let go of the stand-ins and of the caller's objects."""
+        self.stand_ins.clear()
+        self.originals.clear()
+        self.heap.close()
+
+    def add_overlapping(self, tensors: Sequence[torch.Tensor]) -> None:
+        specs = [self.tracer.symbols.spec(x, (), weight=False) for x in tensors]
+        for x, handle in zip(tensors, self.assembly.add_overlapping(specs, tensors), strict=True):
+            self.tracer.held[id(x)] = handle
+
+    def argument(self, x: Any, name: str) -> tuple[Pattern, Any]:
+        """What later calls must match, and what the program gets. Containers are copied."""
+        parts = containers.parts_of(x)
+        if parts is None:
+            return self._leaf(x, name)
+        kind, keys = type(x), parts[1] if type(x) is dict else range(len(parts[0]))
+        children = [self.argument(child, f"{name}[{key!r}]") for key, child in zip(keys, parts[0], strict=True)]
+        copy, register = containers.assembled(kind, parts[1], [seen for _, seen in children]), None
+        if not issubclass(kind, tuple):
+            register = self.heap.register(x)
+            entry = self.heap.enter(copy, Known(register), name, name, pinned=False, rooted=True)
+            entry.copied = True
+            if isinstance(copy, values.CONTAINERS):
+                entry.whole, entry.before = True, copy_of(copy)
+        return Container(kind, tuple([pattern for pattern, _ in children]), parts[1], register), copy
+
+    def _leaf(self, x: Any, name: str) -> tuple[Pattern, Any]:
+        leaf, self.leaves = self.leaves, self.leaves + 1
+        if isinstance(x, torch.Tensor):
+            position = self._position(x, leaf, name, weight=leaf in self.weights)
+            return Tensor(position), self._stand_in(position)
+        if type(x) is int and x >= 0:
+            if x >= SMALLEST_SYMBOL and self.symbolic(leaf, None, x):
+                return Size(symbol := self.tracer.symbols.of(x)), self.tracer.size(symbol)
+            return Plain(x), x
+        if values.is_value(x) and not values.is_number(x):
+            return Plain(x), x
+        return self.heap.describe(x, name, leaf, self._call, replaceable=True)
+
+    def _position(self, x: torch.Tensor, place: Hashable, name: str, weight: bool = False, fixed: bool = False) -> int:
+        tracer, assembly = self.tracer, self.assembly
+        if id(x) not in tracer.held:
+            sizes = [] if weight or fixed or x.is_nested else enumerate(x.shape)
+            axes = [axis for axis, size in sizes if self.symbolic(place, axis, size) and size >= SMALLEST_SYMBOL]
+            tracer.held[id(x)] = assembly.add_input(tracer.symbols.spec(x, axes, weight), x)
+        position = assembly.position_of(tracer.held[id(x)])
+        if id(x) not in self.heap.entries:
+            self.heap.enter(x, Tensor(position), name, place, pinned=False, rooted=True)
+        return position
+
+    def _stand_in(self, position: int) -> Traced:
+        if position not in self.stand_ins:
+            self.stand_ins[position] = made = self.tracer.tensor(self.assembly.handles[position])
+            self.originals[id(made)] = self.assembly.tensors[position]
+        return self.stand_ins[position]
+
+    def handle(self, x: torch.Tensor) -> Handle:
+        with torch_private.no_torch_function():
+            return self.tracer.handle(x)
+
+    def original(self, x: torch.Tensor) -> torch.Tensor | None:
+        return self.originals.get(id(x)) if type(x) is Traced else x
+
+    # For the heap
+
+    def supply(self, x: torch.Tensor, name: str, place: Hashable, replaceable: bool) -> tuple[Pattern, torch.Tensor]:
+        with torch_private.no_torch_function(), torch_private.no_torch_dispatch():
+            position = self._position(x, place, name, fixed=not replaceable)
+            symbolic = self.assembly.specs[position].shape != x.shape
+            replaced = replaceable and (symbolic or position in self.stand_ins)
+            return Tensor(position), self._stand_in(position) if replaced else x
+
+    def use(self, x: torch.Tensor) -> None:
+        if type(x) is not Traced and id(x) not in self.tracer.held and id(x) in self.heap.entries:
+            self.handle(x)
+
+    def scalar(self, register: int, example: Any, name: str) -> Any:
+        self.has_scalars = True
+        return Scalar(self.tracer, self.heap, register, example, name).wrapped()
+
+    def is_stand_in(self, x: Any) -> bool:
+        return type(x) is Traced or node_of(x) is not None

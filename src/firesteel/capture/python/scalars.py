@@ -1,0 +1,204 @@
+"""Python numbers that keep changing. Each call does their arithmetic in Python, as guards, so it is exact.
+
+One enters the graph only where an operator takes it: a float as an input of one element, and an int as a size.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy
+import torch
+
+from firesteel.capture.python import values
+from firesteel.capture.symbols import Float, Node, node_of
+from firesteel.ir import access
+from firesteel.ir.index import SMALLEST_SYMBOL
+from firesteel.ir.signature import Known, Object, Pattern, Plain, Same, Size, Tensor
+from firesteel.torch_private import float_tensor, plain_eager
+
+if TYPE_CHECKING:
+    from firesteel.capture.python.heap import Heap
+    from firesteel.capture.tracer import Tracer
+
+_LARGEST_SIZE = 1 << 31  # beyond it, a product of two might overflow
+
+
+class Scalar(Node):
+    """The number in a register."""
+
+    __slots__ = ("_entered", "example", "heap", "is_decided", "name", "register", "tracer")
+
+    def __init__(self, tracer: "Tracer", heap: "Heap", register: int, example: Any, name: str) -> None:
+        self.recorder, self.kind = tracer.recorder, int if hasattr(example, "__index__") else float
+        self.tracer, self.heap, self.register, self.example, self.name = tracer, heap, register, example, name
+        self.is_decided = False
+        self._entered: Any = None
+
+    @property
+    def value(self) -> Any:
+        if self.is_decided or (self.kind is int and abs(self.example) > _LARGEST_SIZE):
+            return self.decided()
+        if self._entered is None:
+            self._require_current()
+            self._entered = self._as_size() if self.kind is int else self._as_input()
+        return self._entered
+
+    def _as_size(self) -> Any:
+        """A symbol is at least 2, so it stands for the number's distance from 0 if that is less."""
+        example, source = int(self.example), self.pattern()
+        if type(self.example) is not int:
+            source = self._step(int, source)
+        if example < 0:
+            source, size = self._step(operator.sub, Plain(1), source), 1 - example
+        elif example < SMALLEST_SYMBOL:
+            source, size = self._step(operator.add, source, Plain(SMALLEST_SYMBOL)), example + SMALLEST_SYMBOL
+        else:
+            size = example
+        symbol = self.tracer.symbols.new(size)
+        self.heap.guard(access.itself, (source,), Size(symbol), f"the sign or the size of {self.name}")
+        return 1 - symbol if example < 0 else symbol + (example - size)
+
+    def _step(self, operation: Any, *operands: Pattern) -> Pattern:
+        self.heap.guard(operation, operands, Object(int, register := self.heap.register(None)), self.name)
+        return Known(register)
+
+    def _as_input(self) -> Any:
+        assembly = self.tracer.assembly
+        with plain_eager():
+            tensor = float_tensor(self.example)
+            self.heap.guard(float_tensor, (self.pattern(),), Tensor(len(assembly.specs)), self.name)
+            return assembly.add_input(self.tracer.symbols.spec(tensor, (), weight=False), tensor)
+
+    def pattern(self) -> Pattern:
+        return Plain(self.example) if self.is_decided else Known(self.register)
+
+    def fixed(self) -> Any:
+        """The number itself, to which the variant is then bound."""
+        if not self.is_decided and self.heap.is_open:
+            self.heap.guard(access.itself, (self.pattern(),), Plain(self.example), self.name)
+            self.is_decided = True
+        return self.example
+
+    def decided(self, *_: object) -> Any:
+        return self.kind(self.fixed())
+
+    int_ = bool_ = guard_int = guard_float = guard_bool = decided
+
+    def wrapped(self) -> Any:
+        return self.example if self.is_decided else (_Int if self.kind is int else _Float)(self)  # type: ignore[arg-type]
+
+
+def scalar_of(x: Any) -> Scalar | None:
+    node = node_of(x)
+    return node if type(node) is Scalar else None
+
+
+def concrete(x: Any) -> Any:
+    """`x`, with the number in the place of a run-time scalar."""
+    if type(x) is tuple:
+        return tuple(map(concrete, x))
+    return scalar.fixed() if (scalar := scalar_of(x)) else x
+
+
+def computed(function: Callable[..., Any], *arguments: Any, held: Pattern | None = None) -> Any:
+    """A pure function of plain values and run-time scalars. `held` is how a call finds the first argument."""
+    scalars = [scalar_of(x) for x in arguments]
+    examples = [scalar.example if scalar else x for scalar, x in zip(scalars, arguments, strict=True)]
+    live = next((scalar for scalar in scalars if scalar and not scalar.is_decided and scalar.heap.is_open), None)
+    try:
+        result = function(*examples)
+    except Exception:  # the program may catch it
+        concrete(arguments)
+        raise
+    if live is None:
+        return result
+    heap = live.heap
+    operands = [scalar.pattern() if scalar else Plain(x) for scalar, x in zip(scalars, arguments, strict=True)]
+    operands[0] = held or operands[0]
+    if values.is_number(result):
+        heap.guard(function, tuple(operands), Object(type(result), register := heap.register(result)), live.name)
+        return Scalar(live.tracer, heap, register, result, live.name).wrapped()
+    if values.is_value(result) or values.is_value_tuple(result):
+        expected = Same(result) if type(result) is bool else Plain(result)
+        heap.guard(function, tuple(operands), expected, f"the test or function {function.__name__} of {live.name}")
+        return result
+    return function(*concrete(arguments))
+
+
+def is_computable(x: Any) -> bool:
+    return values.is_value(x) or scalar_of(x) is not None
+
+
+class _Number:
+    """What `torch.SymInt` and `SymFloat` would hand to their node, it does in Python where it can."""
+
+    node: Any
+
+    def __float__(self) -> float:
+        return float(self.node.fixed())
+
+    def __int__(self) -> int:
+        return int(self.node.fixed())
+
+    def __hash__(self) -> int:
+        return hash(self.node.fixed())
+
+    def __repr__(self) -> str:
+        return repr(self.node.fixed())
+
+    def __str__(self) -> str:
+        return str(self.node.fixed())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.node.fixed(), spec)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return numpy.array(self.node.fixed(), dtype=dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "node" or not hasattr(self.node.example, name):
+            raise AttributeError(name)
+        return getattr(self.node.fixed(), name)
+
+    def __round__(self, *digits: Any) -> Any:
+        return computed(round, self, *digits)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self
+
+
+def _unary(function: Callable[[Any], Any]) -> Any:
+    return lambda self: computed(function, self)
+
+
+def _binary(function: Callable[[Any, Any], Any], name: str, reflected: bool) -> Any:
+    def method(self: Any, other: Any) -> Any:
+        if is_computable(other):
+            return computed(function, *((other, self) if reflected else (self, other)))
+        if node_of(other) and (inherited := getattr(super(_Number, self), name, None)):
+            return inherited(other)
+        if isinstance(other, torch.Tensor):
+            return NotImplemented
+        return function(*((other, self.node.fixed()) if reflected else (self.node.fixed(), other)))
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"):
+    setattr(_Number, f"__{_name}__", _binary(getattr(operator, f"__{_name}__"), f"__{_name}__", reflected=False))
+    setattr(_Number, f"__r{_name}__", _binary(getattr(operator, f"__{_name}__"), f"__r{_name}__", reflected=True))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(_Number, f"__{_name}__", _binary(getattr(operator, _name), f"__{_name}__", reflected=False))
+for _name in ("neg", "pos", "abs", "invert"):
+    setattr(_Number, f"__{_name}__", _unary(getattr(operator, _name)))
+_Number.__bool__ = _unary(operator.truth)  # type: ignore[attr-defined]
+
+
+class _Int(_Number, torch.SymInt):  # type: ignore[misc]
+    def __index__(self) -> int:
+        return int(self)
+
+
+class _Float(_Number, Float):  # type: ignore[misc]
+    pass

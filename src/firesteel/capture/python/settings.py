@@ -1,0 +1,101 @@
+"""What a call depends on beside objects: PyTorch's global settings, context variables, and the order of its keywords."""
+
+import contextvars
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+
+from firesteel import torch_private
+from firesteel.capture.origin import is_users, line_of
+from firesteel.capture.python import values
+from firesteel.capture.python.entry import Entry
+from firesteel.capture.python.heap import Heap
+from firesteel.capture.result import Untraceable
+from firesteel.ir.access import ABSENT, is_same
+from firesteel.ir.signature import Guard, Plain, Same
+
+GRAD_MODE = "grad mode"  # the name of its guard
+
+
+class Settings:
+    def __init__(self, heap: Heap, keywords: Collection[str]) -> None:
+        self.heap, self.keywords = heap, frozenset(keywords) if len(keywords) > 1 else frozenset()
+        self.ordered = False
+        self._read: dict[tuple[Any, ...], str] = {}  # a getter and its arguments, with the line that calls it
+        self._changed: dict[tuple[Any, ...], tuple[Any, Any, str]] = {}  # likewise, with the setter and the old value
+        self._variables: dict[contextvars.ContextVar[Any], Any] = {}  # those that are set, with their old values
+
+    def in_torch(self) -> bool:
+        """Whether the code that is running is PyTorch's own."""
+        return self.heap.frame is not None and self.heap.frame.f_globals.get("__name__", "").startswith("torch.")
+
+    def in_user_code(self) -> bool:
+        return self.heap.frame is not None and is_users(self.heap.frame)
+
+    def note_order(self, containers: Iterable[Any]) -> None:
+        """The program goes through these in order. One may be its `**kwargs`, or made from that."""
+        if self.keywords and not self.ordered:
+            self.ordered = any(isinstance(x, dict) and len(self.keywords.intersection(x)) > 1 for x in containers)
+
+    def read_grad_mode(self) -> None:
+        self._read.setdefault((torch.is_grad_enabled,), line_of(self.heap.frame))
+
+    def model(self, function: Any, arguments: list[Any]) -> Any:
+        """For a function of PyTorch's. `NotImplemented` if it neither gets nor sets a setting."""
+        if not all(map(values.is_value, arguments)):
+            return NotImplemented
+        if torch_private.is_getter(function):
+            self._read.setdefault((function, *arguments), line_of(self.heap.frame))
+        elif (getter := torch_private.getter_for(function)) is not None:
+            key = (getter, *arguments[:-1])
+            try:
+                self._changed.setdefault(key, (function, getter(*arguments[:-1]), line_of(self.heap.frame)))
+            except TypeError:
+                raise Untraceable(f"the program changes a setting of PyTorch's with {function.__name__}") from None
+            self._read.setdefault(key, line_of(self.heap.frame))
+        else:
+            return NotImplemented
+        return None
+
+    def variable(self, entry: Entry, method: str) -> None:
+        """A method of a context variable. The program runs in a copy of the context."""
+        variable = entry.value
+        old = variable.get(ABSENT)
+        if method == "set":
+            self._variables.setdefault(variable, old)
+        elif method == "get" and self._variables.get(variable, old) is old and method not in entry.read:
+            operands = entry.source, Same(ABSENT)
+            self.heap.observe(entry, method, contextvars.ContextVar.get, operands, old, variable.name)
+            if old is ABSENT and not values.is_value(default := contextvars.Context().run(_default, variable)):
+                self.heap.pin(default, variable.name)
+
+    def restore(self, context: contextvars.Context) -> Untraceable | None:
+        """Put back what the program has left changed, which no variant can repeat."""
+        refusal = None
+        for (getter, *arguments), (setter, old, line) in self._changed.items():
+            if not is_same(getter(*arguments), old):
+                setter(*arguments, old)
+                refusal = Untraceable(f"the program changes a setting of PyTorch's with {setter.__name__} ({line})")
+        for variable, old in self._variables.items():
+            if context.get(variable, ABSENT) is not old:
+                refusal = Untraceable(f"the program sets the context variable {variable.name}")
+        return refusal
+
+    def guards(self) -> list[Guard]:
+        """Call it once the trace has put its own settings back."""
+        found = []
+        for (getter, *arguments), line in self._read.items():
+            value = getter(*arguments)
+            if values.is_value(value) or values.is_value_tuple(value):
+                name = GRAD_MODE if getter is torch.is_grad_enabled else f"torch's {getter.__name__.lstrip('_')}()"
+                expected = Same(value) if type(value) is bool else Plain(value)
+                found.append(Guard(getter, tuple(map(Plain, arguments)), expected, name, line))
+        return found
+
+
+def _default(variable: contextvars.ContextVar[Any]) -> Any:
+    try:
+        return variable.get()
+    except LookupError:
+        return None

@@ -1,0 +1,65 @@
+"""The kinds of Python value, as far as guarding them goes."""
+
+import enum
+import functools
+import numbers
+import re
+import threading
+import types
+from array import array
+from collections import OrderedDict, defaultdict, deque
+from typing import Any
+
+import numpy
+import torch
+
+from firesteel.ir.access import ABSENT, is_mutable_class, native_base
+
+# Nothing can change these, so a guard compares them by value.
+_VALUES = (
+    *(type(None), numbers.Number, str, bytes, range, slice, frozenset, types.EllipsisType, types.NotImplementedType),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, numpy.generic, numpy.dtype, re.Pattern),
+    *(enum.Enum, type(ABSENT)),
+)
+CONTAINERS = (dict, list, deque, set)
+BUFFERS = (numpy.ndarray, bytearray, array)
+# Guards can see all that these hold, so one instance will do as well as another.
+_TRANSPARENT = frozenset(
+    {object, tuple, OrderedDict, defaultdict, types.SimpleNamespace, types.CellType, threading.local}
+    | {types.MethodType, functools.partial, *CONTAINERS, *BUFFERS, native_base(torch.Tensor)}
+)
+# Instances of exactly these have nothing in them or on their classes to guard.
+INERT = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, range, slice, types.EllipsisType, type(ABSENT)}
+    | {torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format}
+)
+_NUMBERS = (numpy.floating, numpy.integer)
+
+# These never ask `x` for its `__class__`, which may run the program's own code.
+
+
+def is_value(x: Any) -> bool:
+    kind = type(x)
+    return kind in INERT or (issubclass(kind, _VALUES) and not issubclass(kind, torch.Tensor))
+
+
+def is_value_tuple(x: Any) -> bool:
+    return issubclass(type(x), tuple) and all(is_value(part) or is_value_tuple(part) for part in x)
+
+
+def has_identity(x: Any) -> bool:
+    """Whether a variant is bound to the very object, however often another takes its place."""
+    kind = type(x)
+    if issubclass(kind, (torch.nn.Module, torch.nn.Parameter)):
+        return True
+    return native_base(kind) not in _TRANSPARENT and not issubclass(kind, tuple)
+
+
+def slots_of(kind: type) -> list[str]:
+    classes = filter(is_mutable_class, kind.__mro__)
+    return [name for base in classes for name, x in vars(base).items() if type(x) is types.MemberDescriptorType]
+
+
+def is_number(x: Any) -> bool:
+    """Whether it can become a run-time scalar."""
+    return type(x) in (int, float) or issubclass(type(x), _NUMBERS)

@@ -1,0 +1,91 @@
+"""A variant without the Python state around it: what its guards read there is taken as it is now."""
+
+import operator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from firesteel.compilation import Compilation, Source
+from firesteel.errors import UnsupportedError
+from firesteel.ir import access
+from firesteel.ir.signature import Container, Effect, Guard, Known, Object, Pattern, Plain, Same, Size, Tensor, parts_of
+
+_WRITES = (access.set_item, access.set_field, access.extend, access.fill)
+
+
+def frozen(compilation: Compilation, name: str) -> Source | None:
+    """None if its guards do not hold now. The grad mode does not count, since a saved program records no gradients."""
+    source, signature = compilation.source, compilation.source.signature
+    state, differences = compilation.matcher.state()
+    if any(not (x.guard and x.guard.operation is torch.is_grad_enabled) for x in differences):
+        return None
+
+    def is_state(x: Pattern) -> bool:
+        if type(x) is Tensor:
+            return x.position in state.names
+        return type(x) in (Same, Plain) or (type(x) is Known and x.register in state.registers)
+
+    def fixed(x: Any) -> Pattern:
+        if type(x) is Container:
+            return replace(x, children=tuple(map(fixed, x.children)))
+        return Same(state.registers[x.register]) if type(x) is Known and is_state(x) else x
+
+    guards = []
+    for guard in signature.guards:
+        if all(map(is_state, guard.operands)):
+            if type(guard.expected) is Size:
+                size = guard.operation(*map(state.operand, guard.operands))
+                guards.append(guard._replace(operation=access.itself, operands=(Plain(size),), place=None))
+        elif guard.operation is access.are_apart:  # the state is not there to be one of them
+            objects = [x for x in guard.operands[3:] if not is_state(x)]
+            count = sum(not is_state(x) for x in guard.operands[3:][: guard.operands[2].value])  # type: ignore[union-attr]
+            guards.append(guard._replace(operands=(*[Plain(frozenset())] * 2, Plain(count), *objects)))
+        elif guard.operation is not operator.is_ or not any(map(is_state, guard.operands)):
+            guards.append(guard._replace(operands=tuple(map(fixed, guard.operands)), expected=fixed(guard.expected)))
+    effects = _needed(
+        [x for x in signature.effects if not (x.operation in _WRITES and is_state(x.operands[0]))], source
+    )
+    if carried := _carried_into(source, effects):
+        raise UnsupportedError(
+            f"{name} cannot be saved: it carries {carried.name} from call to call in Python ({carried.line}).\n"
+            "Keep that in a tensor and write it in place, or pass it in and return it."
+        )
+    effects = [x._replace(operands=tuple(map(fixed, x.operands))) for x in effects]
+    signature = replace(
+        signature, guards=tuple(guards), effects=tuple(effects), result=fixed(signature.result),
+        carried=frozenset(), repeats_errors=False,
+    )  # fmt: skip
+    inputs = tuple(state.inputs[at] if at in state.names else x for at, x in enumerate(source.inputs))
+    return source._replace(signature=signature, inputs=inputs)
+
+
+def _registers(patterns: Any) -> set[int]:
+    return {x.register for x in parts_of(patterns) if type(x) in (Known, Object, Container)} - {None}  # type: ignore[union-attr,return-value]
+
+
+def _needed(effects: list[Effect], source: Source) -> list[Effect]:
+    """Those that reach the result or an argument. The others made objects for the state to hold."""
+    signature, count = source.signature, -1
+    made = {x.register for x in effects}
+    live = _registers([signature.result, *signature.expectations()])
+    while count < len(live):
+        count = len(live)
+        for effect in effects:
+            if effect.register in live or (effect.register is None and _registers(effect.operands[:1]) <= live):
+                live |= _registers(effect.operands) & made
+    return [x for x in effects if x.register in live or (x.register is None and _registers(x.operands[:1]) <= live)]
+
+
+def _carried_into(source: Source, effects: list[Effect]) -> Guard | None:
+    """The guard on state that a call changes and the next one depends on. A counter that only counts is none."""
+    signature = source.signature
+    tainted: dict[int, Guard] = {}
+    for guard in signature.guards:
+        origins = [tainted[x] for x in _registers(guard.operands) if x in tainted]
+        if origin := guard if guard.place in signature.carried else next(iter(origins), None):
+            if type(guard.expected) is not Object:
+                return origin
+            tainted[guard.expected.register] = origin
+    used = _registers([signature.result, *[x for effect in effects for x in effect.operands]])
+    return next((tainted[x] for x in used if x in tainted), None)

@@ -1,0 +1,90 @@
+"""Which variants a file gets. A loaded program has no source to trace, so what it may need is traced now."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from firesteel import exclusion
+from firesteel.capture.result import Untraceable
+from firesteel.compilation import Compilation, Source
+from firesteel.dispatch import VARIANT_LIMIT, ProgramFailed, compiling
+from firesteel.errors import FiresteelError, UnsupportedError
+from firesteel.headroom import room_to_compile
+from firesteel.history import Call
+from firesteel.ir.signature import Object, parts_of
+from firesteel.pipeline import build_variant
+from firesteel.report import Ledger
+from firesteel.runtime.matching import Match, current_modes
+from firesteel.runtime.sizes import Sizes
+from firesteel.saved.freezing import frozen
+from firesteel.saved.tensors import examples_of
+
+if TYPE_CHECKING:
+    from firesteel.compiled import Compiled
+
+
+def variants_to_save(program: "Compiled") -> list[Source]:
+    """Those that hold as the program's state is now, and one for the other side of each of their branches on a tensor."""
+    with exclusion.stepping_aside(), compiling(), room_to_compile():
+        sources: list[Source] = []
+        for compilation in program._variants:
+            source = frozen(compilation, program._name())
+            if source is None and compilation.source.signature.effects:  # its own first call may have filled a cache
+                source = _traced_again(program, compilation.source, _outcomes(compilation.source))
+            if source and not any(_answers(other, source, _outcomes(source)) for other in sources):
+                sources.append(source)
+        if not sources:
+            raise FiresteelError(
+                f"{program._name()} cannot be saved: what it reads has changed since it was compiled. "
+                "Call it once more, and then save it."
+            )
+        attempts = 0
+        for source in sources:  # which grows
+            taken = _outcomes(source)
+            for outcomes in ((*taken[:at], not taken[at]) for at in range(len(taken))):
+                if attempts < VARIANT_LIMIT and not any(_answers(other, source, outcomes) for other in sources):
+                    attempts += 1
+                    sources += filter(None, [_traced_again(program, source, outcomes)])
+        return sources
+
+
+def _outcomes(source: Source) -> tuple[bool, ...]:
+    return tuple(step.args[1] for step in source.branches() if type(step.args[1]) is bool)
+
+
+def _form(source: Source) -> Any:
+    signature = source.signature
+    supplied = [signature.inputs[at] for at in sorted(signature.supplied())]
+    numbers = [step.args[1] for step in source.branches() if type(step.args[1]) is not bool]
+    guards = [(x.operation, x.name, getattr(x.expected, "value", None)) for x in signature.guards]
+    return signature.args, signature.kwargs, supplied, source.modes, numbers, guards, signature.conditions
+
+
+def _answers(one: Source, other: Source, outcomes: tuple[bool, ...]) -> bool:
+    """Whether `one` is for the arguments that `other` is for, where their branches begin as `outcomes` says."""
+    same = _form(one) == _form(other) or (
+        one.traced_for is not None and one.traced_for == (other.traced_for or _form(other))
+    )
+    return (same or other.traced_for == _form(one)) and _outcomes(one)[: len(outcomes)] == outcomes
+
+
+def _traced_again(program: "Compiled", source: Source, outcomes: Sequence[bool]) -> Source | None:
+    """With zeros for arguments. None if that side of a branch raises, or cannot be compiled."""
+    signature = source.signature
+    patterns = [*signature.args, *[pattern for _, pattern in signature.kwargs]]
+    if any(type(x) is Object for x in parts_of(patterns)) or source.modes != current_modes():
+        return None
+    match, tensors = Match(()), examples_of(source)
+    match.sizes = Sizes(source.record.hints)
+    args = tuple([match.built(pattern, tensors) for pattern in signature.args])
+    call = Call(program._callable(), args, {name: match.built(pattern, tensors) for name, pattern in signature.kwargs})
+    ledger, options = Ledger(), replace(program._options, search_space=0)
+    try:
+        traced = program._trace_alone(call, functools.partial(program._trace, ledger=ledger, outcomes=outcomes))
+        assert traced is not None
+        compilation: Compilation = build_variant(traced, options, ledger)
+    except (Untraceable, UnsupportedError, ProgramFailed):
+        return None
+    made = frozen(compilation, program._name())
+    return made and made._replace(traced_for=source.traced_for or _form(source))

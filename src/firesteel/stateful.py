@@ -1,0 +1,59 @@
+"""What a variant that writes Python state needs around it."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+
+from firesteel import torch_private
+from firesteel.capture.rerun import random_state
+from firesteel.compilation import Compilation
+from firesteel.gradients import draws
+
+_MISS = object()
+
+
+def _repeats_errors(compilation: Compilation) -> bool:
+    """On a GPU, eager would end in a device-side assert, which no program survives."""
+    return compilation.source.signature.repeats_errors and compilation.device == "cpu"
+
+
+def wrapped(compilation: Compilation, following: Any, lock: Any, owner: "weakref.ref[Any]") -> Callable[..., Any]:
+    """State that is read before the kernels and written after them is locked, or two threads would lose an update.
+
+    Effects come last, so an operator's error would skip those that precede it. Then `owner` runs the call as Python.
+    """
+    compilation.variant.on_miss = _miss
+    repeats = _repeats_errors(compilation)
+    settings = (
+        lock if compilation.source.signature.carried else nullcontext(),
+        repeats and draws(compilation.source.record),
+    )
+    return partial(_call, compilation.variant.function, following, owner if repeats else None, *settings)
+
+
+def _miss(*args: Any, **kwargs: Any) -> Any:
+    return _MISS
+
+
+def _call(function: Any, following: Any, owner: Any, lock: Any, is_random: bool, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        return following(*args, **kwargs)
+    state = random_state(()) if is_random and not torch_private.in_dispatch_mode() else None
+    try:
+        with lock:
+            result = function(*args, **kwargs)
+    except Exception:
+        if owner is None:
+            raise
+    else:
+        return following(*args, **kwargs) if result is _MISS else result
+    for generator, words in (state or {}).items():
+        generator.set_state(words)
+    return owner()._run_in_pytorch(args, kwargs)
+
+
+torch_private.hide_from_dynamo(_call)
