@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -214,6 +215,44 @@ def version_of(x: torch.Tensor) -> int:
 
 def copy_on_write(x: torch.Tensor) -> torch.Tensor:
     return torch._lazy_clone(x)
+
+
+@cache
+def materialize_before_lazy_clones() -> object:
+    """`_lazy_clone` refuses a storage whose materializer is not its own. This holds while the result is cached."""
+
+    def lazy_clone(x: torch.Tensor) -> Any:
+        if not torch._C._is_cow_tensor(x):  # type: ignore[attr-defined]
+            x.untyped_storage().data_ptr()
+        return torch.ops.aten._lazy_clone.default._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, x)
+
+    library = torch.library.Library("aten", "IMPL")
+    for key in ("CPU", "CUDA"):
+        library.impl("_lazy_clone", lazy_clone, key)
+    return library
+
+
+def read_address(x: torch.Tensor) -> int:
+    """`data_ptr`, but it trips no wire. A copy-on-write storage still gets memory of its own."""
+    if hasattr(x, "const_data_ptr") and not torch._C._is_cow_tensor(x):  # type: ignore[attr-defined]
+        return x.const_data_ptr()
+    return x.data_ptr()
+
+
+def use_count(x: torch.Tensor) -> int:
+    return x._use_count()  # type: ignore[attr-defined]
+
+
+def storage_use_count(storage: int) -> int:
+    return torch._C._storage_Use_Count(storage)
+
+
+def storage_at(address: int) -> torch.UntypedStorage:
+    return torch.UntypedStorage._new_with_weak_ptr(address)
+
+
+def base_of(x: torch.Tensor) -> torch.Tensor | None:
+    return x._base
 
 
 def forward_grad_state() -> tuple[dict[str, Any], str, Any]:

@@ -1,6 +1,7 @@
 """Weights that are read in place, and weights that are prepared."""
 
 import copy
+import ctypes
 import gc
 import weakref
 
@@ -81,11 +82,12 @@ def test_frozen_weights_change_only_on_refresh():
     assert_same(variant.function(x), model(x))
 
 
-def test_refresh_finds_a_change_that_sampling_misses():
+def test_refresh_finds_a_write_through_a_bare_address():
     model, x = network(), image()
+    element = ctypes.c_float.from_address(model[0].weight.data_ptr() + 400)
     variant, other = variant_of(model, x), variant_of(model, x)
     variant.function(x), other.function(x)
-    model[0].weight.data.view(-1)[100] += 10
+    element.value += 10
     variant.refresh()
     assert_same(variant.function(x), model(x))
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 
 import torch
 
+from firesteel import torch_private
 from firesteel.capture.fallback import is_dense
 from firesteel.capture.result import Untraceable
 from firesteel.eager import dtype_name
@@ -68,7 +69,8 @@ def _describe(tensor: torch.Tensor) -> str:
 
 def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
     reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (reach + 1) * tensor.itemsize
+    start = torch_private.read_address(tensor)
+    return start, start + (reach + 1) * tensor.itemsize
 
 
 def overlapping(tensors: Sequence[torch.Tensor], written: Collection[int]) -> list[list[int]]:

@@ -56,8 +56,9 @@ class Op(IntEnum):
     STATE = 16  # #words in all, #-1 if tags are useless else 0, *(#dict, #tag, #start, #entry count, #length or -1)
     # Fail if one of the leading ranges meets a later one of another group. Both ends are inside.
     APART = 17  # #leading count, *(first, last, #group)
-    # Find the first array in a list that names these tensors and whose watched words are unchanged.
-    # An array holds a count of watches, each tensor's impl, then each watch as (address, value).
+    # Find the first array in a list that names these tensors and whose watches and checks all hold.
+    # An array holds a count of watches, a count of checks, each tensor's impl, each watch as (address, value),
+    # then each check as (C function, a, b, c, the low 32 bits of its result).
     FIND = 18  # owned result or 0, #list, *impls
-    BUMP = 19  # *impls: count a write in their version counters
+    BUMP = 19  # *impls: count a write in their version counters, and trip the wires of their storages
     RUN = 20  # #words in all, #whether to release the GIL, #whether to use threads, #most arguments, *launches

@@ -9,6 +9,7 @@ from firesteel import torch_private
 from firesteel.ir.index import SMALLEST_SYMBOL, Formula, Index, low
 from firesteel.ir.machine import DATA, IMPL, LAST_BYTE, TENSOR_SLOTS, Op
 from firesteel.ir.signature import InputSpec, Signature
+from firesteel.runtime import wires
 from firesteel.runtime.arguments import Arguments
 from firesteel.runtime.assembler import BYTE, Assembler
 from firesteel.runtime.layout import dtype_code, layout
@@ -85,6 +86,10 @@ class Inputs:
             code.drop(code.apply(torch.UntypedStorage.data_ptr, owner := self._storage_of(position)))
             code.drop(owner)
             code.jump_back(start)
+        # `Op.BUMP` trips the wire too, but a call that raises after writing never gets there.
+        with code.when(code.load(storage, wires.materializer_offset()), code.number(wires.ARMED)):
+            code.drop(code.apply(wires.trip, impl := code.box(storage)))
+            code.drop(impl)
 
     def _storage_of(self, position: int) -> int:
         return self._code.apply(torch.Tensor.untyped_storage, self.objects[position])

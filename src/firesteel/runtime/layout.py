@@ -32,6 +32,7 @@ class Layout(NamedTuple):
     impl_keys: int
     storage_data: int
     storage_deleter: int
+    storage_context: int  # what the deleter is given
     storage_bytes: int
     counter_version: int
     dense_keys: int
@@ -101,6 +102,7 @@ def _probe() -> Layout:
         impl_keys=_offset(words, dispatch_keys(sample), "a tensor's dispatch keys"),
         storage_data=data,
         storage_deleter=data + 8,
+        storage_context=data + 16,
         storage_bytes=_offset(stored, 4036, "a storage's size"),
         counter_version=8 + _offset(versions[1:], torch_private.version_of(base), "a tensor's version"),
         dense_keys=dispatch_keys(base),
@@ -137,6 +139,7 @@ def _verify(found: Layout) -> None:
     stored = [base.data_ptr(), 4006]  # asking for the address ends the sharing
     _expect(was_shared and word_at(storage + found.storage_deleter) != found.shared_deleter, "a storage's owner")
     _expect([word_at(storage + at) for at in (found.storage_data, found.storage_bytes)] == stored, "a storage's data")
+    _expect(word_at(storage + found.storage_context) == stored[0], "a storage's owner")
     del shared
 
 

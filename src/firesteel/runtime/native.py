@@ -4,13 +4,14 @@ import ctypes
 import os
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from firesteel import torch_private
 from firesteel.errors import UnsupportedError
 from firesteel.ir.image import Image
+from firesteel.runtime import wires
 from firesteel.runtime.layout import layout
 from firesteel.runtime.loader import Loaded, load
 
@@ -41,6 +42,25 @@ def function_address(name: str) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
+@cache
+def c_function(address: int) -> Callable[[int, int, int], int]:
+    return ctypes.CFUNCTYPE(ctypes.c_uint32, *[ctypes.c_int64] * 3)(address)
+
+
+class Check(NamedTuple):
+    """A call of a C function, and the low 32 bits of what it must return. `Op.FIND` reads all but the last field."""
+
+    function: int
+    a: int
+    b: int
+    c: int
+    expected: int = 0
+    kept: Any = None  # the owner of memory that it reads
+
+    def passes(self) -> bool:
+        return c_function(self.function)(self.a, self.b, self.c) == self.expected
+
+
 def keep_to_this_thread() -> None:
     """Have PyTorch do this thread's work on it alone. `torch.set_num_threads` would also tell later threads so."""
     torch.get_num_threads()  # a thread's first call sets both counts
@@ -56,6 +76,8 @@ def _definition(entry: Image) -> tuple[_MethodDef, Loaded]:
     symbols |= {
         "tensor_type": id(torch.Tensor),
         "parameter_type": id(torch.nn.Parameter),
+        "storage_materializer": wires.materializer_offset(),
+        "armed_wire": wires.ARMED,
         "none": id(None),
         "tuple_items": tuple.__basicsize__,
         "threads_usable": ctypes.addressof(_threads_usable),

@@ -8,23 +8,15 @@ from array import array
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from firesteel import eager, torch_private
-from firesteel.errors import FiresteelError
 from firesteel.ir.plan import Invoke, Launch, Plan, Prepared
-from firesteel.runtime.layout import layout, word_at
-from firesteel.runtime.packing import span_of
 from firesteel.runtime.preparation import Piece, prepare
+from firesteel.runtime.watches import Seen, look_at
 
-# Where a weight is sampled, as fractions of its span: the ends, and places that no round size lines up with.
-_SAMPLES = (0.0, 0.381966, 0.707107, 1.0)
-
-# An address may be used again by another storage; a serial number never is.
-_serials: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
-_counter = itertools.count()
 _preparing = threading.RLock()
 os.register_at_fork(before=_preparing.acquire, after_in_parent=_preparing.release, after_in_child=_preparing.release)
 
@@ -37,37 +29,26 @@ def preparing() -> Iterator[None]:
             yield
 
 
-def serial_of(storage: torch.UntypedStorage) -> int:
-    return _serials.setdefault(storage, next(_counter))
-
-
-class _Seen(NamedTuple):
-    """A weight as it was: addresses with their words, which say where it is and what it holds."""
-
-    impl: int
-    place: list[tuple[int, int]]
-    contents: list[tuple[int, int]]
-
-
 class PreparedSet(array):  # type: ignore[type-arg]
     """The words that `Op.FIND` reads. They end with the address of each prepared buffer."""
 
     pieces: list[Piece]
-    seen: list[_Seen]
-    places: list[tuple[int, int]]  # of the sources: their storages and addresses
+    seen: list[Seen]
+    locations: list[tuple[int, int]]
     alarms: list[Any]  # weak references, whose callbacks forget this set
+    on_device: Any = None  # what a GPU's variant keeps with it
 
     def tensor(self, at: int) -> torch.Tensor:
         return self.pieces[at].tensor
 
 
 class Weights:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, place: torch.device = eager.CPU) -> None:
         self.buffers = in_order_of_use(plan)
         self.positions = [position for _, position in plan.weights]
         self.sets: list[PreparedSet] = []
         self._values = [value for value, _ in plan.weights]
-        self._recipes = plan.recipes
+        self._recipes, self._place = plan.recipes, place
         self._frozen = False
         self._assumed: Collection[int] = ()
 
@@ -80,8 +61,9 @@ class Weights:
     def _encode(self, made: PreparedSet) -> None:
         checked = [seen for at, seen in zip(self.positions, made.seen, strict=True) if at not in self._assumed]
         watches = [pair for seen in checked for pair in (seen.place if self._frozen else seen.place + seen.contents)]
-        addresses = (piece.address for piece in made.pieces)
-        made[:] = array("q", itertools.chain([len(watches)], (seen.impl for seen in checked), *watches, addresses))
+        checks = {} if self._frozen else dict.fromkeys(check[:-1] for seen in checked for check in seen.checks)
+        impls, addresses = (seen.impl for seen in checked), (piece.address for piece in made.pieces)
+        made[:] = array("q", itertools.chain([len(watches), len(checks)], impls, *watches, *checks, addresses))
 
     def prepare(self, inputs: Sequence[torch.Tensor]) -> None:
         """Prepare from these tensors, one for each input of the signature."""
@@ -92,25 +74,21 @@ class Weights:
         with preparing():
             return self._prepare(sources)
 
-    def _prepare(self, sources: Sequence[torch.Tensor]) -> PreparedSet:
-        storages = [x.untyped_storage() for x in sources]
-        serials = [serial_of(storage) for storage in storages]
-        seen = [_look_at(x) for x in sources]
-        sources = [x.detach() for x in sources]  # another thread may give a weight new memory meanwhile
-        stamps = [
-            (serial, eager.dtype_name(x.dtype), tuple(x.shape), x.stride(), *(value for _, value in place + contents))
-            for x, serial, (_, place, contents) in zip(sources, serials, seen, strict=True)
-        ]
-        by_value = partial(zip, self._values, strict=True)
-        pieces = prepare(list(self.buffers.values()), self._recipes, dict(by_value(sources)), dict(by_value(stamps)))
-
+    def _prepare(self, weights: Sequence[torch.Tensor]) -> PreparedSet:
+        storages = [x.untyped_storage() for x in weights]
         made = PreparedSet("q")
-        made.pieces, made.seen = pieces, seen
+        made.seen, sources = look_at(weights)
+        made.locations, stamps = [seen.location for seen in made.seen], [seen.stamp for seen in made.seen]
+        old = next((old for old in self.sets[:] if old.locations == made.locations), None)
+        if old is not None and stamps == [seen.stamp for seen in old.seen]:
+            made.pieces = old.pieces
+        else:
+            values, named = (dict(zip(self._values, column, strict=True)) for column in (sources, stamps))
+            made.pieces = prepare(list(self.buffers.values()), self._recipes, values, named, self._place)
         self._encode(made)
-        made.places = [(serial, int(x.storage_offset())) for serial, x in zip(serials, sources, strict=True)]
         forget = partial(_forget, weakref.ref(self), id(made))
         made.alarms = [weakref.ref(storage, forget) for storage in storages]
-        self.sets[:] = [*(old for old in self.sets[:] if old.places != made.places), made]
+        self.sets[:] = [*(kept for kept in self.sets[:] if kept is not old), made]
         return made
 
     def refresh(self) -> None:
@@ -124,20 +102,6 @@ class Weights:
 def _forget(owner: "weakref.ref[Weights]", identity: int, _: Any) -> None:
     if (weights := owner()) is not None:
         weights.sets[:] = [kept for kept in weights.sets[:] if id(kept) != identity]
-
-
-def _look_at(x: torch.Tensor) -> _Seen:
-    fields, impl = layout(), torch_private.impl_address(x)
-    storage, counter = word_at(impl + fields.impl_storage), word_at(impl + fields.impl_counter)
-    place = [impl + fields.impl_storage, storage + fields.storage_data, impl + fields.impl_offset]
-    contents = [impl + fields.impl_counter] + [counter + fields.counter_version] * bool(counter)
-    first = word_at(storage + fields.storage_data) + int(x.storage_offset()) * x.itemsize
-    if span := span_of(tuple(x.shape), x.stride()):
-        if (int(x.storage_offset()) + span) * x.itemsize > word_at(storage + fields.storage_bytes):
-            raise FiresteelError(f"A weight of shape {list(x.shape)} has lost its memory: its storage was resized.")
-        # An aligned word never reaches into another page.
-        contents += dict.fromkeys((first + int(part * (span - 1)) * x.itemsize) & ~7 for part in _SAMPLES)
-    return _Seen(impl, [(at, word_at(at)) for at in place], [(at, word_at(at)) for at in contents])
 
 
 def in_order_of_use(plan: Plan) -> dict[int, Prepared]:

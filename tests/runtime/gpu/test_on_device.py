@@ -378,7 +378,7 @@ def test_a_dropped_program_frees_its_graphs_with_no_collection():
     fast(x)
     variant = fast._variants[0].variant
     kept = [*variant._replays._graphs.values(), *variant._replays._copies.values()]
-    watched = [weakref.ref(x) for x in (variant, kept[0].graph, kept[1], *variant.weights.sets.values())]
+    watched = [weakref.ref(x) for x in (variant, kept[0].graph, kept[1], *variant.weights.sets)]
     gc.disable()
     try:
         del fast, variant, kept

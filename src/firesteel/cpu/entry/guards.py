@@ -104,12 +104,18 @@ def find(x: Instruction) -> Word:
             candidate = code.word(code.word(candidates, ITEMS_WORD), search.counter)
             words = code.word(candidate, ITEMS_WORD)
             with x.each(3) as (at, impl):
-                code.jump_if(code.compare("ne", impl.get(0), code.word(code.at(words, 1), at)), rejected)
-            watches = code.at(words, code.add(x.literal(3), 1))
+                code.jump_if(code.compare("ne", impl.get(0), code.word(code.at(words, 2), at)), rejected)
+            watches = code.at(words, code.add(x.literal(3), 2))
             # In order: each watch proves that the addresses of the following ones are still alive.
             with code.loop(0, code.word(words)) as loop:
                 watch = code.at(watches, code.times(loop.counter, 2))
                 code.jump_if(code.compare("ne", code.word(code.word(watch)), code.word(watch, 1)), rejected)
+            checks = code.at(watches, code.times(code.word(words), 2))
+            with code.loop(0, code.word(words, 1)) as loop:
+                check = code.at(checks, code.times(loop.counter, 5))
+                function, *operands, expected = (code.word(check, at) for at in range(5))
+                returned = code.binary("and", code.call(code.address(function), "i64", *operands), 0xFFFFFFFF)
+                code.jump_if(code.compare("ne", returned, expected), rejected)
             x.put(1, code.c_call("Py_NewRef", candidate))
             code.jump(done)
         code.place(rejected)
@@ -124,4 +130,7 @@ def bump(x: Instruction) -> Word:
         with code.when(code.compare("ne", counter, 0)):  # an inference tensor has none
             version = code.field(counter, "counter_version")
             code.store(version, code.binary("add", code.load(version, "i32"), 1))
+        wire = code.field(code.word(code.field(impl.get(0), "impl_storage")), "storage_materializer")
+        with code.when(code.compare("eq", code.word(wire), code.setting("armed_wire"))):
+            code.set_word(wire, 0, 0)
     return x.end_of(1)

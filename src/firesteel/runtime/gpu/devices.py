@@ -11,6 +11,7 @@ import torch
 from firesteel.ir.cubin import Cubin
 from firesteel.ir.dtypes import DType
 from firesteel.runtime.gpu import launcher
+from firesteel.torch_private import read_address
 
 Place: TypeAlias = tuple[torch.Tensor, int]  # so many bytes after a tensor's first element
 Kernel: TypeAlias = Callable[[int, Sequence[Place], Sequence[int], Any], None]  # blocks, buffers, sizes and stream
@@ -38,10 +39,6 @@ class Device:
     def is_capturing(self) -> bool:
         return False
 
-    def beside(self) -> AbstractContextManager[Any]:
-        """A context whose work follows all that the caller has queued by now, and nothing that is queued later."""
-        return nullcontext()
-
     def finish(self) -> None:
         """Wait for the caller's stream."""
 
@@ -57,7 +54,6 @@ class Device:
 class Gpu(Device):
     def __init__(self, place: torch.device) -> None:
         super().__init__(place)
-        self._side = torch.cuda.Stream(place, priority=-1)
         # CUDA graphs take turns, since those captured on one stream share cuBLAS's workspace.
         self.capture_stream = torch.cuda.Stream(place)
         self._turn, self._turn_ended = threading.RLock(), torch.cuda.Event()
@@ -66,7 +62,7 @@ class Gpu(Device):
         function = launcher.Function(cubin, self.place.index or 0)
 
         def launch(blocks: int, places: Sequence[Place], sizes: Sequence[int], stream: Any) -> None:
-            function.launch(blocks, [x.data_ptr() + offset for x, offset in places], sizes, stream.cuda_stream)
+            function.launch(blocks, [read_address(x) + offset for x, offset in places], sizes, stream.cuda_stream)
 
         return launch
 
@@ -78,15 +74,6 @@ class Gpu(Device):
 
     def is_capturing(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
-
-    def beside(self) -> AbstractContextManager[Any]:
-        return self._after(self.stream().record_event())
-
-    @contextmanager
-    def _after(self, event: Any) -> Iterator[None]:
-        self._side.wait_event(event)
-        with torch.cuda.stream(self._side):
-            yield
 
     def finish(self) -> None:
         self.stream().synchronize()

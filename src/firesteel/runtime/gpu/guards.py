@@ -17,7 +17,7 @@ from firesteel.runtime.gpu.settings import SETTINGS, settings_as_features, threa
 from firesteel.runtime.gpu.sizes import Sizes
 from firesteel.runtime.packing import span_of
 
-_FACTS = (type, torch.Tensor.data_ptr, attrgetter("dtype"), torch.Tensor.size, torch.Tensor.stride)
+_FACTS = (type, torch_private.read_address, attrgetter("dtype"), torch.Tensor.size, torch.Tensor.stride)
 
 
 class Match(NamedTuple):
@@ -131,7 +131,8 @@ class Guards:
 
     def _lie_apart(self, inputs: Sequence[torch.Tensor]) -> bool:
         """Whether what is written overlaps just what it did in the trace."""
-        if any(inputs[at].data_ptr() != inputs[first].data_ptr() + skip for at, first, skip in self._anchored):
+        address = torch_private.read_address
+        if any(address(inputs[at]) != address(inputs[first]) + skip for at, first, skip in self._anchored):
             return False
         if not self._changing:
             return True
@@ -148,7 +149,7 @@ class Guards:
 
 
 def byte_range(x: torch.Tensor) -> tuple[int, int]:
-    start = x.data_ptr()
+    start = torch_private.read_address(x)
     return start, start + span_of(x.shape, x.stride()) * x.itemsize
 
 

@@ -13,7 +13,9 @@ from firesteel.runtime.gpu.devices import Gpu
 from firesteel.runtime.gpu.execution import STATUS, Execution, Tensors
 from firesteel.runtime.gpu.sizes import Sizes
 from firesteel.runtime.gpu.staging import Inputs, Staging
+from firesteel.runtime.holders import own_graphs
 from firesteel.runtime.packing import span_of
+from firesteel.torch_private import read_address
 
 _GRAPHS_KEPT = 32  # Dynamo calls one variant with the weights of each of a model's equal layers
 _CAPTURES_ALLOWED = 128  # beyond this, the addresses change too often for a graph to pay
@@ -53,7 +55,7 @@ class Replays:
         staging, gpu = self._staging, self._gpu
         copied = self._arguments | staging.unusable(inputs)
         key = (
-            *(0 if first in copied else inputs[first].data_ptr() for first in staging.used),
+            *(0 if first in copied else read_address(inputs[first]) for first in staging.used),
             *map(torch.Tensor.data_ptr, prepared.values()),
         )
         if key not in self._graphs and not self._is_due(key):
@@ -90,7 +92,7 @@ class Replays:
         pool = next((kept.graph.pool() for kept in self._graphs.values()), None)
         try:
             with torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(self._gpu.capture_stream):
-                graph = torch.cuda.CUDAGraph()
+                own_graphs.add(graph := torch.cuda.CUDAGraph())
                 graph.capture_begin(pool=pool, capture_error_mode="thread_local")
                 try:
                     tensors = self._execution.run(given, Sizes())

@@ -8,6 +8,7 @@ from firesteel.ir.cubin import ALIGNMENT
 from firesteel.ir.plan import External, Plan
 from firesteel.ir.signature import Signature
 from firesteel.runtime.gpu.guards import byte_range
+from firesteel.torch_private import read_address
 
 Inputs = Sequence[torch.Tensor]
 Copies = Mapping[int, torch.Tensor]  # each a span, by the position of its first input
@@ -29,12 +30,12 @@ class Staging:
 
     def unusable(self, inputs: Inputs) -> set[int]:
         """The spans that are misaligned, or on the CPU."""
-        return self._elsewhere | {at for at in self.used if inputs[at].data_ptr() % ALIGNMENT}
+        return self._elsewhere | {at for at in self.used if read_address(inputs[at]) % ALIGNMENT}
 
     def span(self, inputs: Inputs, first: int) -> torch.Tensor:
         x = inputs[first]
         end = max(byte_range(inputs[at])[1] for at in self._members[first])
-        return x.detach().as_strided(((end - x.data_ptr()) // x.itemsize,), (1,))
+        return x.detach().as_strided(((end - read_address(x)) // x.itemsize,), (1,))
 
     def copies(self, inputs: Inputs, spans: Iterable[int]) -> dict[int, torch.Tensor]:
         return {first: self.span(inputs, first).to(self._device, copy=True) for first in spans}

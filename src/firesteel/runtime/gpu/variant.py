@@ -1,7 +1,6 @@
 """A plan and its kernels for a GPU, as a Python function."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -134,21 +133,10 @@ class GpuVariant:
             return put_together(self._result, outputs, match.sizes)
 
     def _run_with_current_weights(self, match: Match, copies: dict[int, torch.Tensor] | None) -> Tensors:
-        """Looking into the weights waits for earlier work. Where it can, it does so with this call already queued."""
-        weights, device = self.weights, self._device
-        prepared, capturing = weights.find(match.inputs), device.is_capturing()
+        capturing = self._device.is_capturing()
+        prepared = self.weights.find(match.inputs, capturing)
         if capturing:
             self._captured.add(prepared)
-        elif weights.are_sampled:
-            repeatable = isinstance(device, Gpu) and not (self._plan.written or self._execution.needs_host)
-            beside = device.beside() if repeatable else nullcontext()
-            tensors = self._run(match, prepared, copies, capturing) if repeatable else None
-            with beside:
-                stale = weights.is_stale(prepared, match.inputs)
-            if stale:
-                prepared = weights.prepare(match.inputs)
-            elif tensors is not None:
-                return tensors
         return self._run(match, prepared, copies, capturing)
 
     def _run(
@@ -210,5 +198,6 @@ torch_private.hide_from_dynamo(GpuVariant._call)
 
 def _count_writes(written: Sequence[torch.Tensor]) -> None:
     for x in written:
+        x.data_ptr()  # which trips the wire of its storage
         if not x.is_inference():
             torch.autograd.graph.increment_version(x)
