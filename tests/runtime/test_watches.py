@@ -255,6 +255,28 @@ def test_every_program_sees_a_write_that_another_saw_first(compile_with, layer):
     assert_writes_are_seen(compile_with(layer, strict=True), layer, write)
 
 
+@pytest.mark.parametrize("memory", ["mapped", "viewed"])
+def test_a_write_to_a_few_small_weights_is_seen(compile_with, tmp_path, memory):
+    norm, x = nn.BatchNorm1d(8).eval(), torch.randn(4, 8)
+    if memory == "mapped":
+        safetensors.torch.save_file(norm.state_dict(), tmp_path / "weights")
+        norm.load_state_dict(safetensors.torch.load_file(tmp_path / "weights"), assign=True)
+    fast, view = compile_with(norm, strict=True), norm.running_var.numpy()
+    for channel in range(3):
+        view[channel] += 5
+        assert_same(fast(x), norm(x))
+
+
+@needs_wires
+def test_a_weight_is_sealed_again_once_its_export_has_gone():
+    layer = layer_with(torch.randn(SHAPE))
+    view = layer.weight.detach().numpy()
+    (exposed,), _ = watches.look_at([layer.weight])
+    del view
+    (sealed,), _ = watches.look_at([layer.weight])
+    assert exposed.shadow is not None and sealed.shadow is None and sealed.stamp == exposed.stamp
+
+
 def test_a_write_that_is_undone_is_seen():
     array = torch.randn(SHAPE).numpy()
     layer = layer_with(torch.from_numpy(array))

@@ -9,9 +9,8 @@ import sys
 import time
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial
-from itertools import accumulate, chain, compress, starmap, tee
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 from weakref import WeakSet
 
@@ -20,6 +19,8 @@ import torch
 from firesteel import torch_private
 from firesteel.runtime.layout import layout, word_at
 
+_ROUNDS, _SOUGHT = 3, 8  # searches for the containers of views, and the views sought in each
+
 # The CUDA graphs that firesteel replays, which trip the wires of what they write.
 own_graphs: WeakSet[Any] = WeakSet()
 
@@ -27,7 +28,7 @@ own_graphs: WeakSet[Any] = WeakSet()
 class Budget:
     """A search takes tens of milliseconds. After the first few, they get a twentieth of the time."""
 
-    _SHARE, _CREDIT = 20, 10.0
+    _SHARE, _CREDIT = 20, 5.0
 
     def __init__(self) -> None:
         self._paid_at = 0.0
@@ -130,19 +131,18 @@ def _viewed_by_numpy(holders: dict[int, list[torch.Tensor]], weights: Mapping[in
     if not views:
         return set()
     views.append((0, torch.empty(0, device="cpu")))  # it has just the references that this function makes
-    members = Counter(_members_among({id(x) for _, x in views}))
-    # C++ keeps one reference for all of its own.
-    rest = [sys.getrefcount(x) - members[id(x)] - (torch_private.use_count(x) > 1) for _, x in views]
-    return {storage for (storage, _), count in zip(views, rest, strict=True) if count != rest[-1]}
-
-
-def _members_among(identities: set[int]) -> list[int]:
-    """Each of them, as often as a dict or a list holds it.
-
-    It is one pass in C, as another thread cannot finish building a tuple while something else refers to it.
-    """
-    objects, copies = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
-    tables, lists = partial(type.__subclasscheck__, dict), partial(type.__subclasscheck__, list)
-    kinds, others = tee(map(type, copies))
-    containers: Iterator[Any] = compress(objects, map(bool.__or__, map(tables, kinds), map(lists, others)))
-    return list(filter(identities.__contains__, map(id, chain.from_iterable(map(gc.get_referents, containers)))))
+    # C++ keeps one reference for all of its own, and it may be the only one.
+    counts = [sys.getrefcount(x) - (torch_private.use_count(x) > 1) for _, x in views]
+    unexplained = Counter({id(x): count - counts[-1] for (_, x), count in zip(views, counts, strict=True)})
+    waiting, counted = views, set()
+    for _ in range(_ROUNDS):
+        if not (waiting := [view for view in waiting if unexplained[id(view[1])]]):
+            break
+        # Each object sought slows the search, and a few usually lead to the one dict that holds them all.
+        step = len(waiting) // _SOUGHT + 1
+        for holder in gc.get_referrers(*(x for _, x in waiting[::step])):
+            if issubclass(type(holder), (dict, list)) and id(holder) not in counted:
+                counted.add(id(holder))
+                unexplained.subtract(map(id, gc.get_referents(holder)))
+        del waiting[::step]
+    return {storage for storage, x in views if unexplained[id(x)]}

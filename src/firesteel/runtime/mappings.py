@@ -10,7 +10,7 @@ import time
 import weakref
 from array import array
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -58,7 +58,7 @@ class _Sample(NamedTuple):
 
 @cache
 def _sample() -> _Sample:
-    whole = torch.UntypedStorage.from_file(torch_private.extension_path(), False, 8)
+    whole: Any = torch.UntypedStorage.from_file(torch_private.extension_path(), False, 8)
     part, address = whole[:4], torch_private.impl_address(whole)
     del whole
     if word_at(torch_private.impl_address(part) + layout().storage_context) != address:

@@ -25,6 +25,8 @@ from firesteel.runtime.packing import span_of
 
 Words = list[tuple[int, int]]  # addresses, each with its value
 
+_FEW_BYTES = 16 << 10  # comparing these takes less than asking for a file's times
+
 _serials = itertools.count(1)
 _budget = holders.Budget()
 
@@ -49,13 +51,17 @@ class _Storage:
             return self.file is None or self.file.checks() is self.file_checks
         return False
 
-    def seal(self, device: torch.device, maps: mappings.Maps) -> None:
-        """Arm the wire, if the memory is PyTorch's alone. Its holders are still to be looked at."""
+    def seal(self, device: torch.device, maps: mappings.Maps | None) -> None:
+        """Arm the wire, if the memory is PyTorch's alone. Its holders are still to be looked at.
+
+        Given no `maps`, a mapped file stays exposed.
+        """
         self.epoch[0] += 1
         self.expose()
         if not _is_allocated_by_pytorch(self.impl, device):
-            mapping = mappings.mapping_of(self.impl)
-            if mapping is None or (mapping != self.impl and mappings.is_open(mapping)):
+            if maps is None or (mapping := mappings.mapping_of(self.impl)) is None:
+                return
+            if mapping != self.impl and mappings.is_open(mapping):
                 return
             try:
                 self.file = maps.private_file(mapping)
@@ -115,9 +121,11 @@ def look_at(weights: Sequence[torch.Tensor]) -> tuple[list[Seen], list[torch.Ten
     members: dict[_Storage, dict[int, torch.Tensor]] = {}
     for x, owner in zip(weights, owners, strict=True):
         members.setdefault(_known(owner), {})[id(x)] = x
-    _seal({storage: list(found.values()) for storage, found in members.items() if not storage.is_intact()})
+    few = all(x.is_cpu for x in weights) and sum(owner.nbytes() for owner in owners) <= _FEW_BYTES
+    _seal({storage: list(found.values()) for storage, found in members.items() if not storage.is_intact()}, few)
     # Once a second, an exposed weight is looked at again, since whatever exposed it may have gone.
-    expiry = Check(function_address("time"), 0, 0, 0, c_function(function_address("time"))(0, 0, 0))
+    clock = function_address("time")
+    expiry = () if few else (Check(clock, 0, 0, 0, c_function(clock)(0, 0, 0)),)
     pairs = [_look_at(x, owner, expiry) for x, owner in zip(weights, owners, strict=True)]
     return [seen for seen, _ in pairs], [source for _, source in pairs]
 
@@ -128,16 +136,16 @@ def _known(storage: torch.UntypedStorage) -> _Storage:
     return known
 
 
-def _seal(members: Mapping[_Storage, Sequence[torch.Tensor]]) -> None:
+def _seal(members: Mapping[_Storage, Sequence[torch.Tensor]], few: bool) -> None:
     """Arming comes first, so a pointer that another thread takes meanwhile either trips the wire or is found."""
-    maps, doubted = mappings.Maps(), {}
+    maps, doubted = None if few else mappings.Maps(), {}
     try:
         for storage, weights in members.items():
             storage.seal(weights[0].device, maps)
             counts = holders.use_counts(storage.impl, weights)
             if storage.sealed_at is None or not (any(counts) or weights[0].is_cuda):
                 storage.exported_with = None
-            elif counts == storage.exported_with or not _budget.allows():
+            elif few or counts == storage.exported_with or not _budget.allows():
                 storage.expose()
             else:
                 doubted[storage] = counts
@@ -167,7 +175,7 @@ def _allocators_deleter(device: torch.device) -> int:
     return word_at(torch_private.impl_address(sample) + layout().storage_deleter)
 
 
-def _look_at(x: torch.Tensor, owner: torch.UntypedStorage, expiry: Check) -> tuple[Seen, torch.Tensor]:
+def _look_at(x: torch.Tensor, owner: torch.UntypedStorage, expiry: tuple[Check, ...]) -> tuple[Seen, torch.Tensor]:
     fields, impl, storage = layout(), torch_private.impl_address(x), _storages[owner]
     data, counter = word_at(storage.impl + fields.storage_data), word_at(impl + fields.impl_counter)
     source = x.detach()  # another thread may give the weight new memory meanwhile
@@ -190,7 +198,7 @@ def _look_at(x: torch.Tensor, owner: torch.UntypedStorage, expiry: Check) -> tup
             contents.append((storage.impl + wires.materializer_offset(), wires.ARMED))
             contents.append((storage.epoch.buffer_info()[0], storage.epoch[0]))
         elif (shadow := region.shadow) is not None:
-            checks = (expiry, _comparison(memory, shadow)) if source.is_cpu else (expiry,)
+            checks = (*expiry, _comparison(memory, shadow)) if source.is_cpu else expiry
             memory = shadow  # which nobody writes to while it is read
         source = memory.view(source.dtype).as_strided(shape, strides)
     stamp = (region.edition, eager.dtype_name(source.dtype), shape, strides, version)

@@ -83,7 +83,7 @@ class Weights:
         if old is not None and stamps == [seen.stamp for seen in old.seen]:
             made.pieces = old.pieces
         else:
-            values, named = (dict(zip(self._values, column, strict=True)) for column in (sources, stamps))
+            values, named = dict(zip(self._values, sources, strict=True)), dict(zip(self._values, stamps, strict=True))
             made.pieces = prepare(list(self.buffers.values()), self._recipes, values, named, self._place)
         self._encode(made)
         forget = partial(_forget, weakref.ref(self), id(made))

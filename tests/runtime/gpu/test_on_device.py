@@ -138,6 +138,17 @@ def test_weights_with_no_version_counter_are_watched():
             assert_close(fast(x), model(x))
 
 
+def test_a_write_by_the_callers_cuda_graph_is_seen():
+    model, x, graph = layers(), randn(16, 32), torch.cuda.CUDAGraph()
+    element = model[1].running_var.data[5:6]
+    with torch.cuda.graph(graph):
+        element.add_(3)
+    fast = firesteel.compile(model)
+    for _ in range(4):
+        graph.replay()
+        assert_close(fast(x), model(x))
+
+
 def test_a_scalar_on_the_cpu_is_read_at_each_call():
     fast, x = firesteel.compile(lambda x, scale: x * scale), randn(64)
     for scale in (2.0, 3.0, 4.0):

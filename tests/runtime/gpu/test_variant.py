@@ -188,6 +188,25 @@ def test_changed_and_replaced_weights_are_seen(compile_with):
 
 
 @torch.no_grad()
+def test_sparse_writes_that_move_no_version_are_seen(compile_with):
+    model, x = layers(), torch.randn(4, 16)
+    fast, view, negate = (
+        compile_with(model, strict=True),
+        model[1].running_var.numpy(),
+        firesteel.compile(lambda x: x.neg_()),
+    )
+    changes = [
+        lambda: None,
+        lambda: model[1].weight.data[5].add_(5),
+        lambda: view[7:8].fill(9),
+        lambda: negate(model[1].weight.data[5:6]),
+    ]
+    for change in changes * 2:
+        change()
+        assert_same(fast(x), model(x))
+
+
+@torch.no_grad()
 def test_frozen_weights_are_read_again_on_request():
     model, x = layers(), torch.randn(4, 16)
     fast = firesteel.compile(model, freeze=True)
