@@ -277,6 +277,16 @@ def test_a_weight_is_sealed_again_once_its_export_has_gone():
     assert exposed.shadow is not None and sealed.shadow is None and sealed.stamp == exposed.stamp
 
 
+def test_a_write_beyond_a_weight_that_as_strided_reaches_is_seen():
+    whole = torch.randn(SHAPE)
+    first_rows = whole[:2]
+
+    def layer(x):
+        return x @ (first_rows.as_strided(SHAPE, (SHAPE[1], 1)) * 2).t()
+
+    assert_writes_are_seen(firesteel.compile(layer), layer, lambda row: whole.data[row].zero_())
+
+
 def test_a_write_that_is_undone_is_seen():
     array = torch.randn(SHAPE).numpy()
     layer = layer_with(torch.from_numpy(array))

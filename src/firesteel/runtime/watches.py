@@ -115,8 +115,8 @@ class Seen(NamedTuple):
     kept: tuple[Any, ...]
 
 
-def look_at(weights: Sequence[torch.Tensor]) -> tuple[list[Seen], list[torch.Tensor]]:
-    """Each weight as it is now, and a tensor to read that from."""
+def look_at(weights: Sequence[torch.Tensor], beyond: bool = False) -> tuple[list[Seen], list[torch.Tensor]]:
+    """Each weight as it is now, and a tensor to read that from. `beyond` includes the rest of its storage."""
     owners = [x.untyped_storage() for x in weights]
     members: dict[_Storage, dict[int, torch.Tensor]] = {}
     for x, owner in zip(weights, owners, strict=True):
@@ -126,7 +126,7 @@ def look_at(weights: Sequence[torch.Tensor]) -> tuple[list[Seen], list[torch.Ten
     # Once a second, an exposed weight is looked at again, since whatever exposed it may have gone.
     clock = function_address("time")
     expiry = () if few else (Check(clock, 0, 0, 0, c_function(clock)(0, 0, 0)),)
-    pairs = [_look_at(x, owner, expiry) for x, owner in zip(weights, owners, strict=True)]
+    pairs = [_look_at(x, owner, expiry, beyond) for x, owner in zip(weights, owners, strict=True)]
     return [seen for seen, _ in pairs], [source for _, source in pairs]
 
 
@@ -175,7 +175,9 @@ def _allocators_deleter(device: torch.device) -> int:
     return word_at(torch_private.impl_address(sample) + layout().storage_deleter)
 
 
-def _look_at(x: torch.Tensor, owner: torch.UntypedStorage, expiry: tuple[Check, ...]) -> tuple[Seen, torch.Tensor]:
+def _look_at(
+    x: torch.Tensor, owner: torch.UntypedStorage, expiry: tuple[Check, ...], beyond: bool
+) -> tuple[Seen, torch.Tensor]:
     fields, impl, storage = layout(), torch_private.impl_address(x), _storages[owner]
     data, counter = word_at(storage.impl + fields.storage_data), word_at(impl + fields.impl_counter)
     source = x.detach()  # another thread may give the weight new memory meanwhile
@@ -186,13 +188,15 @@ def _look_at(x: torch.Tensor, owner: torch.UntypedStorage, expiry: tuple[Check, 
     if counter:  # an inference tensor has none
         contents.append((counter + fields.counter_version, version := word_at(counter + fields.counter_version)))
     start, size = offset * source.itemsize, span_of(shape, strides) * source.itemsize
+    if size and start + size > owner.nbytes():
+        raise FiresteelError(f"A weight of shape {list(shape)} has lost its memory: its storage was resized.")
+    if beyond:
+        size = max(0, owner.nbytes() - start) // source.itemsize * source.itemsize
     if (region := storage.regions.get((start, size))) is None:
         region = storage.regions[start, size] = _Region()
     checks, shadow = storage.file_checks, None
     if size:
-        if start + size > owner.nbytes():
-            raise FiresteelError(f"A weight of shape {list(shape)} has lost its memory: its storage was resized.")
-        memory = _alias(owner, data + start, size) if source.is_cpu else bytes_of(source)
+        memory = _alias(owner, data + start, size) if source.is_cpu else bytes_of(source, size)
         region.update(memory, storage, version)
         if storage.sealed_at is not None:
             contents.append((storage.impl + wires.materializer_offset(), wires.ARMED))
@@ -213,8 +217,8 @@ def _alias(owner: torch.UntypedStorage, address: int, size: int) -> torch.Tensor
     return torch.frombuffer(buffer, dtype=torch.uint8)
 
 
-def bytes_of(x: torch.Tensor) -> torch.Tensor:
-    return x.detach().as_strided((span_of(x.shape, x.stride()),), (1,)).view(torch.uint8)
+def bytes_of(x: torch.Tensor, size: int) -> torch.Tensor:
+    return x.detach().as_strided((size // x.itemsize,), (1,)).view(torch.uint8)
 
 
 def _comparison(memory: torch.Tensor, shadow: torch.Tensor) -> Check:

@@ -49,6 +49,7 @@ class Weights:
         self.sets: list[PreparedSet] = []
         self._values = [value for value, _ in plan.weights]
         self._recipes, self._place = plan.recipes, place
+        self._reads_beyond = any(call.operator.startswith("aten.as_strided") for call in plan.recipes)
         self._frozen = False
         self._assumed: Collection[int] = ()
 
@@ -77,7 +78,7 @@ class Weights:
     def _prepare(self, weights: Sequence[torch.Tensor]) -> PreparedSet:
         storages = [x.untyped_storage() for x in weights]
         made = PreparedSet("q")
-        made.seen, sources = look_at(weights)
+        made.seen, sources = look_at(weights, self._reads_beyond)
         made.locations, stamps = [seen.location for seen in made.seen], [seen.stamp for seen in made.seen]
         old = next((old for old in self.sets[:] if old.locations == made.locations), None)
         if old is not None and stamps == [seen.stamp for seen in old.seen]:

@@ -36,7 +36,7 @@ class PreparedSet:
         """If a weight on the device is exposed, this waits for the current stream."""
         if not all(check.passes() for check in self._checks):
             return False
-        changes = [(bytes_of(sources[at]) != shadow).any() for at, shadow in self._shadows if not shadow.is_cpu]
+        changes = [(bytes_of(sources[at], len(old)) != old).any() for at, old in self._shadows if not old.is_cpu]
         return not (changes and torch.stack(changes).any())
 
 
