@@ -1,9 +1,9 @@
 """Every private name of PyTorch that firesteel uses."""
 
-import functools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -129,7 +129,7 @@ def autocast_only_for(device_types: Sequence[str]) -> Iterator[None]:
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 call_module = torch.nn.Module._call_impl  # with its hooks
 MODULE_INTERCEPTOR = "_compiled_call_impl"  # the attribute that, unless it is None, gets a module's calls
-float_tensor = functools.partial(torch.scalar_tensor, dtype=torch.float64, device="cpu")
+float_tensor = partial(torch.scalar_tensor, dtype=torch.float64, device="cpu")
 in_transform = torch._C._are_functorch_transforms_active
 _PURE_CODE = tuple(
     f"torch.{name}."
@@ -322,6 +322,44 @@ def copy_on_write(x: torch.Tensor) -> torch.Tensor:
 def dual_level() -> tuple[dict[str, Any], str]:
     """Where the level of forward-mode differentiation is kept. It is -1 outside one."""
     return vars(torch.autograd.forward_ad), "_current_level"
+
+
+@cache
+def materialize_before_lazy_clones() -> object:
+    """`_lazy_clone` refuses a storage whose materializer is not its own. This holds while the result is cached."""
+
+    def lazy_clone(x: torch.Tensor) -> Any:
+        if not torch._C._is_cow_tensor(x):  # type: ignore[attr-defined]
+            x.untyped_storage().data_ptr()
+        return torch.ops.aten._lazy_clone.default._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, x)
+
+    library = torch.library.Library("aten", "IMPL")
+    for key in ("CPU", "CUDA"):
+        library.impl("_lazy_clone", lazy_clone, key)
+    return library
+
+
+def read_address(x: torch.Tensor) -> int:
+    """`data_ptr`, but it trips no wire. A copy-on-write storage still gets memory of its own."""
+    if hasattr(x, "const_data_ptr") and not torch._C._is_cow_tensor(x):  # type: ignore[attr-defined]
+        return x.const_data_ptr()
+    return x.data_ptr()
+
+
+def use_count(x: torch.Tensor) -> int:
+    return x._use_count()  # type: ignore[attr-defined]
+
+
+def storage_use_count(storage: int) -> int:
+    return torch._C._storage_Use_Count(storage)
+
+
+def storage_at(address: int) -> torch.UntypedStorage:
+    return torch.UntypedStorage._new_with_weak_ptr(address)
+
+
+def base_of(x: torch.Tensor) -> torch.Tensor | None:
+    return x._base
 
 
 def dynamo_counts() -> dict[str, int]:
