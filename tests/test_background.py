@@ -1,4 +1,5 @@
 import gc
+import logging
 import subprocess
 import sys
 import threading
@@ -91,10 +92,10 @@ def test_writes_and_draws_happen_once_and_autocast_is_that_of_the_call():
     assert fast.report().eager_calls == 1
 
 
-def test_results_do_not_require_grad_before_or_after_the_switch():
+def test_results_require_grad_before_or_after_the_switch():
     fast = firesteel.compile(small_model(), background=True)
     for _ in range(2):
-        assert not fast(torch.randn(2, 64)).requires_grad and torch.is_grad_enabled()
+        assert fast(torch.randn(2, 64)).requires_grad and torch.is_grad_enabled()
         fast.wait()
 
 
@@ -128,11 +129,18 @@ def test_an_error_of_the_build_surfaces_once_at_a_later_call(compile_with, monke
 def test_tracing_never_overlaps_an_eager_call():
     running, overlaps, pause = [], [], threading.Event()
 
+    class Spy(logging.Handler):
+        def handle(self, record):
+            running.append(record.args[0])
+            pause.wait(0.005)
+            overlaps.append(len(set(running)) > 1)
+            running.remove(record.args[0])
+
+    logger = logging.Logger("spy")  # a trace neither follows nor undoes logging
+    logger.addHandler(Spy())
+
     def program(x):
-        running.append(type(x))
-        pause.wait(0.005)
-        overlaps.append(len(set(running)) > 1)
-        running.remove(type(x))
+        logger.warning("%s", x.__class__)
         return x.sin()
 
     def work(size):

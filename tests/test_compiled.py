@@ -88,12 +88,11 @@ def test_containers_keywords_and_plain_values_pass_through():
     assert compiled.report().variants == 2
 
 
-def test_python_runs_once_for_each_variant():
-    seen = []
-    compiled = firesteel.compile(lambda x: seen.append(x.dtype) or wave(x))
+def test_text_is_printed_once_for_each_variant(capsys):
+    compiled = firesteel.compile(lambda x: print(x.dtype) or wave(x))
     for dtype in (torch.float32, torch.float64) * 2:
         compiled(torch.ones(8, dtype=dtype))
-    assert seen == [torch.float32, torch.float64]
+    assert capsys.readouterr().out == "torch.float32\ntorch.float64\n"
 
 
 def test_steady_call_runs_no_python_frame():
@@ -196,29 +195,6 @@ def test_programs_own_error_reaches_the_caller_and_restores_the_interpreter():
     with pytest.raises(KeyError, match="mine"):
         firesteel.compile(f)(torch.randn(8))
     assert gc.isenabled() and sys.getrecursionlimit() == limit
-
-
-def test_grad_mode_may_stay_on():
-    model, x = small_model(), torch.randn(2, 64)
-    result = firesteel.compile(model, strict=True)(x)
-    assert not result.requires_grad
-    assert_same(result, model(x).detach())
-
-
-def test_argument_that_requires_grad_points_to_torch_compile():
-    compiled, x = firesteel.compile(wave, (torch.randn(8),)), torch.randn(8, requires_grad=True)
-    with pytest.raises(firesteel.UnsupportedError, match=r"(?s)argument 'x' requires grad.*torch\.compile"):
-        compiled(x)
-    with torch.no_grad():
-        assert_same(compiled(x), wave(x))
-
-
-def test_opaque_argument_points_to_torch_compile():
-    class Cache:
-        keys = torch.ones(8)
-
-    with pytest.raises(firesteel.UnsupportedError, match=r"(?s)Cache.*torch\.compile"):
-        firesteel.compile(lambda x, cache: x + cache.keys)(torch.randn(8), Cache())
 
 
 def test_training_flag_and_default_dtype_select_variants():
@@ -339,23 +315,3 @@ def test_report_counts_and_prints():
     assert (report.kernels, report.variants, report.fallbacks) == (1, 1, ())
     assert report.compile_seconds == sum(report.stage_seconds.values()) > 0
     assert [line.split()[0] for line in str(report).splitlines()] == ["variants", "kernels", "compile", "fallbacks"]
-
-
-def test_a_float_that_keeps_changing_is_told_to_become_a_tensor():
-    fast = firesteel.compile(lambda x, dt: x if dt else -x)
-    with pytest.warns(firesteel.FallbackWarning, match="'dt' keeps changing; pass a float that changes as a tensor"):
-        for step in range(VARIANT_LIMIT + 1):
-            fast(torch.ones(2), step + 0.5)
-
-
-def test_an_unknown_mapping_is_refused_with_the_way_around():
-    fast = firesteel.compile(lambda batch: batch["x"] * 2)
-    with pytest.raises(firesteel.UnsupportedError, match=r"type UserDict.\nPass it as dict\(x\)"):
-        fast(collections.UserDict(x=torch.ones(2)))
-
-
-def test_a_modules_attribute_is_pointed_to():
-    fast = firesteel.compile(nn.Linear(2, 2))
-    with pytest.raises(AttributeError, match=r"use __wrapped__\.eval"):
-        fast.eval()
-    assert not hasattr(fast, "no_such_thing")

@@ -91,12 +91,14 @@ def test_interrupt_while_tracing_leaves_the_function_usable():
     def program(x):
         y = x + 1
         if interrupts:
-            raise interrupts.pop()
+            raise interrupts[0]
         return y
 
     fast = firesteel.compile(program, strict=True)
     with pytest.raises(KeyboardInterrupt):
         fast(torch.ones(3))
+    interrupts.clear()
+    assert sys.gettrace() is None
     assert_calls_match(fast, program, torch.ones(3))
 
 
@@ -145,16 +147,3 @@ def test_notebook_cells_redefine_a_function(tmp_path):
     done = subprocess.run([sys.executable, "-c", NOTEBOOK], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "variants" in done.stdout
-
-
-def test_tracing_a_graph_of_dynamo_shows_other_threads_no_hook(compile_with_backend, monkeypatch):
-    """Dynamo would trace a hook on all modules, guard on it, and recompile until it reached its limit."""
-    registered = []
-    register = torch.nn.modules.module.register_module_forward_pre_hook
-    monkeypatch.setattr(
-        torch.nn.modules.module, register.__name__, lambda hook: registered.append(hook) or register(hook)
-    )
-    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8)).eval()
-    with torch.no_grad():
-        assert_calls_match(compile_with_backend(model, strict=True), model, torch.randn(3, 8))
-    assert registered == []

@@ -208,11 +208,9 @@ def test_gradients_taken_inside_the_program_are_eagers(compile_with):
 
 def test_report_says_why_sizes_stayed_fixed():
     def program(x):
-        if type(x.shape[0]) is not int:
-            raise TypeError("only plain ints")
-        return x * 2
+        return x * {4: 2}[x.shape[0]]
 
     fast = firesteel.compile(program, dynamic=True, strict=True)
     assert_calls_match(fast, program, torch.randn(4))
     (note,) = fast.report().notes
-    assert "TypeError: only plain ints" in note and note in repr(fast.report())
+    assert "TypeError: unhashable" in note and note in repr(fast.report())

@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 import firesteel
@@ -20,8 +21,14 @@ def test_the_report_says_why_each_further_variant_was_compiled():
     fast(x)
     branch, *others = fast.report().recompiles
     assert "a branch on a tensor's value" in branch and branch in repr(fast.report())
-    assert others == [
-        "the dtype of argument 'x' is float64, and was float32",
-        "the value of argument 'mode' is 'other', and was absent",
-        "a module's 'training' is True, and was False",
-    ]
+    assert others[0].startswith("argument 'x' has dtype float64, not float32 (test_history.py:18, in ")
+    assert others[1].startswith("the call has 1 positional arguments and the keywords ['mode'], where ")
+    assert others[2] == "Scaled.training is True, not False (test_history.py:9, in Scaled.forward)"
+
+
+def test_a_report_with_nothing_compiled_says_why():
+    fast = firesteel.compile(lambda x: torch.from_numpy(x.numpy()))
+    assert "Nothing has been compiled: it has not been called" in repr(fast.report())
+    with pytest.warns(firesteel.FallbackWarning):
+        fast(torch.ones(2))
+    assert fast.report().notes[0].startswith("Nothing has been compiled: the program converts a tensor to NumPy")

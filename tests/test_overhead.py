@@ -19,6 +19,12 @@ class Net(torch.nn.Module):
         return y, y.softmax(-1)
 
 
+@pytest.fixture(autouse=True)
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
 def profiled(call):
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
         results = call()

@@ -1,10 +1,16 @@
 """Helpers for looking at what capture makes of a program."""
 
 from firesteel.capture.trace import capture
+from firesteel.runtime.matching import Match
 
 
 def traced(function, *args, symbolic=False, **options):
     return capture(function, args, {}, symbolic=lambda *_: symbolic, **options)
+
+
+def seen_by(function, *args, **options):
+    """The plain values that the function returns while it is traced."""
+    return Match(()).built(traced(function, *args, **options).signature.result, ())
 
 
 def node_kinds(function, *args, **options):

@@ -19,8 +19,6 @@ def variant_of(program, *args, dynamic=False, weights=(), trusted=False, freeze=
     plan = optimize(traced.lower(), target)
     jobs = [Job(resolve_target(None, 1)), *(Job(target, *kernel) for kernel in plan.kernels)]
     entry, *images = build.submit(jobs, [f"job {at}" for at in range(len(jobs))]).result()
-    variant = Variant(
-        plan, traced.signature, images, entry, traced.inputs, trusted=trusted, freeze=freeze
-    )
+    variant = Variant(plan, traced.signature, images, entry, traced.inputs, trusted=trusted, freeze=freeze)
     variant.on_miss = lambda *_, **__: MISS
     return variant

@@ -8,18 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
-from tracing import traced
+from tracing import seen_by, traced
 
 import firesteel
 from firesteel import dispatch, eager, pipeline
 from firesteel.capture.result import Untraceable
 from firesteel.compilation import Source, fits, stand_in
-from firesteel.history import Call, History
 from firesteel.ir.graph import Call as CallNode
 from firesteel.ir.target import gpu_target
 from firesteel.options import Options
 from firesteel.report import Ledger
-from firesteel.runtime.matching import current_modes
+from firesteel.runtime.matching import Matcher, current_modes
 from firesteel.saved.saving import save
 
 GPU = torch.device("cuda:0")
@@ -59,28 +58,20 @@ def assert_captures(function, *args, tolerance=1e-4, **options):
 
 def layouts_of(function, *args):
     """The dtype, shape and strides that the program sees in each of its results."""
-    seen = []
-    traced(
-        lambda *xs: seen.extend((x.dtype, x.shape, x.stride()) for x in tree_leaves(function(*xs))), *args, strict=True
-    )
-    return seen
+    return seen_by(lambda *xs: [(x.dtype, x.shape, x.stride()) for x in tree_leaves(function(*xs))], *args, strict=True)
 
 
 def test_traced_tensors_are_where_eager_has_them():
-    seen = []
-
     def program(x, host):
         made = [x, x.t()[0], x + 1, x.cpu(), x.cpu().cuda(), host, host.to(x), host.type_as(x), host.to("cuda")]
         made += [x.new_zeros(2), x.new_tensor([1, 2]), x.new_tensor([x.sum()]), torch.tensor([x.sum(), 1.0])]
         made += [torch.zeros(2), torch.ones(2, device=x.device), torch.ones_like(x, device="cpu"), x * host.sum()]
         made += [torch.tensor(2.0, device="cuda"), torch.randn(2), torch.rand_like(x), host.expand_as(x[:, :2])]
         made += [torch.empty(0, device="cuda").resize_(3), host.clone().copy_(x[0, :2]), torch.lgamma(host)]
-        seen.append([(y.device, y.is_cuda) for y in made])
+        return [(y.device, y.is_cuda) for y in made]
 
     args = gpu(2, 3), torch.randn(2)
-    program(*args)
-    traced(program, *args)
-    assert seen[0] == seen[1]
+    assert seen_by(program, *args) == program(*args)
 
 
 def write_scalars(x):
@@ -272,9 +263,9 @@ def test_long_rows_are_sorted_by_pytorch(program):
 
 
 def test_a_kept_tensor_stays_on_its_device():
-    kept = []
-    traced(lambda x: kept.extend([x + 1, x.cpu() + 1]), torch.ones(2).cuda())
-    assert [(x.device.type, x.tolist()) for x in kept] == [("cuda", [2, 2]), ("cpu", [2, 2])]
+    with pytest.raises(KeyError) as raised:
+        traced(lambda x: {}[x + 1, x.cpu() + 1], torch.ones(2).cuda())
+    assert [(x.device.type, x.tolist()) for x in raised.value.args[0]] == [("cuda", [2, 2]), ("cpu", [2, 2])]
 
 
 def test_the_device_is_part_of_what_a_variant_takes():
@@ -285,9 +276,8 @@ def test_the_device_is_part_of_what_a_variant_takes():
         (spec,) = capture.signature.inputs
         assert capture.device == stand_in(spec, {}, False).device == x.device
         assert [fits(y, spec) for y in xs] == [y is x for y in xs]
-    history = History(None)
-    history.record(Call(torch.sin, (xs[1],), {}))
-    assert history.difference(Call(torch.sin, (xs[2],), {})) == "the device of argument 0 is cuda:1, and was cuda:0"
+    (difference,) = Matcher(captures[1].signature, captures[1].inputs, (), None).differences((xs[2],), {})
+    assert str(difference) == "argument 0 is on cuda:1, not cuda:0"
 
 
 @pytest.mark.parametrize(

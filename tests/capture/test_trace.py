@@ -11,8 +11,6 @@ from torch import nn
 from tracing import traced
 
 from firesteel.capture.replay import replay
-from firesteel.capture.result import Untraceable
-from firesteel.errors import UnsupportedError
 from firesteel.ir.printing import graph_text
 from firesteel.ir.signature import Plain, Tensor
 
@@ -32,14 +30,26 @@ def test_tensor_passed_twice_is_one_input():
     assert (signature.args, signature.result) == ((Tensor(0), Tensor(0)), Plain(True))
 
 
-def test_opaque_argument_points_to_torch_compile():
-    with pytest.raises(UnsupportedError, match=r"torch\.compile"):
-        traced(lambda x: x, object())
+def test_tracing_leaves_every_object_as_it_was():
+    class Everything(nn.Module):
+        calls = 0
 
+        def forward(self, x, log, table):
+            Everything.calls += 1
+            self.total, self.new = self.total + x, x
+            del self.doomed
+            log.append(table.pop("first"))
+            table["last"] = self.norm(x.add_(1))
+            self.recent.append(x)
 
-def test_changing_an_argument_list_is_refused():
-    with pytest.raises(Untraceable, match="changes a list"):
-        traced(lambda xs: xs.append(xs[0] + 1), [torch.randn(3)])
+    module, x, log, table = Everything(), torch.ones(4, 3), [0], {"first": 1, "second": 2}
+    module.doomed, module.total, module.norm = 1, x * 2, nn.BatchNorm1d(3)
+    module.recent = collections.deque([1, 2], maxlen=2)
+    before = list(vars(module).items())
+    traced(module, x, log, table)
+    assert [(name, id(value)) for name, value in vars(module).items()] == [(name, id(value)) for name, value in before]
+    assert (Everything.calls, log, list(table), list(module.recent)) == (0, [0], ["first", "second"], [1, 2])
+    assert x.eq(1).all() and x._version == 0 and module.norm.running_mean.eq(0).all()
 
 
 def test_fingerprint_tells_programs_apart_but_not_their_data():

@@ -144,9 +144,10 @@ def test_the_default_dtype_autocast_and_forward_gradients_select_the_variant():
 
 
 @pytest.mark.parametrize("tags", [True, False])
+@torch.no_grad()
 def test_state_is_checked_with_and_without_dict_tags(tags, monkeypatch):
     if not tags:
-        monkeypatch.setattr("firesteel.runtime.arguments._DICT_TAGS", False)
+        monkeypatch.setattr("firesteel.runtime.watchpoints.DICT_TAGS", False)
     model, x = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Dropout()).eval(), torch.randn(4)
     function = variant_of(model, x).function
     model[1].unrelated = 1

@@ -99,8 +99,8 @@ def test_a_write_reaches_tied_buffers_and_overlapping_arguments(reloaded):
 
 
 def test_plain_values_and_containers_come_back(reloaded):
-    def program(pair, extras, **named):
-        return Pair(pair.low * 2, [extras, named]), pair.high.max(0), pair.low.shape, pair.low.sum().item()
+    def program(pair, extras, *, a, b):
+        return Pair(pair.low * 2, [extras, {"a": a, "b": b}]), pair.high.max(0), pair.low.shape, pair.low.sum().item()
 
     extras = {1: (Mode.FAST, torch.bfloat16, -0.0, torch.inf, 2j, b"\0", slice(1, None), ..., range(3), torch.relu)}
     pair = Pair(torch.randn(3), torch.randn(2, 2))
@@ -191,7 +191,7 @@ def test_a_call_that_no_variant_answers_says_what_differs(saved, args, reason):
 
 def test_a_branch_or_a_size_that_was_not_saved_is_named(reloaded):
     def program(x):
-        return x + 1 if x.shape[0] > 3 and x.sum() > 0 else x
+        return x + 1 if x.shape[0] > 3 and int(x[0]) else x
 
     loaded = reloaded(firesteel.compile(program, (torch.ones(5),), dynamic=True))
     for x, reason in ((-torch.ones(6), "test_saving.py"), (torch.ones(2), "condition"), (torch.ones(1), "at least 2")):
@@ -208,7 +208,7 @@ def test_a_branch_or_a_size_that_was_not_saved_is_named(reloaded):
         (lambda data: b"PK\3\4" * 50, "not a saved"),
         (lambda data: safetensors.torch.save({"a": torch.ones(1)}), "not a saved"),
         (lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:], "checksum"),
-        (lambda data: data.replace(b'_format":"1"', b'_format":"7"'), "format 7.*Upgrade"),
+        (lambda data: data.replace(b'_format":"2"', b'_format":"7"'), "format 7.*Upgrade"),
     ],
 )
 def test_a_bad_file_gets_a_clear_error(saved, change, reason):

@@ -97,7 +97,7 @@ _IMPURE_NAMES = frozenset(
         "get_referrers",
     ]
 )
-_STATEFUL = (torch.Generator, torch.ScriptMethod, torch.ScriptModule, torch.ScriptObject)
+_STATEFUL = (torch.ScriptMethod, torch.ScriptModule, torch.ScriptObject)
 # They look at no more of their arguments than the class.
 _SHALLOW = frozenset({issubclass, callable, super, slice, sys._getframe, sys.exc_info, property, types.MethodType})
 _READ_ATTRIBUTES = (operator.attrgetter, operator.methodcaller)
@@ -240,6 +240,8 @@ def _method(context: Context, function: Any, receiver: list[Any], arguments: lis
         return None
     elif kind is torch.Generator and name in ("get_state", "initial_seed") and context.settings.in_torch():
         return None  # to put it back later, which is refused
+    elif kind is torch.Generator:
+        raise Untraceable("the program seeds the random generator, or reads or sets its state")
     elif name == "__call__" and callable(x) and kind is not type:
         return None if access.is_mutable_class(kind) else _rebound(model(context, x, arguments), bound)
     else:

@@ -106,6 +106,8 @@ class Outcome:
             return self._function(x)
         if kind is types.MethodType:
             return self._make(x, types.MethodType, self.pattern(x.__func__), self.pattern(x.__self__))
+        if kind is slice:
+            return self._make(x, slice, *map(self.pattern, (x.start, x.stop, x.step)))
         if kind is functools.partial:
             return self._make(x, access.new_partial, self._all((x.func, *x.args)), self.pattern(dict(x.keywords)))
         if kind is weakref.ref and x.__callback__ is None and x() is not None:

@@ -86,7 +86,10 @@ class Settings:
         """Call it once the trace has put its own settings back."""
         found = []
         for (getter, *arguments), line in self._read.items():
-            value = getter(*arguments)
+            try:
+                value = getter(*arguments)
+            except RuntimeError:  # it has asked about the trace's own modes
+                continue
             if values.is_value(value) or values.is_value_tuple(value):
                 name = GRAD_MODE if getter is torch.is_grad_enabled else f"torch's {getter.__name__.lstrip('_')}()"
                 expected = Same(value) if type(value) is bool else Plain(value)

@@ -31,7 +31,7 @@ _TRANSPARENT = frozenset(
 # Instances of exactly these have nothing in them or on their classes to guard.
 INERT = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, slice, types.EllipsisType, type(ABSENT)}
-    | {torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format}
+    | {torch.dtype, torch.device, torch.layout, torch.memory_format}
 )
 _NUMBERS = (numpy.floating, numpy.integer)
 
@@ -40,7 +40,9 @@ _NUMBERS = (numpy.floating, numpy.integer)
 
 def is_value(x: Any) -> bool:
     kind = type(x)
-    return kind in INERT or (issubclass(kind, _VALUES) and not issubclass(kind, torch.Tensor))
+    if kind is slice:
+        return all(map(is_value, (x.start, x.stop, x.step)))
+    return kind in INERT or issubclass(kind, _VALUES)
 
 
 def is_value_tuple(x: Any) -> bool:
