@@ -18,15 +18,15 @@ COMPILING = {"pipeline", "options", "report", "host", "headroom", *TORCH}
 MAY_ALSO_IMPORT = {  # beyond the folders that docs/architecture.md allows, `errors` and the standard library
     "ir": set(),
     "ops": TORCH,
-    "capture": TORCH,
+    "capture": {"containers", *TORCH},
     "passes": set(),
     "cpu": set(),
     "cuda": set(),
     "build": {"llvmlite", "triton", "platformdirs", "tqdm", "starlette", "prometheus_client"},
-    "runtime": {"triton", *TORCH},
+    "runtime": {"triton", "containers", *TORCH},
     "tune": {"lightgbm", "distributed", "psutil", *COMPILING},
     "inspection": COMPILING,
-    "saved": {"safetensors", "compilation", "dispatch", *COMPILING},
+    "saved": {"safetensors", "compilation", "compiled", "containers", "dispatch", "exclusion", "history", *COMPILING},
     "bench": {
         *("firesteel", "torch", "numpy", "torch_private", "psutil", "matplotlib", "charset_normalizer"),
         *("torchvision", "transformers", "onnxruntime", "openvino"),

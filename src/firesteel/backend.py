@@ -82,7 +82,7 @@ class _Interpreter(Interpreter):
         try:
             if not _may_call_a_module(n):
                 return super().run_node(n)
-            function = self.fetch_attr(str(n.target)) if n.op == "call_module" else n.target
+            function: Any = self.fetch_attr(str(n.target)) if n.op == "call_module" else n.target
             return inline(function, *self.fetch_args_kwargs_from_env(n))
         finally:
             recorded_stack.reset(token)

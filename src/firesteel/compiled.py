@@ -115,7 +115,7 @@ class Method(Compiled):
     def __init__(
         self, function: Any, options: Options, instance: Any, forget: Any = None, modules: "Modules | None" = None
     ) -> None:
-        super().__init__(function, options, modules and modules.ledger)
+        super().__init__(function, options, modules.ledger if modules else None)
         self._instance = weakref.ref(instance, forget)
         self._modules = self._modules if modules is None else weakref.proxy(modules)
 

@@ -146,7 +146,7 @@ class Dispatcher(functools.partial[Any]):
             return self._callable()(*args, **kwargs)
 
     def _after_failure(self, call: Call, failure: BaseException) -> Any:
-        """Eager raises the program's own error, and leaves what comes before it. If it does not, tracing was to blame."""
+        """Eager raises the program's own error, and leaves what precedes it. If not, tracing was to blame."""
         if not self._ledger.counts["variants"]:
             self._ledger.idle = f"tracing raised {first_line(failure)}"
         result = self._run_in_pytorch(call.args, call.kwargs)

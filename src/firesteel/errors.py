@@ -22,7 +22,7 @@ class FormatError(FiresteelError):
 
 
 class FallbackWarning(UserWarning):
-    """A whole call runs in PyTorch rather than in compiled code."""
+    """A function runs as Python rather than as compiled code."""
 
 
 def first_line(error: BaseException) -> str:

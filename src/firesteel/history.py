@@ -101,7 +101,7 @@ class Refusal:
         self._calls: int = earlier._calls if earlier else 0
 
     def stands(self) -> bool:
-        """The state that had led to it may be gone, as after a first call's set-up. That is checked ever more seldom."""
+        """The state that had led to it may be gone, as after a first call's set-up. Calls 1, 2, 4... ask."""
         from firesteel.runtime.watchpoints import holds
 
         self._calls += 1

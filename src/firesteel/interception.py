@@ -39,7 +39,7 @@ class Lease:
     @classmethod
     def take(cls) -> "Lease":
         with cls._lock:
-            lease = cls._current and cls._current()
+            lease = cls._current() if cls._current else None
             if lease is None:
                 cls._current = weakref.ref(lease := cls(), cls._end)
                 setattr(nn.Module, MODULE_INTERCEPTOR, _Interceptor())

@@ -19,7 +19,6 @@ no_autocast = torch._C._DisableAutocast
 # Operators then reach a dispatch mode whole, and writes move no version counter.
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 skip_torch_function = torch._C._disabled_torch_function_impl
-MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 encoder_layer: Any = torch._transformer_encoder_layer_fwd
 NESTED_ENCODER_OPERATORS = (
     "aten._nested_tensor_from_mask_left_aligned",
@@ -126,6 +125,8 @@ def autocast_only_for(device_types: Sequence[str]) -> Iterator[None]:
 
 # Following Python code
 
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+MODULE_HOOKS = ("_backward_hooks", "_backward_pre_hooks", "_forward_hooks", "_forward_pre_hooks")
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 call_module = torch.nn.Module._call_impl  # with its hooks
 MODULE_INTERCEPTOR = "_compiled_call_impl"  # the attribute that, unless it is None, gets a module's calls
@@ -158,6 +159,10 @@ _GETTERS = {
     **{f"_set_sdp_use_{name}": f"_get_{name}_sdp_enabled" for name in ("math", "cudnn", "fa3", "overrideable")},
     "_set_fp32_precision_setter": "_get_fp32_precision_getter",
 }
+
+
+def has_global_hooks() -> bool:
+    return any(getattr(torch.nn.modules.module, f"_global{name}") for name in MODULE_HOOKS)
 
 
 def is_pure_code(module: str, function: str) -> bool:

@@ -1,4 +1,4 @@
-"""The functions that reach a tensor's data, or autograd, without passing through the dispatcher."""
+"""The functions that reach a tensor's data, autograd or a symbolic number without passing through the dispatcher."""
 
 from typing import Any
 
@@ -42,7 +42,8 @@ class Escapes(TorchFunctionMode):
 
     def _apply(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func in _HANDLERS:
-            self.tracer.recorder.place = user_line()
+            if func not in _THROUGH_OPERATORS:
+                self.tracer.recorder.place = user_line()
             try:
                 return _HANDLERS[func](self.tracer, func, *args, **kwargs or {})
             except Untraceable as refusal:
@@ -111,6 +112,33 @@ def _to_float(tracer: Tracer, func: Any, x: Any) -> Any:
     return node.sym_float().wrapped() if (node := node_of(x)) else func(x)
 
 
+def _index(tracer: Tracer, func: Any, x: Tensor, index: Any, *value: Any) -> Any:
+    """Indexing takes only plain ints, where `select` takes symbolic ones too."""
+    parts = list(index) if type(index) is tuple else [index]
+    if not any(isinstance(part, torch.SymInt) for part in parts) or not all(map(_takes_one_axis, parts)):
+        return func(x, index, *value)
+    for at in reversed(range(len(parts))):
+        if isinstance(parts[at], torch.SymInt):
+            from_the_end = any(part is Ellipsis for part in parts[:at])
+            passed = sum(part is not None for part in (parts[at + 1 :] if from_the_end else parts[:at]))
+            x = x.select(-1 - passed if from_the_end else passed, parts.pop(at))
+    return func(x, tuple(parts), *value) if parts or value else x
+
+
+def _takes_one_axis(part: Any) -> bool:
+    """None and an ellipsis count too, as they are no masks."""
+    if isinstance(part, Tensor):
+        return part.dtype not in (torch.bool, torch.uint8)
+    return part is None or part is Ellipsis or type(part) in (int, slice) or isinstance(part, torch.SymInt)
+
+
+def _attention(tracer: Tracer, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Its scale must be a plain float."""
+    if args and isinstance(kwargs.get("scale"), torch.SymFloat):
+        return func(args[0] * kwargs.pop("scale"), *args[1:], scale=1.0, **kwargs)
+    return func(*args, **kwargs)
+
+
 _HANDLERS: dict[Any, Any] = dict.fromkeys(_REFUSED, _refuse) | {
     Tensor.item: _item,
     Tensor.tolist: _to_list,
@@ -119,5 +147,9 @@ _HANDLERS: dict[Any, Any] = dict.fromkeys(_REFUSED, _refuse) | {
     Tensor.requires_grad_: _requires_grad,
     Tensor.requires_grad.__set__: _requires_grad,  # type: ignore[attr-defined]
     torch.sym_float: _to_float,
+    Tensor.__getitem__: _index,
+    Tensor.__setitem__: _index,
+    torch.nn.functional.scaled_dot_product_attention: _attention,
     **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor), _from_data),
 }
+_THROUGH_OPERATORS = {func for func, handler in _HANDLERS.items() if handler in (_index, _attention)}

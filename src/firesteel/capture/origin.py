@@ -40,7 +40,8 @@ def user_line() -> str:
 def line_of(frame: FrameType | None) -> str:
     """The user's line that `frame` is at, or was called from."""
     while frame is not None:
-        if name := _user_file(frame.f_code.co_filename):
-            return f"{name}:{frame.f_lineno}, in {frame.f_code.co_qualname}"
+        code = frame.f_code
+        if name := _user_file(code.co_filename):
+            return f"{name}:{frame.f_lineno}, in {code.co_qualname}"
         frame = frame.f_back
     return "an unknown line"

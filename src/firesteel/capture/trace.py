@@ -1,6 +1,7 @@
 """Running a program once over symbolic tensors, to capture what it computes."""
 
 import contextvars
+import gc
 import operator
 import sys
 import traceback
@@ -25,6 +26,7 @@ from firesteel.capture.inputs import overlapping
 from firesteel.capture.python import handlers
 from firesteel.capture.python.observer import Observer
 from firesteel.capture.python.outcome import Outcome
+from firesteel.capture.python.values import is_value
 from firesteel.capture.recorder import ARGUMENT, CHANCE
 from firesteel.capture.replay import narrowed
 from firesteel.capture.result import Capture, Untraceable
@@ -73,7 +75,7 @@ def capture(
         try:
             traced = trace.run(function, args, kwargs, strict)
         except Untraceable as refusal:
-            refusal.guards = tuple(filter(is_fixed, trace.heap.guards))
+            refusal.guards = tuple(x for x in trace.heap.guards if is_fixed(x) and is_value(x.expected.value))  # type: ignore[union-attr]
             raise
         except FiresteelError:
             raise
@@ -126,7 +128,7 @@ class _Trace:
             try:
                 return self._run(function, args, kwargs, strict)
             except BaseException as error:
-                traceback.clear_frames(error.__traceback__)  # or their tensors would count as kept
+                _clear_frames(error)  # or their tensors would count as kept
                 raise
             finally:
                 self.heap.undo()
@@ -250,11 +252,21 @@ class _Trace:
 
     def _release_leaks(self) -> None:
         """Give the example's contents to each traced tensor that has been kept where no effect reaches."""
+        if self.tracer.alive:
+            gc.collect(0)  # nothing has been collected since the trace began, and computing an example is slow
         for tensor in list(self.tracer.alive.values()):
             with suppress(Exception), torch_private.plain_eager():  # an error of the example's is for the call to raise
                 real = self.recorder.example(tensor.handle).detach().to(tensor.handle.cell.device)
                 torch_private.become(tensor, real.clone() if tensor.handle.cell.source is None else real)
                 vars(tensor).clear()
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    seen = []
+    while error is not None and error not in seen:
+        seen.append(error)
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 @contextmanager

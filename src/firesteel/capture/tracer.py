@@ -69,7 +69,7 @@ class Tracer(torch_private.DispatchMode):
         self.close()
 
     def close(self) -> None:
-        # A trace sets these for as long as it runs. Following Python code is suspended inside operators, where it would only cost time.
+        """A trace sets these while it runs. It does not follow Python code inside an operator."""
         self.suspend: Callable[[], object] = tuple
         self.resume: Callable[[], object] = tuple
         self.may_raise: Callable[[type[Exception], str], None] = lambda *_: None

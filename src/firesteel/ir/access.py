@@ -165,4 +165,4 @@ def new_function(model: FunctionType, cells: tuple[CellType, ...]) -> FunctionTy
 
 
 def new_partial(positional: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    return functools.partial(*positional, **keywords)
+    return functools.partial(positional[0], *positional[1:], **keywords)

@@ -52,7 +52,7 @@ class Op(IntEnum):
     # and compared with another; naming one slot twice binds it.
     TENSOR = 15  # result, object, #accepted subclass, #dtype, #item size, #rank, (store, compare)...
     # Find the first (address, word) pair that no longer holds, or -1. A pair that stands for a dict's version tag has a
-    # lookup: the dict, a count, and each entry as (key, value or 0, whether an equal value will do). If all those values
+    # lookup: the dict, a count, and each entry as (key, value or 0, whether an equal value will do). If all those
     # are there, the pair takes the new tag. If one is not, and no other will do, the instruction fails.
     WATCH = 16  # result, #count, #pairs, #lookups, #-1 if tags are useless else 0
     # Fail if one of the leading ranges meets a later one of another group. Both ends are inside.

@@ -71,7 +71,7 @@ class Container:
     register: int | None = None  # where the object itself is kept, as for `Object`
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)  # not frozen, which is slow to make: a trace makes thousands
 class Same:
     """This very object."""
 

@@ -92,7 +92,8 @@ class Watchpoints:
         """None at all if no words stand for the guard."""
         if not guard.operands:
             return []
-        operation, x, key = guard.operation, guard.operands[0].value, guard.operands[-1].value  # type: ignore[union-attr]
+        operands: Any = guard.operands
+        operation, x, key = guard.operation, operands[0].value, operands[-1].value
         if operation is type:
             return [_word(x, TYPE_WORD)]
         if operation in (access.length_of, access.is_filled) and isinstance(x, (dict, list, deque)):

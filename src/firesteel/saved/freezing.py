@@ -39,7 +39,7 @@ def frozen(compilation: Compilation, name: str) -> Source | None:
                 guards.append(guard._replace(operation=access.itself, operands=(Plain(size),), place=None))
         elif guard.operation is access.are_apart:  # the state is not there to be one of them
             objects = [x for x in guard.operands[3:] if not is_state(x)]
-            count = sum(not is_state(x) for x in guard.operands[3:][: guard.operands[2].value])  # type: ignore[union-attr]
+            count = sum(not is_state(x) for x in guard.operands[3:][: guard.operands[2].value])  # type: ignore[union-attr,index]
             guards.append(guard._replace(operands=(*[Plain(frozenset())] * 2, Plain(count), *objects)))
         elif guard.operation is not operator.is_ or not any(map(is_state, guard.operands)):
             guards.append(guard._replace(operands=tuple(map(fixed, guard.operands)), expected=fixed(guard.expected)))

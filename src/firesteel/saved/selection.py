@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def variants_to_save(program: "Compiled") -> list[Source]:
-    """Those that hold as the program's state is now, and one for the other side of each of their branches on a tensor."""
+    """Those that hold as the program's state is now, and the other side of each of their branches on a tensor."""
     with exclusion.stepping_aside(), compiling(), room_to_compile():
         sources: list[Source] = []
         for compilation in program._variants:

@@ -1,6 +1,6 @@
 """What a call of C code reads and writes, judged before it runs.
 
-A function that is not known to depend on its arguments alone ends the trace: it may read a clock, a file or a generator.
+A function that is not known to depend on its arguments alone ends the trace: it may read a clock or a file.
 """
 
 import builtins
@@ -24,7 +24,7 @@ from firesteel.capture.python.heap import Heap
 from firesteel.capture.python.scalars import concrete, scalar_of
 from firesteel.capture.python.settings import Settings
 from firesteel.capture.result import Untraceable
-from firesteel.capture.symbols import SYMBOLIC_TYPES, node_of, through_math
+from firesteel.capture.symbols import node_of, through_math
 from firesteel.ir import access
 from firesteel.ir.signature import Plain, Same
 
@@ -100,7 +100,7 @@ _IMPURE_NAMES = frozenset(
 _STATEFUL = (torch.ScriptMethod, torch.ScriptModule, torch.ScriptObject)
 # They look at no more of their arguments than the class.
 _SHALLOW = frozenset({issubclass, callable, super, slice, sys._getframe, sys.exc_info, property, types.MethodType})
-_READ_ATTRIBUTES = (operator.attrgetter, operator.methodcaller)
+_READ_ATTRIBUTES = frozenset({operator.attrgetter, operator.methodcaller})
 _ATTRIBUTE_METHODS = frozenset({"__reduce_ex__", "__reduce__", "__getstate__", "__dir__", "format", "format_map"})
 _ON_NUMBERS = frozenset({abs, round, min, max, pow, divmod, float, int, bool})
 _FROM_NUMPY = (torch.from_numpy, torch.as_tensor, torch.asarray, torch.tensor)
@@ -182,15 +182,15 @@ def _function(context: Context, function: Any, arguments: list[Any]) -> Replacem
         return setting
     if home == "torch" and arguments and type(arguments[0]) is numpy.ndarray and function in _FROM_NUMPY:
         return _from_numpy(context, function, arguments[0])
-    if any(isinstance(x, SYMBOLIC_TYPES) for x in arguments):
+    if home != "torch" and any(map(node_of, arguments)):
         on_numbers = home == "math" or isinstance(function, numpy.ufunc) or function in _ON_NUMBERS
         if on_numbers and all(map(scalars.is_computable, arguments)):
             return functools.partial(_on_scalars, function)
         if home == "math":
             return functools.partial(through_math, function)
-        if home not in ("torch", "builtins", "operator", "_operator", "itertools", "functools", "collections"):
+        if home not in ("builtins", "operator", "_operator", "itertools", "functools", "collections"):
             return functools.partial(_on_numbers, function)
-    looks_inside = any(type(x) in _READ_ATTRIBUTES for x in (function, *arguments)) or function is dir
+    looks_inside = not _READ_ATTRIBUTES.isdisjoint(map(type, (function, *arguments))) or function is dir
     context.heap.everything(arguments, looks_inside)
     context.settings.note_order(arguments)
     return None

@@ -91,7 +91,7 @@ class Entry:
         x = self.value
         if self.has_changed():
             if isinstance(x, BUFFERS):
-                x[... if hasattr(x, "dtype") else slice(None)] = self.before
+                self.value[... if hasattr(x, "dtype") else slice(None)] = self.before
             elif not isinstance(x, dict) or not self._restore_items():
                 access.fill(x, self.before)
         while self.appended is not None and access.length_of(x) > self.appended:

@@ -19,8 +19,8 @@ _VARIABLES = 10 if _TAGGED else 9
 _KEEPS_TOP = _TAGGED or sys.version_info < (3, 12)  # otherwise it is in a register, and is worked out from the code
 _LAST_OF_BLOCK = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
 
-_words: Any = (ctypes.c_ssize_t * (1 << 56)).from_address(0)
-_counts: Any = (ctypes.c_int * (1 << 57)).from_address(0)
+_memory = memoryview((ctypes.c_char * (1 << 60)).from_address(0)).cast("B")
+_words, _counts = _memory.cast("q"), _memory.cast("i")
 _objects: Any = (ctypes.py_object * (1 << 56)).from_address(0)
 
 
@@ -89,11 +89,14 @@ class Stack:
         return _read(self._data + _VARIABLES + number)
 
     def peek(self, depth: int = 1) -> Any:
-        return _read(self._end() - depth)
+        index = self._end() - depth
+        return _objects[index] if not _TAGGED and _words[index] else _read(index)
 
     def top(self, count: int) -> list[Any]:
         end = self._end()
-        return [*map(_read, range(end - count, end))]
+        if _TAGGED or not all(_words[end - count : end]):
+            return [*map(_read, range(end - count, end))]
+        return _objects[end - count : end]
 
     def replace(self, depth: int, value: Any) -> None:
         index = self._end() - depth

@@ -36,6 +36,7 @@ _PARTS: dict[type, tuple[str, ...]] = {
 }
 _FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _ABSENT = Same(ABSENT)
+_plain_name = functools.lru_cache(4096)(Plain)
 # What can be read of an object beside its items and fields.
 LENGTH, _TRUTH, _CLASS, _ATTRIBUTES, _STARTED = (Field(f"<{name}>") for name in ("len", "bool", "type", "vars", "call"))
 
@@ -65,6 +66,8 @@ class Heap:
         self.made: dict[int, Any] = {}  # modules that the program has made itself
         self.is_open = True  # until the trace ends
         self.frame: types.FrameType | None = None  # that is reading
+        self.settled: set[tuple[int, str]] = set()  # attributes, by the id of an entry's object, that have been read
+        self._located: tuple[Any, int, str] = None, 0, ""
         self._unopened: list[Entry] = []
         self._lookups: dict[tuple[type, str], Any] = {}
 
@@ -81,9 +84,16 @@ class Heap:
     def guard(
         self, operation: Any, operands: tuple[Pattern, ...], expected: Pattern, name: str, place: Hashable = None
     ) -> Guard:
-        guard = Guard(operation, operands, expected, name, line_of(self.frame or sys._getframe(1)), place)
+        guard = tuple.__new__(Guard, (operation, operands, expected, name, self.line(), place))
         self.guards.append(guard)
         return guard
+
+    def line(self) -> str:
+        """The user's line that is reading."""
+        frame = self.frame or sys._getframe(1)
+        if frame is not self._located[0] or frame.f_lasti != self._located[1]:
+            self._located = frame, frame.f_lasti, line_of(frame)
+        return self._located[2]
 
     def pin(self, value: Any, name: str) -> Entry:
         entry = self.entries.get(id(value))
@@ -172,7 +182,9 @@ class Heap:
 
     def _read(self, entry: Entry, key: Any, operation: Any, operands: Any, name: str, replaceable: bool = True) -> None:
         x = entry.get(key)
-        if not self.inputs.is_stand_in(x):  # which can lie only in a class that the program has made
+        if type(x) in INERT or not self.inputs.is_stand_in(
+            x
+        ):  # which can lie only in a class that the program has made
             seen = self.observe(entry, key, operation, (entry.source, *operands), x, name, replaceable)
             if seen is not x:
                 entry.replace(key, seen)
@@ -204,7 +216,12 @@ class Heap:
     def item(self, entry: Entry, key: Any) -> None:
         """One item of a dict."""
         if key not in entry.read and key not in entry.written and not entry.whole:
-            self._read(entry, key, dict.get, (self.operand(key), _ABSENT), entry.name_of(key))
+            operand = _plain_name(key) if type(key) is str else self.operand(key)
+            if not dict.__contains__(entry.value, key):  # most reads are of this kind, so it has a short way
+                operands, place = (entry.source, operand, _ABSENT), (entry.place, key)
+                entry.read[key] = self.guard(dict.get, operands, _ABSENT, entry.name_of(key), place)
+                return
+            self._read(entry, key, dict.get, (operand, _ABSENT), entry.name_of(key))
             if entry.style == "." and key in MODULE_TABLES and (table := self.entries.get(id(entry.get(key)))):
                 table.name, table.style = entry.name, "."
 
@@ -217,7 +234,7 @@ class Heap:
             name = f"whether {entry.name} has {key!r}" if type(key) in INERT else f"what {entry.name} has"
             entry.read[key] = self.guard(access.has_member, (entry.source, self.operand(key)), Same(found), name)
         elif dict.__contains__(entry.value, key):
-            entry.present.setdefault(key, line_of(self.frame))
+            entry.present.setdefault(key, self.line())
         else:
             self.item(entry, key)
 
@@ -337,8 +354,8 @@ class Heap:
 
     def class_attribute(self, kind: type, name: str, after: type | None = None) -> Any:
         """What the class, or the first of its bases that has it, holds under `name`."""
-        if after is None and (kind, name) in self._lookups:
-            return self._lookups[kind, name]
+        if after is None and (known := self._lookups.get((kind, name), self)) is not self:
+            return known
         found: Any = ABSENT
         for base in kind.__mro__[kind.__mro__.index(after) + 1 if after in kind.__mro__ else 0 :]:
             if access.is_mutable_class(base):
@@ -382,6 +399,7 @@ class Heap:
         entry = self.find(x)
         if entry is None or (entry.copied and name != "__dict__"):
             return
+        self.settled.add((id(x), name))
         if issubclass(kind, type):
             self.class_attribute(x, name)
             if name == "__dict__":
@@ -446,6 +464,7 @@ class Heap:
             entry.written[key] = entry.get(key)
         if entry.owner is not None:
             self._lookups.clear()
+            self.settled.clear()
 
     def append(self, entry: Entry) -> None:
         """The program is about to add to the end of a list or a deque, which need not read what is there."""

@@ -26,11 +26,13 @@ from firesteel.capture.origin import line_of
 from firesteel.capture.python import calls, frames, scalars, values
 from firesteel.capture.python.entry import CONTENTS, Entry, Field
 from firesteel.capture.python.frames import NULL, Stack
+from firesteel.capture.python.modules import Shortcuts
 from firesteel.capture.python.scalars import concrete, scalar_of
 from firesteel.capture.python.settings import Settings
 from firesteel.capture.python.values import INERT
 from firesteel.capture.result import Untraceable
 from firesteel.capture.symbols import SYMBOLIC_TYPES, node_of
+from firesteel.capture.tracer import Traced
 from firesteel.errors import first_line
 from firesteel.ir.access import ABSENT
 from firesteel.ir.signature import Same
@@ -47,6 +49,7 @@ _OF_AUTOGRAD = frozenset({"grad", "_grad", "grad_fn", "is_leaf", "retains_grad",
 _BUILTIN_CONTAINERS = frozenset({tuple, list, dict, set, torch.Size})
 _SUBSCRIPT, _ADD_IN_PLACE = 26, 13  # among the operators of BINARY_OP
 _GENERATOR = 0x20
+_MODULE_CALL, _MODULE_ATTRIBUTE = torch_private.call_module.__code__, torch.nn.Module.__getattr__.__code__
 _FUSED = frozenset(map(id, FUSED_FORWARDS))
 
 
@@ -67,7 +70,9 @@ class _Table:
     """It takes the place of a sequence of numbers whose index is a run-time scalar."""
 
     def __init__(self, items: Any, entry: Entry | None) -> None:
-        self.look_up = functools.partial(scalars.computed, operator.getitem, items, held=entry and entry.source)
+        self.look_up = functools.partial(
+            scalars.computed, operator.getitem, items, held=entry.source if entry else None
+        )
 
     __getitem__ = property(operator.attrgetter("look_up"))
 
@@ -75,7 +80,8 @@ class _Table:
 class Observer:
     def __init__(self, bindings: Bindings, keywords: Collection[str]) -> None:
         self.heap, self.tracer, self.original = bindings.heap, bindings.tracer, bindings.original
-        self.settings = Settings(self.heap, keywords)
+        self.settings, self._shortcuts = Settings(self.heap, keywords), Shortcuts(self.heap)
+        self._of_any_tensor: set[str] = set()  # attributes whose guards do not depend on the tensor
         self.custom_function: Callable[[Any], calls.Replacement] = lambda _: None
         self.has_followed = False  # Dynamo's graphs run no Python of the user's
         self.made_code: set[int] = set()  # of the functions that the program has made
@@ -211,6 +217,11 @@ class Observer:
 
     def _follow(self, frame: types.FrameType) -> Any:
         code, stack, heap = frame.f_code, Stack(frame), self.heap
+        if code is _MODULE_CALL and self._shortcuts.call(_inside(stack.variable(0))):
+            return None
+        if code is _MODULE_ATTRIBUTE and self._shortcuts.attribute(stack.variable(0), stack.variable(1)):
+            self._special_method(code, stack.variable(0))
+            return None
         function, instructions = stack.function(), code.co_code
         if id(code) not in self.made_code or id(function) in heap.entries:
             heap.function(function, may_change=not self.settings.in_torch())
@@ -290,7 +301,9 @@ class Observer:
 
     def attribute(self, x: Any, name: str) -> None:
         kind = type(x)
-        if kind in INERT or kind in _BUILTIN_CONTAINERS or issubclass(kind, SYMBOLIC_TYPES):
+        if kind in _BUILTIN_CONTAINERS or (id(x), name) in self.heap.settled or kind in INERT:
+            return
+        if (kind is Traced and name in self._of_any_tensor) or issubclass(kind, SYMBOLIC_TYPES):
             return
         if issubclass(kind, torch.Tensor):
             self._of_tensor(x, name)
@@ -309,6 +322,8 @@ class Observer:
                 setattr(x, name, found)
         elif not is_own:
             heap.inputs.use(x)
+            if name not in _OF_AUTOGRAD and name != "requires_grad":
+                self._of_any_tensor.add(name)
 
     def set_attribute(self, x: Any, name: str, deleting: bool = False) -> None:
         if not issubclass(type(x), torch.Tensor):
@@ -352,8 +367,10 @@ class Observer:
     def _load_name(self, stack: Stack, argument: int) -> None:
         frame = stack.frame
         name = frame.f_code.co_names[argument]
-        self.heap.item(self._variables(frame.f_globals), name)
-        if name not in frame.f_globals:
+        table = self.heap.entries.get(id(frame.f_globals)) or self._variables(frame.f_globals)
+        if name not in table.read:
+            self.heap.item(table, name)
+        if name not in table.value:
             self.heap.item(self._variables(frame.f_builtins), name)
 
     def _load_global(self, stack: Stack, argument: int) -> None:
@@ -484,7 +501,9 @@ class Observer:
         if function is NULL:
             function = stack.peek(depth := depth - 1)
         if type(function) is not types.FunctionType:
-            arguments = [x for x in stack.top(depth - 1)[: depth - 1 - names] if x is not NULL]
+            arguments = stack.top(depth - 1)[: depth - 1 - names]
+            if arguments and arguments[0] is NULL:
+                del arguments[0]
             if replacement := self._checked(stack, depth, calls.model, self, function, arguments):
                 stack.replace(depth, replacement)
 

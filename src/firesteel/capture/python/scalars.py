@@ -4,6 +4,7 @@ One enters the graph only where an operator takes it: a float as an input of one
 """
 
 import operator
+import reprlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -121,7 +122,8 @@ def computed(function: Callable[..., Any], *arguments: Any, held: Pattern | None
         return Scalar(live.tracer, heap, register, result, live.name).wrapped()
     if values.is_value(result) or values.is_value_tuple(result):
         expected = Same(result) if type(result) is bool else Plain(result)
-        heap.guard(function, tuple(operands), expected, f"the test or function {function.__name__} of {live.name}")
+        names = [x.name if x else reprlib.repr(example) for x, example in zip(scalars, examples, strict=True)]
+        heap.guard(function, tuple(operands), expected, f"{function.__name__}({', '.join(names)})")
         return result
     return function(*concrete(arguments))
 

@@ -1,4 +1,4 @@
-"""What a call depends on beside objects: PyTorch's global settings, context variables, and the order of its keywords."""
+"""What a call depends on beside objects: PyTorch's settings, context variables, and the order of its keywords."""
 
 import contextvars
 from collections.abc import Collection, Iterable
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from firesteel import torch_private
-from firesteel.capture.origin import is_users, line_of
+from firesteel.capture.origin import is_users
 from firesteel.capture.python import values
 from firesteel.capture.python.entry import Entry
 from firesteel.capture.python.heap import Heap
@@ -39,21 +39,21 @@ class Settings:
             self.ordered = any(isinstance(x, dict) and len(self.keywords.intersection(x)) > 1 for x in containers)
 
     def read_grad_mode(self) -> None:
-        self._read.setdefault((torch.is_grad_enabled,), line_of(self.heap.frame))
+        self._read.setdefault((torch.is_grad_enabled,), self.heap.line())
 
     def model(self, function: Any, arguments: list[Any]) -> Any:
         """For a function of PyTorch's. `NotImplemented` if it neither gets nor sets a setting."""
         if not all(map(values.is_value, arguments)):
             return NotImplemented
         if torch_private.is_getter(function):
-            self._read.setdefault((function, *arguments), line_of(self.heap.frame))
+            self._read.setdefault((function, *arguments), self.heap.line())
         elif (getter := torch_private.getter_for(function)) is not None:
             key = (getter, *arguments[:-1])
             try:
-                self._changed.setdefault(key, (function, getter(*arguments[:-1]), line_of(self.heap.frame)))
+                self._changed.setdefault(key, (function, getter(*arguments[:-1]), self.heap.line()))
             except TypeError:
                 raise Untraceable(f"the program changes a setting of PyTorch's with {function.__name__}") from None
-            self._read.setdefault(key, line_of(self.heap.frame))
+            self._read.setdefault(key, self.heap.line())
         else:
             return NotImplemented
         return None

@@ -149,7 +149,7 @@ class GpuVariant:
     def _run(
         self, match: Match, prepared: PreparedSet, kept: dict[int, torch.Tensor] | None, capturing: bool
     ) -> Tensors:
-        (inputs, sizes), staging = match, self._staging
+        inputs, sizes, staging = match.inputs, match.sizes, self._staging
         if not capturing:
             self._device.lend(list(prepared.buffers.values()), prepared.streams)
             replays = self._replays if kept is None and not sizes else None
