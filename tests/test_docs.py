@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -93,7 +94,7 @@ def commands_of(page):
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    """A reader's folder, with the files that the pages speak of, and this interpreter's commands on the path."""
+    """A reader's folder, with the files that the pages speak of. The path holds only a shell and what is installed."""
     files = {"my_model.py": python_of("commands.md"), "my_program.py": python_of("README.md"), "small.py": SMALL_MODELS}
     files |= {"old.csv": RESULTS, "new.csv": RESULTS, "cert.pem": "", "key.pem": ""}
     for name, text in files.items():
@@ -102,7 +103,8 @@ def folder(tmp_path, monkeypatch):
     for name, arguments in {"python": "", "firesteel": "-m firesteel", "dask": f"-c {shlex.quote(DASK)}"}.items():
         (tmp_path / "bin" / name).write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} {arguments} "$@"\n')
         (tmp_path / "bin" / name).chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
+    (tmp_path / "bin" / "bash").symlink_to(shutil.which("bash"))
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     monkeypatch.setenv("PYTHONPATH", str(Path(firesteel.__file__).parent.parent), prepend=os.pathsep)
     monkeypatch.setenv("FIRESTEEL_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("FIRESTEEL_TUNING_SECONDS", "1")

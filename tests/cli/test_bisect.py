@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from firesteel.bench import bisection
 from firesteel.bench.bisection import DoesNotRun, measurer
 from firesteel.bench.runner import Settings
 from firesteel.cli import main
+
+pytestmark = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 
 
 def git(*arguments):
