@@ -137,5 +137,6 @@ def test_packing_follows_its_definition(columns, tile, monkeypatch):
     if tile:
         matrix = torch.tensor(FILTER[tile], dtype=torch.float32)
         source = torch.einsum("ai,bj,gijdc->gabdc", matrix, matrix, source)
-    want = nn.functional.pad(source, (0, -columns % 8)).unflatten(-1, (-1, 8)).movedim(-2, 1)
+        source = source[..., torch.arange(columns + -columns % 8) % columns]
+    want = nn.functional.pad(source, (0, -source.shape[-1] % 8)).unflatten(-1, (-1, 8)).movedim(-2, 1)
     torch.testing.assert_close(packed, want)

@@ -91,10 +91,10 @@ def _across(point: "Point", node: Scalar, variable: Formula, lanes: int) -> Reg:
             totals[0] = total if inner.tail is None else code.select(inner.tail, total, totals[0])
     while len(totals) > 1:
         totals = [combine(code, node.args[0], dtype, a, b) for a, b in zip(totals[::2], totals[1::2], strict=True)]
-    return cast(code, _fold_lanes(code, node.args[0], dtype, totals[0]), dtype, node.dtype)
+    return cast(code, fold_lanes(code, node.args[0], dtype, totals[0]), dtype, node.dtype)
 
 
-def _fold_lanes(code: Code, combiner: str, dtype: DType, x: Reg) -> Reg:
+def fold_lanes(code: Code, combiner: str, dtype: DType, x: Reg) -> Reg:
     while x.lanes > 1:
         half = x.lanes // 2
         x = combine(code, combiner, dtype, code.shuffle(x, x, range(half)), code.shuffle(x, x, range(half, x.lanes)))

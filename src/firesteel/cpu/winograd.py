@@ -2,6 +2,9 @@
 
 A task transforms the input of its patches onto the stack. For each panel of output channels it then
 does one small matrix product for each position in a patch, and transforms those back into pixels.
+
+The transforms spread a large input's rounding errors, or a NaN, to pixels whose window misses it. So a
+patch whose outputs are not finite, or too small beside its products, is summed again directly.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +14,7 @@ from firesteel.cpu.arithmetic import ELEMENTS, any_lane
 from firesteel.cpu.code import Code, Reg, constant
 from firesteel.cpu.loops import emit_stores
 from firesteel.cpu.point import Point
+from firesteel.cpu.reductions import fold_lanes
 from firesteel.cpu.tiles import (
     Span,
     add_products,
@@ -25,11 +29,15 @@ from firesteel.cpu.tiles import (
 )
 from firesteel.ir import scalar
 from firesteel.ir.cost import ceil
+from firesteel.ir.dtypes import I32
 from firesteel.ir.index import Index, least, product, unflatten
 from firesteel.ir.kernel import Kernel, Schedule, stores_reading
 from firesteel.ir.node import substitute
 from firesteel.ir.tiling import contraction_of, tile_counts, tile_rows, weight_load
 from firesteel.ir.winograd import FILTER, INPUT, OUTPUT, Matrix
+
+WIDEST_RANGE = 24  # from a pixel's largest output to its patch's largest product; in real networks it is 2 to 8
+_MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000  # in the bits of a float32
 
 
 def emit_winograd(point: Point, kernel: Kernel, schedule: Schedule) -> None:
@@ -64,9 +72,12 @@ class _Winograd:
                         for _, height in tile_heights(task, product(self.grid), self.schedule.rows, rows.start + tile):
                             self.multiply(task, block, position, tile, height)
                 for patch, at in self.patches(rows):
-                    self.transform_output(task, at * self.output_pitch)
-                    self.repair(task, patch, column_tile, at * self.output_pitch)
-                    self.finish(task, patch, column_tile, at * self.output_pitch)
+                    start = at * self.output_pitch
+                    floor = self.smallest_trusted(task, start)
+                    self.transform_output(task, start)
+                    with self.code.when(self.is_spoilt(task, patch, start, floor)):
+                        self.sum_directly(task, patch, column_tile, start)
+                    self.finish(task, patch, column_tile, start)
 
     def patches(self, rows: Span) -> Iterator[tuple[Sequence[Index], Index]]:
         """The coordinates of each patch's first pixel, and its place in the task."""
@@ -76,8 +87,9 @@ class _Winograd:
             *outer, y, x = (self.frame.named(coord, extent) for coord, extent in zip(coords, self.grid, strict=True))
             yield (*outer, y * size, x * size), at
 
-    def transform_input(self, task: Point, patch: Sequence[Index], start: Index) -> None:
-        found, side, lanes, matrix = self.found, self.side, self.schedule.lanes, INPUT[self.schedule.winograd]
+    def columns(self, task: Point, patch: Sequence[Index]) -> Iterator[tuple[list[Index], list[Reg]]]:
+        """Each column of a patch's input, a vector of channels at a time, with where its pixels go."""
+        found, side, lanes = self.found, self.side, self.schedule.lanes
         (*outer, y, x), (down, across, channel) = found.rows, found.depth
         task = task.at(dict(zip(outer, patch, strict=False)))
         for j in self.frame.steps(side):
@@ -88,8 +100,14 @@ class _Winograd:
                 pixels.append(_within(within, pixel))
             for at in self.frame.steps(self.channels // lanes):
                 point = task.across(channel, at * lanes, lanes, channel.extent % lanes == 0)
-                for i, x_i in enumerate(transform(self.code, matrix, [point.vector(pixel) for pixel in pixels])):
-                    put(task, self.inputs, start + (i * side + j) * self.channels + at * lanes, x_i)
+                places = [(i * side + j) * self.channels + at * lanes for i in range(side)]
+                yield places, [point.vector(pixel) for pixel in pixels]
+
+    def transform_input(self, task: Point, patch: Sequence[Index], start: Index) -> None:
+        side, matrix = self.side, INPUT[self.schedule.winograd]
+        for places, pixels in self.columns(task, patch):
+            for place, result in zip(places, transform(self.code, matrix, pixels), strict=True):
+                put(task, self.inputs, start + place, result)
         for line in self.frame.steps(side):
             self.transform_line(
                 task, matrix, self.inputs, start + line * side * self.channels, self.channels, self.channels
@@ -133,19 +151,56 @@ class _Winograd:
         for i in self.frame.steps(self.schedule.winograd):
             self.transform_line(task, matrix, self.outputs, start + i * line, self.panel, self.panel)
 
-    def repair(self, task: Point, patch: Sequence[Index], column_tile: Index, start: Index) -> None:
-        """The transforms spread a NaN or an infinity over a whole patch, so such a patch is summed directly."""
-        found, frame, code, size = self.found, self.frame, self.code, self.schedule.winograd
-        # Every input reaches one of the corners, in every channel.
-        corners = [start + (i * self.side + j) * self.panel for i in (0, size - 1) for j in (0, size - 1)]
-        total = reduce(partial(code.binary, "fadd"), (get(task, self.outputs, at, self.zero) for at in corners))
-        with code.when(any_lane(code, code.compare("une", code.binary("fsub", total, total), 0.0))):
-            direct = scalar.reduce("add", found.left * self.original_weight(column_tile), *found.depth)
-            for pixel, place in self.pixels(task, patch, start):
-                for at in frame.steps(self.schedule.vectors):
-                    first = at * self.schedule.lanes
-                    point = pixel.across(found.column, first, self.schedule.lanes, whole=True)
-                    put(task, self.outputs, place + first, point.vector(direct))
+    def peak(self, task: Point, starts: Sequence[Index]) -> Reg:
+        """Each lane's largest magnitude over some panels, as bits: these order as numbers do, with NaN on top."""
+        code, lanes = self.code, self.schedule.lanes
+        places = [start + at for start in starts for at in range(0, self.panel, lanes)]
+        bits = (code.reinterpret(get(task, self.outputs, place, self.zero), "i32") for place in places)
+        return reduce(partial(code.intrinsic, "smax"), [code.binary("and", x, _MAGNITUDE) for x in bits])
+
+    def smallest_trusted(self, task: Point, start: Index) -> Reg:
+        """The rounding errors of a patch follow its largest product. Between them, these positions see every input."""
+        code, lines = self.code, (0, 1, self.side - 1)
+        peak = self.peak(task, [start + (i * self.side + j) * self.panel for i in lines for j in lines])
+        largest = code.reinterpret(fold_lanes(code, "max", I32, peak), "float")
+        return code.reinterpret(code.binary("fmul", largest, 1 / WIDEST_RANGE), "i32")
+
+    def is_spoilt(self, task: Point, patch: Sequence[Index], start: Index, floor: Reg) -> Reg:
+        """Whether an output is not finite, or a pixel's are all below `floor`. A window of zeros is put right here."""
+        code, found, infinite = self.code, self.found, constant(_INFINITY, "i32", self.schedule.lanes)
+        worst = [constant(0, "i32", self.schedule.lanes)]
+        flag = code.allocate("i8", 1)
+        code.store(flag, constant(0, "i8"))
+        for pixel, place in self.pixels(task, patch, start, worst):
+            peak = self.peak(task, [place])
+            worst[0] = code.intrinsic("smax", worst[0], peak)
+            with code.when(code.binary("xor", any_lane(code, code.compare("sge", peak, floor)), 1)):
+                window = pixel.at({}).value(scalar.reduce("add", abs(found.left), *found.depth))
+                with code.when(code.compare("une", window, 0.0)):
+                    code.store(flag, constant(1, "i8"))
+                for at in range(0, self.panel, self.schedule.lanes):
+                    put(task, self.outputs, place + at, self.zero)
+        drowned = code.compare("ne", code.load(flag, "i8"), 0)
+        return code.binary("or", drowned, any_lane(code, code.compare("sge", worst[0], infinite)))
+
+    def sum_directly(self, task: Point, patch: Sequence[Index], column_tile: Index, start: Index) -> None:
+        """As many rows of pixels at a time as the registers hold, since they share the work of recovering a tap."""
+        found, frame, size, lanes = self.found, self.frame, self.schedule.winograd, self.schedule.lanes
+        (down, across, channel), weight = found.depth, self.original_weight(column_tile)
+        copy = frame.scratch(self.dtype, self.input_pitch)
+        for places, pixels in self.columns(task, patch):
+            for place, pixel in zip(places, pixels, strict=True):
+                put(task, copy, place, pixel)
+        height = min(size, frame.target.registers // 2 // size)
+        for part, vector in frame.nest([size // height, self.schedule.vectors]):
+            positions = [(part * height + i) * self.side + j for i in range(height) for j in range(size)]
+            sums = [self.zero] * len(positions)
+            for step in task.across(found.column, vector * lanes, lanes, whole=True).nest(found.depth, sums):
+                addresses = [(at + down * self.side + across) * self.channels + channel for at in positions]
+                inputs = (step.value(scalar.load(copy, self.dtype, address)) for address in addresses)
+                add_products(self.code, sums, inputs, [step.vector(weight)])
+            for at, total in zip(positions, sums, strict=True):
+                put(task, self.outputs, start + at * self.panel + vector * lanes, total)
 
     def original_weight(self, column_tile: Index) -> scalar.Scalar:
         """The filter's tap, from its transformed form. The column counts from the start of its panel."""
@@ -160,16 +215,20 @@ class _Winograd:
 
         def tap(at: Index, row: Callable[[Index], scalar.Scalar]) -> scalar.Scalar:
             """The first and the last row each hold one tap, and the next two differ by the middle one."""
-            end, middle = row(at // 2 * (self.side - 1)), (row(1) - row(2)) * (0.5 / matrix[1][1])
-            return scalar.where(at < 1, end * (1 / matrix[0][0]), scalar.where(at < 2, middle, end))  # type: ignore[arg-type]
+            first, middle = at + at // 2 * (self.side - 3), scalar.same_index(at, 1)
+            ends = scalar.where(at < 1, scalar.const(1 / matrix[0][0], self.dtype), 1)  # type: ignore[arg-type]
+            rows = row(first) - scalar.where(middle, row(first + at % 2), 0)
+            return rows * scalar.where(middle, 0.5 / matrix[1][1], ends)
 
         return tap(down, lambda i: tap(across, lambda j: stored(i, j)))
 
-    def pixels(self, task: Point, patch: Sequence[Index], start: Index) -> Iterator[tuple[Point, Index]]:
+    def pixels(
+        self, task: Point, patch: Sequence[Index], start: Index, carried: list[Reg] | None = None
+    ) -> Iterator[tuple[Point, Index]]:
         """Each pixel of a patch that lies within the image, and where its panel of outputs starts."""
         (*outer, y, x), size = self.found.rows, self.schedule.winograd
-        for i in self.frame.steps(size, 0, least(size, y.extent - patch[-2])):
-            for j in self.frame.steps(size, 0, least(size, x.extent - patch[-1])):
+        for i in self.frame.steps(size, 0, least(size, y.extent - patch[-2]), carried):
+            for j in self.frame.steps(size, 0, least(size, x.extent - patch[-1]), carried):
                 pixel = task.at(dict(zip(outer, patch, strict=False)) | {y: patch[-2] + i, x: patch[-1] + j})
                 yield pixel, start + (i * self.side + j) * self.panel
 

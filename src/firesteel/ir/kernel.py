@@ -86,7 +86,8 @@ class Packing:
     With `winograd`, they are (batch..., 3, 3, depth, column), and the two 3s become the two sides of
     the transformed filter. Pad the columns with zeros to a multiple of `panel`, and store the result
     as (batch..., column // panel, depth..., column % panel), in `dtype`. With `paired`, two
-    neighbours along the last depth axis then lie side by side in each column.
+    neighbours along the last depth axis then lie side by side in each column. Winograd pads with
+    the first columns again, since it judges a pixel's size by a whole panel of outputs.
     """
 
     shape: tuple[int, ...]

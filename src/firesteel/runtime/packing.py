@@ -48,8 +48,9 @@ def pack(value: torch.Tensor, packing: Packing, flat: torch.Tensor) -> None:
         return
     dtype = torch.promote_types(flat.dtype, torch.float32)
     filters = torch.empty(packed_shape(packing, 3), dtype=dtype, device="cpu")
-    if packing.shape[-1] % packing.panel:
-        filters.select(packing.batch_axes, -1).zero_()
+    if rest := packing.shape[-1] % packing.panel:
+        spare = torch.arange(packing.panel - rest, device=source.device) % packing.shape[-1]
+        filters.select(packing.batch_axes, -1)[..., rest:] = source[..., spare]
     _cut_into_panels(source, packing, filters)
     panels, transform = prod(filters.shape[: packing.batch_axes + 1]), _filter_transform(packing.winograd, dtype)
     filters, target = filters.view(panels, 9, -1), flat.view(panels, len(transform), -1)

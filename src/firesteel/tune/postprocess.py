@@ -40,6 +40,7 @@ def stack_bytes(space: Space, schedule: Schedule) -> int:
     if schedule.winograd:
         channels = ceil(points(found.depth[2:], hints), schedule.lanes) * schedule.lanes
         count = block_rows * ((schedule.winograd + 2) ** 2 * (channels + panel) + 2 * schedule.lanes)
+        count += (schedule.winograd + 2) ** 2 * channels + schedule.lanes  # a patch that is summed directly
     else:
         count = (block_rows if schedule.depth_block else schedule.rows) * panel
         count += schedule.stage_left * block_rows * (depth + schedule.lanes)
