@@ -71,11 +71,12 @@ def _constant_values(graph: Graph) -> set[Value]:
 
 
 def _reusable(kernel: Kernel, schedule: Schedule) -> tuple[tuple[int, int], ...]:
-    """Each stored buffer, with each buffer of its type that is loaded only at the element being stored."""
+    """Each stored buffer, with each buffer of its type that is only loaded, and only at the element being stored."""
     nodes = walk(kernel.expressions)
     addresses = defaultdict(set)
+    stored = {store.buffer for store in kernel.stores}
     for node in nodes:
-        if node.op == "load":
+        if node.op == "load" and node.args[0] not in stored:
             addresses[node.args[0]].add(node.args[1])
     if kernel.ordered or schedule.algorithm == "window":  # which may do a point twice
         return ()
