@@ -4,7 +4,7 @@ import pytest
 import torch
 from gpu_programs import tolerance
 from hard_case_runs import CASES, assert_case_matches_eager
-from support import assert_matches_eager
+from support import assert_calls_match, assert_matches_eager
 from torch import nn
 
 import firesteel
@@ -49,3 +49,13 @@ def test_the_backend_takes_the_same_path(device, compile_with_backend):
     model, x = resnet((1,), 16, 10).to(device), torch.randn(1, 3, 16, 16, device=device)
     with torch.no_grad():
         torch.testing.assert_close(compile_with_backend(model, strict=True)(x), model(x), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_a_recurrent_layer_takes_any_length(kind, strict, device):
+    layer = kind(6, 18, bidirectional=True).to(device)
+    fast = firesteel.compile(layer, dynamic=True, strict=strict)
+    for length, batch in ((3, 2), (5, 4)):
+        assert_calls_match(fast, layer, torch.randn(length, batch, 6, device=device))
+    assert fast.report().variants == 1 and not fast.report().eager_calls

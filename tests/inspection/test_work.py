@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from plans import launches
 
 from firesteel.inspection.program import plan_program
 from firesteel.inspection.roofline import Roofline
@@ -19,6 +20,11 @@ def heaviest(model, *args):
 def test_a_linear_layer_counts_its_products_and_each_byte_once():
     _, work = heaviest(torch.nn.Linear(64, 32, bias=False), torch.randn(8, 64))
     assert work == Work(2 * 8 * 64 * 32, 2 * 8 * 64 * 32, 1.0, 4 * (8 * 64 + 64 * 32 + 8 * 32), 4 * 64 * 32)
+
+
+def test_a_repeated_launch_counts_every_turn():
+    plan = plan_program(torch.nn.GRU(8, 16), (torch.randn(50, 2, 8),), {}, resolve_options({})).plan
+    assert sum(work_of(plan, step).flops for step in launches(plan)) == 2 * 50 * 2 * (8 + 16) * 48
 
 
 def test_winograd_counts_the_multiplications_that_it_does():

@@ -21,6 +21,7 @@ from firesteel.ir.graph import (
     results_of,
 )
 from firesteel.ir.index import axes_of
+from firesteel.ir.loop import FIRST_TURN, TURN
 from firesteel.ops import draft
 from firesteel.ops.array import Array
 
@@ -62,7 +63,8 @@ class Lowering:
         inputs = [node for node in self.inputs if node.result in read]
         nodes, outputs = self._protected(nodes, set(kept))
         recipes = tuple(call for application in needed for call in application.recipes())
-        return Graph((*inputs, *nodes), outputs, recipes, dict(self.draft.hints))
+        turn = {TURN: FIRST_TURN} if any(value.loop for value in read) else {}
+        return Graph((*inputs, *nodes), outputs, recipes, self.draft.hints | turn)
 
     def _live_nodes(self) -> tuple[list[GraphNode], set[Value]]:
         """The nodes, and the values that they read."""

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from math import prod
 from typing import Any, NamedTuple
 
-from firesteel.ir.cost import points
+from firesteel.ir.cost import guess, points
 from firesteel.ir.dtypes import BYTES, F32, F64
 from firesteel.ir.index import Index, high, low
 from firesteel.ir.kernel import Kernel, Schedule
@@ -36,7 +36,9 @@ def work_of(plan: Plan, launch: Launch) -> Work:
         place = (buffer if isinstance(buffer, Scratch) else at), offset  # a result may replace an operand
         places[place] = max(places[place], size)
         weights += size * (number in kernel.weights or isinstance(buffer, Prepared))
-    return Work(2 * flops, 2 * real, 0.5 if doubles else 2.0 if schedule.paired else 1.0, places.total(), weights)
+    ratio = 0.5 if doubles else 2.0 if schedule.paired else 1.0
+    turns = guess(launch.loop.turns, {}) if launch.loop else 1
+    return Work(2 * flops * turns, 2 * real * turns, ratio, places.total(), weights)
 
 
 def _products(kernel: Kernel, schedule: Schedule, nodes: list[Any]) -> tuple[int, int]:

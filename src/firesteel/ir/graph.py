@@ -8,6 +8,7 @@ from typing import TypeAlias
 from firesteel.ir.calls import EagerCall, Failure, Window
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Formula, Index, Shape, axes_of
+from firesteel.ir.loop import Loop
 from firesteel.ir.node import walk
 from firesteel.ir.scalar import Scalar, make
 
@@ -21,6 +22,7 @@ class Value:
     shape: Shape
     strides: Shape
     origin: str = ""  # the operator and the user's line
+    loop: Loop | None = None  # in each turn of which it is computed
 
     def read(self, coords: Sequence[Index]) -> Scalar:
         return make("read", self.dtype, self, *coords)

@@ -26,8 +26,10 @@ IMPL, DATA, LAST_BYTE, TENSOR_SLOTS = range(4)
 TYPE_WORD, LENGTH_WORD, ITEMS_WORD = 1, 2, 3
 DICT_TAG_WORD = 3
 
-# A launch under `Op.RUN`. For each argument two slots follow, whose sum it is.
-KERNEL, TASKS, PARALLEL, BARRIER, STATUS, STEP, ARGUMENT_COUNT = range(7)
+# A run under `Op.RUN`, whose launches follow. They are done in order, as many times as its first slot says.
+TURNS, LAUNCH_COUNT, FIRST_LAUNCH = range(3)
+# A launch. For each argument two slots follow, whose sum it is. The turn takes the place of one, or lies after them.
+KERNEL, TASKS, PARALLEL, BARRIER, STATUS, STEP, TURN_PLACE, ARGUMENT_COUNT = range(8)
 
 
 class Op(IntEnum):
@@ -60,4 +62,4 @@ class Op(IntEnum):
     # An array holds a count of watches, each tensor's impl, then each watch as (address, value).
     FIND = 18  # owned result or 0, #list, *impls
     BUMP = 19  # *impls: count a write in their version counters
-    RUN = 20  # #words in all, #whether to release the GIL, #whether to use threads, #most arguments, *launches
+    RUN = 20  # #words in all, #whether to release the GIL, #whether to use threads, #most arguments, *runs

@@ -1,12 +1,15 @@
 """A plan: the buffers of a program and the steps that one call takes. The runtime follows it."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import TypeAlias
 
 from firesteel.ir.calls import EagerCall, Failure, Window
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Formula, Index, Shape
 from firesteel.ir.kernel import Kernel, Packing, Schedule
+from firesteel.ir.loop import Loop
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +62,7 @@ class Launch:
     parallel: bool
     failure: Failure | None = None
     origin: str = ""
+    loop: Loop | None = None  # the neighbours that share it are repeated together
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +85,12 @@ class Release:
 
 
 Step: TypeAlias = Launch | Allocate | Invoke | Release
+
+
+def runs_of(steps: Iterable[Step]) -> Iterator[tuple[Index, list[Step]]]:
+    """The steps in runs, each with how many times it is done."""
+    for loop, run in groupby(steps, lambda step: step.loop if isinstance(step, Launch) else None):
+        yield (loop.turns if loop else 1), list(run)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ and only for values that are used and not already in the cache. So a callback mu
 declines nothing, asks nothing about sizes, and adds no value.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -16,6 +17,7 @@ from firesteel.ir.calls import Failure
 from firesteel.ir.dtypes import DType
 from firesteel.ir.graph import Check, Concat, GraphNode, Map, Value, Write
 from firesteel.ir.index import SMALLEST_SYMBOL, Formula, Index, Shape, axes_of, dense_strides, low, var, with_sizes
+from firesteel.ir.loop import FIRST_TURN, TURN, Loop
 from firesteel.ir.scalar import TRUE, Operand, Scalar
 from firesteel.ops.array import Array
 
@@ -37,6 +39,7 @@ class Draft:
     required: set[Value] = field(default_factory=set)  # kept even if nothing reads them
     origin: str = ""
     loops: int = 0
+    loop: Loop | None = None  # that new values belong to
     gpu_program: bool = False  # whether the kernels are for a GPU
     on_gpu: bool = False  # whether eager runs the operator being applied on a GPU
     in_place: Array | None = None  # the operand that the operator being applied writes
@@ -46,7 +49,7 @@ class Draft:
     def new_value(self, dtype: DType, shape: Sequence[Index], strides: Sequence[Index] | None = None) -> Value:
         sizes = tuple(map(settled, shape))
         steps = dense_strides(sizes) if strides is None else tuple(strides)
-        self.values.append(Value(len(self.values), dtype, sizes, steps, self.origin))
+        self.values.append(Value(len(self.values), dtype, sizes, steps, self.origin, self.loop))
         return self.values[-1]
 
 
@@ -179,6 +182,28 @@ def overwrite(
 
     draft.definitions[result] = define
     return Array(result, target.dtype, target.shape, target.strides, target.offset, target.steps)
+
+
+@contextmanager
+def repeated(turns: Index) -> Iterator[Index]:
+    """The block describes one turn of a loop, and gets its number. Only what it `overwrite`s outlives the turn."""
+    if turns == 1:
+        yield 0
+        return
+    draft = current.get()
+    draft.loop = Loop(len(draft.values), turns)
+    try:
+        yield TURN - FIRST_TURN
+    finally:
+        draft.loop = None
+
+
+def carry(state: Array, contents: Array) -> Array:
+    """Overwrite `state`, for the next turn of a loop to read."""
+    result = overwrite(state, state.shape, lambda *at: at, contents.at)
+    if result.value.loop:
+        current.get().required.add(result.value)
+    return result
 
 
 def concatenate(pieces: Sequence[Array], axis: int, dtype: DType, strides: Sequence[Index] | None = None) -> Array:

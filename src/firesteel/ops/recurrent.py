@@ -1,18 +1,21 @@
-"""Recurrent cells, and the layers that unroll them over time."""
+"""Recurrent cells, and the layers that repeat them over time."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from firesteel.ir import scalar
 from firesteel.ir.dtypes import FLOATS
-from firesteel.ir.index import Index, dense_strides
+from firesteel.ir.index import Index, dense_strides, low
 from firesteel.ir.scalar import Scalar
 from firesteel.ops import draft
 from firesteel.ops.array import Array
-from firesteel.ops.draft import compute, fixed, require, same_shape
+from firesteel.ops.draft import compute, require, same_shape
 from firesteel.ops.matmul import linear
 from firesteel.ops.promotion import wide
 from firesteel.ops.registry import rule
+
+# The inputs of a narrower one are projected all at once, to reuse the weights. A wide one's stay in the cache instead.
+WIDE_BATCH = 32
 
 State = tuple[Array, ...]  # the hidden state, and for an LSTM the cell state
 # From the projected input, the projected hidden state and the state, the next state.
@@ -86,7 +89,7 @@ def _states(cell: Cell, given: Array | Sequence[Array], rank: int) -> State:
     return state
 
 
-def _slab(x: Array, at: int) -> Array:
+def _slab(x: Array, at: Index) -> Array:
     """`x[at : at + 1]`."""
     return x.viewed((1, *x.shape[1:]), x.strides, lambda coords: (at, *coords[1:]), at * x.strides[0])
 
@@ -97,16 +100,28 @@ def _swapped(x: Array) -> Array:
     return x.viewed(shape, steps, lambda coords: (coords[1], coords[0], coords[2]))
 
 
-def _sweep(cell: Cell, x: Array, state: State, weights: Sequence[Array], backward: bool) -> tuple[Array, State]:
-    """One direction of one layer. `weights` are the two matrices, then any biases, then any projection."""
+def _sweep(
+    cell: Cell, x: Array, initial: State, weights: Sequence[Array], output: Array, backward: bool
+) -> tuple[Array, State]:
+    """One direction of one layer, which fills its part of `output`.
+
+    `weights` are the two matrices, then any biases, then any projection.
+    """
     input_bias, hidden_bias = weights[2:4] if len(weights) >= 4 else (None, None)
-    projected, outputs = linear(x, weights[0], input_bias), []
-    for time in range(fixed(x.shape[0]))[:: -1 if backward else 1]:
-        state = _advance(cell, _slab(projected, time), state, weights[1], hidden_bias)
+    state = tuple(compute(start.shape, start.dtype, start.at, innermost=2) for start in initial)
+    early = low(x.shape[1]) < WIDE_BATCH
+    projected = linear(x, weights[0], input_bias) if early else x
+    with draft.repeated(x.shape[0]) as turn:
+        time = x.shape[0] - 1 - turn if backward else turn
+        now = _slab(projected, time) if early else linear(_slab(x, time), weights[0], input_bias)
+        new = _advance(cell, now, state, weights[1], hidden_bias)
         if len(weights) % 2:
-            state = (linear(state[0], weights[-1]), state[1])
-        outputs.append(state[0])
-    return draft.concatenate(outputs[::-1] if backward else outputs, 0, x.dtype), state
+            new = (linear(new[0], weights[-1]), new[1])
+        require(same_shape(new[0].shape, state[0].shape), "the projection does not fit")
+        state = tuple(map(draft.carry, state, new))
+        shown, skip = state[0], backward * state[0].shape[2]
+        output = draft.overwrite(output, shown.shape, lambda _, row, column: (time, row, skip + column), shown.at)
+    return output, state
 
 
 def _register(name: str, cell: Cell) -> None:
@@ -141,17 +156,16 @@ def _register(name: str, cell: Cell) -> None:
         require(not (training and dropout and depth > 1), "dropout is random")
         require(x.rank == 3 and 0 not in x.shape and len(weights) == each * depth * directions > 0, "it does not fit")
         require(all(draft.same(state.shape[0], depth * directions) for state in initial), "the state does not fit")
-        x, finals = _swapped(x) if batch_first else x, []
+        finals = []
         for layer in range(depth):
-            outputs = []
+            shape = (*x.shape[:2], directions * initial[0].shape[2])
+            output = compute(shape, x.dtype, lambda *_: 0, dense_strides(shape, (1, 0, 2) if batch_first else None))
+            x, output = (_swapped(x), _swapped(output)) if batch_first else (x, output)
             for at in range(layer * directions, (layer + 1) * directions):
-                start = tuple(_slab(state, at) for state in initial)
-                output, final = _sweep(cell, x, start, weights[at * each : (at + 1) * each], at % directions == 1)
-                outputs.append(output)
+                start, own = tuple(_slab(state, at) for state in initial), weights[at * each : (at + 1) * each]
+                output, final = _sweep(cell, x, start, own, output, at % directions == 1)
                 finals.append(tuple(map(draft.copy, final)))
-            x = draft.concatenate(outputs, 2, x.dtype) if bidirectional else outputs[0]
-        if batch_first:
-            x = draft.copy(_swapped(x), strides=dense_strides(_swapped(x).shape, (1, 0, 2)))
+            x = Array.of(output.value)
         return x, *(draft.concatenate(states, 0, x.dtype) for states in zip(*finals, strict=True))
 
 

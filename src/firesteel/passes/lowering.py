@@ -8,6 +8,7 @@ from firesteel.ir.dtypes import I64
 from firesteel.ir.graph import Check, Map, Value
 from firesteel.ir.index import Formula, Index, axes_of, offset_of
 from firesteel.ir.kernel import Kernel, Store
+from firesteel.ir.loop import Loop
 from firesteel.ir.node import Node
 from firesteel.passes.groups import Group
 from firesteel.passes.placement import Place
@@ -22,6 +23,7 @@ class Lowered(NamedTuple):
     failure: Failure | None
     origin: str
     parts: tuple[Value, ...] = ()  # the values that it computes, stored or not
+    loop: Loop | None = None
 
 
 def lower(group: Group, places: dict[Value, Place], weights: set[Value]) -> Lowered:
@@ -62,4 +64,4 @@ def lower(group: Group, places: dict[Value, Place], weights: set[Value]) -> Lowe
     constant = tuple(number for (owner, _), number in numbers.items() if owner in weights)
     kernel = Kernel(group.loops, tuple(stores), buffers, (), ordered, constant)
     failure = node.failure if isinstance(node, Check) else None
-    return Lowered(kernel, list(numbers), failure, group.origin, tuple(group.parts))
+    return Lowered(kernel, list(numbers), failure, group.origin, tuple(group.parts), node.result.loop)

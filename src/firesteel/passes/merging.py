@@ -37,7 +37,7 @@ def merge_kernels(work: Sequence[Lowered | Call], kept: set[Value]) -> list[Lowe
 
 def _join(new: "_Cluster", earlier: Sequence["_Cluster | Call"]) -> bool:
     for old in earlier:
-        if isinstance(old, Call) or old.first.failure or new.first.failure:
+        if isinstance(old, Call) or old.first.failure or new.first.failure or old.first.loop != new.first.loop:
             return False
         if old.take(new):
             return True

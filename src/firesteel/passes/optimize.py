@@ -52,7 +52,7 @@ def optimize(graph: Graph, target: Target, choose: Choose = default_schedule, wa
         arguments = [(owner, offset + shift) for (owner, offset), shift in zip(lowered.arguments, shifts, strict=True)]
         if target.is_gpu:
             kernel, arguments = gpu.aligned(gpu.sorted_by_rank(kernel), arguments)
-        return Run(schedule_of(kernel), arguments, lowered.failure, lowered.origin)
+        return Run(schedule_of(kernel), arguments, lowered.failure, lowered.origin, lowered.loop)
 
     groups = fuse(graph, places, visible, whole_rows=target.is_gpu)
     kernels = [step if isinstance(step, Call) else lower(step, places, weights) for step in groups]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import NamedTuple
 
 from firesteel.ir import dtypes
@@ -9,6 +10,7 @@ from firesteel.ir.calls import Failure, Window, map_windows, windows_in
 from firesteel.ir.graph import Call, Graph, Input, Precomputed, Value, overwritten_by, results_of
 from firesteel.ir.index import Index, product
 from firesteel.ir.kernel import Kernel, Packing, Schedule
+from firesteel.ir.loop import Loop
 from firesteel.ir.plan import (
     Allocate,
     Buffer,
@@ -22,6 +24,7 @@ from firesteel.ir.plan import (
     Scratch,
     Status,
     Step,
+    runs_of,
 )
 from firesteel.passes.lowering import Argument
 from firesteel.passes.memory import Arena
@@ -45,6 +48,7 @@ class Run(NamedTuple):
     arguments: list[Argument]
     failure: Failure | None
     origin: str
+    loop: Loop | None
 
 
 def make_plan(graph: Graph, work: Sequence[Run | Call], places: dict[Value, Place], visible: set[Value]) -> Plan:
@@ -68,14 +72,18 @@ class _Planner:
         touched = [self.owners_in(step) for step in work]
         last_use = {owner: at for at, owners in enumerate(touched) for owner in owners}
         last_use.update((self.owners[window.source], len(work)) for window in self.graph.outputs)
-        for at, step in enumerate(work):
-            dying = [owner for owner in touched[at] if last_use[owner] == at]
-            self.steps.append(self.invoke(step) if isinstance(step, Call) else self.launch(step, dying))
-            for owner in dying:
-                if owner in self.slots:
-                    self.arena.release(self.slots.pop(owner))
-                elif (number := self.numbers.get((owner, None))) is not None and type(self.buffers[number]) is Owned:
-                    self.steps.append(Release(number))
+        loops = [None if isinstance(step, Call) else step.loop for step in work]
+        for loop, run in groupby(range(len(work)), loops.__getitem__):
+            lasting: list[Value] = []  # from before the loop, so its next turn needs them again
+            for at in run:
+                step, ending = work[at], [owner for owner in touched[at] if last_use[owner] == at]
+                dying = [owner for owner in ending if owner.loop == loop]
+                lasting += [owner for owner in ending if owner.loop != loop]
+                self.steps.append(self.invoke(step) if isinstance(step, Call) else self.launch(step, dying))
+                self.release(dying)
+            self.release(lasting)
+        repeated = [run for turns, run in runs_of(self.steps) if turns != 1]
+        assert len(repeated) == len(set(loops) - {None}), "a step has come between the launches of a loop"
         outputs = tuple(map(self.window, self.graph.outputs))
         offsets = self.arena.offsets()
         buffers = [Scratch(offsets[b.offset]) if isinstance(b, Scratch) else b for b in self.buffers]  # type: ignore[index]
@@ -91,6 +99,13 @@ class _Planner:
             self.graph.recipes,
             self.weights(),
         )
+
+    def release(self, owners: Sequence[Value]) -> None:
+        for owner in owners:
+            if owner in self.slots:
+                self.arena.release(self.slots.pop(owner))
+            elif (number := self.numbers.get((owner, None))) is not None and type(self.buffers[number]) is Owned:
+                self.steps.append(Release(number))
 
     def owners_in(self, step: Run | Call) -> list[Value]:
         if isinstance(step, Call):
@@ -150,7 +165,9 @@ class _Planner:
             else:
                 buffers.append((self.buffer(owner), offset * dtypes.BYTES[kernel.buffers[at]]))
         number = self.kernels.setdefault((kernel, schedule), len(self.kernels))
-        return Launch(number, tuple(buffers), kernel.symbols, tasks, schedule.parallel, run.failure, run.origin)
+        return Launch(
+            number, tuple(buffers), kernel.symbols, tasks, schedule.parallel, run.failure, run.origin, run.loop
+        )
 
     def reuse_operand(self, run: Run, dying: list[Value]) -> None:
         """Put a result where an operand that dies here lies, since those cache lines are loaded anyway."""

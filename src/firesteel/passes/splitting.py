@@ -5,7 +5,7 @@ from dataclasses import replace
 from firesteel.ir import scalar
 from firesteel.ir.cost import Hints, guess, points, volume
 from firesteel.ir.dtypes import HALVES
-from firesteel.ir.graph import Graph, GraphNode, Map, Value, unused_numbers
+from firesteel.ir.graph import Graph, GraphNode, Map, unused_numbers
 from firesteel.ir.index import Formula, Index, axes_of, dense_strides, var
 from firesteel.ir.node import rewrite, substitute, walk
 from firesteel.ir.scalar import BINDERS, Scalar
@@ -24,8 +24,9 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
         if isinstance(node, Map) and (found := _long_reduction(node, target, graph.hints)) is not None:
             shape, (combiner, *_) = node.result.shape, found.args
             count, partial = _part(found, len(shape), graph.hints)
-            parts = Value(
-                next(numbers), found.dtype, (*shape, count), dense_strides((*shape, count)), node.result.origin
+            wider = (*shape, count)
+            parts = replace(
+                node.result, number=next(numbers), dtype=found.dtype, shape=wider, strides=dense_strides(wider)
             )
             part = var("part", count)
             total = scalar.reduce(combiner, parts.read((*axes_of(shape), part)), part)

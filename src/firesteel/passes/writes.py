@@ -41,7 +41,9 @@ def isolate_writes(graph: Graph) -> Graph:
         return copy
 
     def spilled(body: Scalar, write: Write) -> Scalar:
-        value = Value(next(numbers), body.dtype, write.shape, dense_strides(write.shape), write.result.origin)
+        value = replace(
+            write.result, number=next(numbers), dtype=body.dtype, shape=write.shape, strides=dense_strides(write.shape)
+        )
         nodes.append(Map(value, body, stored=True))
         return value.read(axes_of(write.shape))
 

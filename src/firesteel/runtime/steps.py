@@ -3,6 +3,7 @@
 import builtins
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any, NoReturn
 
 import torch
@@ -11,6 +12,7 @@ from firesteel import eager, torch_private
 from firesteel.ir import machine
 from firesteel.ir.calls import EagerCall, Failure, Item, Window
 from firesteel.ir.index import Formula, symbols_in
+from firesteel.ir.loop import TURN
 from firesteel.ir.machine import Op
 from firesteel.ir.plan import Allocate, External, Invoke, Launch, Owned, Plan, Release, Scratch, Status, Step
 from firesteel.runtime.assembler import Assembler
@@ -87,23 +89,34 @@ class Steps:
                 self.tensors[new], self.addresses[new] = code.hold(self.tensors[old]), self.addresses[old]
 
     def _run(self, launches: Sequence[tuple[int, Launch]]) -> None:
-        code, words, checks, widest = self._code, [], [], 0
+        code, words, checks = self._code, [], []
+        runs = [list(run) for _, run in groupby(launches, lambda pair: pair[1].loop)]
+        for run, following in zip(runs, [*runs[1:], []], strict=True):
+            loop = run[0][1].loop
+            words += [code.size(loop.turns if loop else 1), len(run)]
+            # What may come next after each launch.
+            successors = [[pair] for pair in run[1:]] + [following[:1] + (run[:1] if loop else [])]
+            for (at, launch), later in zip(run, successors, strict=True):
+                pairs = self._arguments(launch)
+                status = code.zero
+                if launch.failure is not None:
+                    status, self._status = self._status_slot(), None
+                    checks.append((status, launch.failure))
+                barrier = any(launch.parallel or other.parallel or status != code.zero for _, other in later)
+                turn = len(launch.buffers) + (*launch.sizes, TURN).index(TURN)
+                words += [self._kernels[launch.kernel], code.size(launch.tasks), launch.parallel, barrier, status]
+                words += [at, turn, len(pairs) // 2, *pairs]
         threaded = any(launch.parallel for _, launch in launches)
-        for (at, launch), following in zip(launches, [*launches[1:], None], strict=True):
-            pairs = [slot for number, offset in launch.buffers for slot in self._place(number, offset)]
-            pairs += [slot for symbol in launch.sizes for slot in (code.size(symbol), code.zero)]
-            status = code.zero
-            if launch.failure is not None:
-                status, self._status = self._status_slot(), None
-                checks.append((status, launch.failure))
-            barrier = following is not None and (launch.parallel or following[1].parallel or status != code.zero)
-            words += [self._kernels[launch.kernel], code.size(launch.tasks), launch.parallel, barrier, status, at]
-            words += [len(pairs) // 2, *pairs]
-            widest = max(widest, len(pairs) // 2)
-        code.emit(Op.RUN, 6 + len(words), self._long, threaded, widest, len(launches), *words)
+        widest = 1 + max(len(launch.buffers) + len(launch.sizes) for _, launch in launches)
+        code.emit(Op.RUN, 6 + len(words), self._long, threaded, widest, len(runs), *words)
         for status, failure in checks:
             with code.when(status, code.zero, equal=False):
                 self._fail(status, failure)
+
+    def _arguments(self, launch: Launch) -> list[int]:
+        code = self._code
+        pairs = [slot for number, offset in launch.buffers for slot in self._place(number, offset)]
+        return pairs + [slot for size in launch.sizes for slot in (code.size(0 if size is TURN else size), code.zero)]
 
     def _place(self, number: int, offset: int | Formula) -> tuple[int, int]:
         code, buffer = self._code, self._plan.buffers[number]

@@ -160,7 +160,9 @@ def _budget(search_space: int, target: Target) -> float:
 def tasks_of(graph: Graph, plan: Plan, target: Target) -> list[Task]:
     """One for each distinct kernel of the default plan."""
     hints, launches = graph.hints, [step for step in plan.steps if isinstance(step, Launch)]
-    uses, origins = Counter(step.kernel for step in launches), {step.kernel: step.origin for step in launches[::-1]}
+    uses, origins = Counter[int](), {step.kernel: step.origin for step in launches[::-1]}
+    for step in launches:
+        uses[step.kernel] += guess(step.loop.turns, hints) if step.loop else 1
     weights = [node.result for node in graph.nodes if isinstance(node, Input) and node.weight]
     packings = [buffer.packing for buffer in plan.buffers if isinstance(buffer, Prepared) and buffer.packing]
     weight_bytes = max(

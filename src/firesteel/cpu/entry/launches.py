@@ -1,4 +1,4 @@
-"""Running kernels. A run of launches is one parallel region, with a spinning barrier between launches.
+"""Running kernels. Consecutive launches are one parallel region, with a spinning barrier between launches.
 
 The tasks of each launch are cut into as many shares as PyTorch has threads. The barrier counts shares,
 not threads, so a region that gets fewer threads than it asked for still finishes.
@@ -8,13 +8,14 @@ from firesteel.cpu.code import Reg, constant
 from firesteel.cpu.entry.flow import Flow, Word
 from firesteel.cpu.entry.instruction import Instruction
 from firesteel.ir import machine
+from firesteel.ir.loop import FIRST_TURN
 
 # What the threads of a region share. The count of arrivals has its cache lines to itself.
 _INSTRUCTION, _SLOTS, _SHARES, _CLOCK = range(4)
 _ARRIVALS, _REGION_WORDS = 16, 32
 
 _SPINS_BEFORE_YIELDING = 1000
-_MONOTONIC_CLOCK = 1
+_MONOTONIC_CLOCK, _TIMESPEC_WORDS = 1, 2
 _WORKER = Reg("@worker", "ptr")
 
 
@@ -53,23 +54,33 @@ def emit_worker(x86: bool) -> Flow:
     barriers = code.allocate("i64", 1)
     code.set_word(barriers, 0, 0)
 
-    with code.loop(0, x.literal(5), [x.moved(6).address], maybe_empty=False) as loop:
-        launch = x._replace(address=loop.carried[0])
-        _stamp(launch, timed, clock, 0)
+    def perform(launch: Instruction, turn: Reg) -> None:
+        _stamp_start(launch, timed, clock, turn)
         begin, end = _own_tasks(launch, first, last, shares)
         with code.when(code.compare("slt", begin, end)):
             with launch.each(machine.ARGUMENT_COUNT, 2) as (at, pair):
                 code.set_word(arguments, at, code.add(pair.get(0), pair.get(1)))
+            code.set_word(arguments, launch.literal(machine.TURN_PLACE), code.add(turn, FIRST_TURN))
             code.call(code.address(launch.literal(machine.KERNEL)), "void", begin, end, arguments)
         waits = code.select(alone, 0, code.binary("or", launch.literal(machine.BARRIER), clock))
         with code.when(code.compare("ne", waits, 0)):
             code.set_word(barriers, 0, goal := code.add(code.word(barriers), shares))
             _meet(code, code.at(region, _ARRIVALS), code.binary("sub", last, first), goal, x86)
-        _stamp(launch, timed, clock, 1)
+        with code.when(timed):
+            code.c_call("clock_gettime", _MONOTONIC_CLOCK, code.at(_stamps(launch, clock), _TIMESPEC_WORDS))
         # Each check has a status of its own, so all the threads stop after the same launch.
         with code.when(code.compare("ne", launch.get(machine.STATUS), 0)):
             code.leave()
-        loop.carried = [launch.moved(launch.end_of(machine.ARGUMENT_COUNT, 2)).address]
+
+    with code.loop(0, x.literal(5), [x.moved(6).address], maybe_empty=False) as runs:
+        run = x._replace(address=runs.carried[0])
+        start = [run.moved(machine.FIRST_LAUNCH).address]
+        with code.loop(0, run.get(machine.TURNS), start, maybe_empty=False) as turns:
+            with code.loop(0, run.literal(machine.LAUNCH_COUNT), start, maybe_empty=False) as launches:
+                perform(launch := x._replace(address=launches.carried[0]), turns.counter)
+                launches.carried = [launch.moved(launch.end_of(machine.ARGUMENT_COUNT, 2)).address]
+            turns.carried = launches.carried
+        runs.carried = turns.carried
     return code
 
 
@@ -98,9 +109,18 @@ def _meet(code: Flow, arrivals: Reg, amount: Reg, goal: Reg, x86: bool) -> None:
     code.place(met)
 
 
-def _stamp(launch: Instruction, timed: Reg, clock: Reg, which: int) -> None:
+def _stamps(launch: Instruction, clock: Reg) -> Reg:
     """Each step has two timespecs: when it began, and when it ended."""
+    return launch.code.at(clock, launch.code.times(launch.literal(machine.STEP), 2 * _TIMESPEC_WORDS))
+
+
+def _stamp_start(launch: Instruction, timed: Reg, clock: Reg, turn: Reg) -> None:
+    """The start is put back by the time of the earlier turns, so that the step's span is as long as all of them."""
     code = launch.code
     with code.when(timed):
-        place = code.add(code.times(launch.literal(machine.STEP), 4), 2 * which)
-        code.c_call("clock_gettime", _MONOTONIC_CLOCK, code.at(clock, place))
+        stamps, words = _stamps(launch, clock), range(_TIMESPEC_WORDS)
+        spent = [code.binary("sub", code.word(stamps, _TIMESPEC_WORDS + at), code.word(stamps, at)) for at in words]
+        code.c_call("clock_gettime", _MONOTONIC_CLOCK, stamps)
+        with code.when(code.compare("ne", turn, 0)):
+            for at in words:
+                code.set_word(stamps, at, code.binary("sub", code.word(stamps, at), spent[at]))

@@ -1,6 +1,6 @@
 """A plan's steps, taken one by one on the caller's stream."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -8,7 +8,8 @@ from firesteel import eager
 from firesteel.errors import LaunchError
 from firesteel.ir.calls import EagerCall, Failure
 from firesteel.ir.cubin import ALIGNMENT, Cubin
-from firesteel.ir.plan import Allocate, Invoke, Launch, Owned, Plan, Scratch, Status
+from firesteel.ir.loop import FIRST_TURN, TURN
+from firesteel.ir.plan import Allocate, Invoke, Launch, Owned, Plan, Scratch, Status, Step, runs_of
 from firesteel.runtime.gpu.devices import Device, Place, flat_at
 from firesteel.runtime.gpu.sizes import Sizes
 
@@ -29,6 +30,7 @@ class Execution:
     def __init__(self, plan: Plan, cubins: Sequence[Cubin], device: Device) -> None:
         self._plan, self._cubins, self._device = plan, cubins, device
         self._kernels = [device.load(cubin) for cubin in cubins]
+        self._runs = list(runs_of(plan.steps))
         failures = [step.failure for step in plan.steps if isinstance(step, Launch) and step.failure]
         calls = [step.call for step in plan.steps if isinstance(step, Invoke)]
         self._may_undraw = any(call.random for call in calls) and any(x.exception is None for x in failures)
@@ -54,12 +56,12 @@ class Execution:
                 return arena, sizes.of(buffer.offset) + offset
             return (status, 16 * checks + offset) if isinstance(buffer, Status) else (tensors[number], offset)
 
-        for step in plan.steps:
+        for step, turn in self._unrolled(sizes):
             if isinstance(step, Launch):
                 if (blocks := sizes.of(step.tasks)) > 0:
                     places = [place(number, sizes.of(offset)) for number, offset in step.buffers]
-                    places = self._with_library(step, places, sizes)
-                    self._kernels[step.kernel](blocks, places, sizes.shape(step.sizes), stream)
+                    values = tuple(turn if size is TURN else sizes.of(size) for size in step.sizes)
+                    self._kernels[step.kernel](blocks, self._with_library(step, places, values), values, stream)
                 checks += step.failure is not None
                 if step.failure is not None and self.needs_host:
                     self._read(status, sizes, undraw)
@@ -71,6 +73,12 @@ class Execution:
             else:
                 del tensors[step.buffer]
         return tensors | {STATUS: status} if self._failures and not self.needs_host else tensors
+
+    def _unrolled(self, sizes: Sizes) -> Iterator[tuple[Step, int]]:
+        for turns, run in self._runs:
+            for turn in range(sizes.of(turns)):
+                for step in run:
+                    yield step, FIRST_TURN + turn
 
     def verify(self, tensors: Tensors, sizes: Sizes) -> None:
         """Wait for the checks that `run` has left unread, if there are any."""
@@ -90,12 +98,12 @@ class Execution:
         shape, strides = sizes.shape(buffer.shape), sizes.shape(buffer.strides)
         return torch.empty_strided(shape, strides, dtype=getattr(torch, buffer.dtype), device=self._device.place)
 
-    def _with_library(self, launch: Launch, places: list[Place], sizes: Sizes) -> list[Place]:
+    def _with_library(self, launch: Launch, places: list[Place], values: Sequence[int]) -> list[Place]:
         cubin = self._cubins[launch.kernel]
         if cubin.library is None:
             return places
         operands = {at: flat_at(places[at], cubin.buffers[at]) for at in eager.sources_of(cubin.library)}
-        own = Sizes(zip(cubin.symbols, sizes.shape(launch.sizes), strict=True))
+        own = Sizes(zip(cubin.symbols, values, strict=True))
         (result,) = self._results(cubin.library, operands, own).values()
         return [*places, (result, 0)]
 
