@@ -1,11 +1,16 @@
 """The split of work for many threads, by simulation: each thread takes an equal run of a launch's tasks."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from plans import launches, plan_of
 from torch import nn
 
-from firesteel.ir.cost import points
+from firesteel.capture.trace import capture
+from firesteel.ir.cost import guess, points
+from firesteel.ir.target import TARGETS
+from firesteel.passes.optimize import optimize
 
 
 def stage(channels, stride=1):
@@ -41,3 +46,12 @@ def busy_share(plan, threads):
 )
 def test_threads_get_even_shares(model, shape, threads, least):
     assert busy_share(plan_of(model(), torch.randn(shape), threads=threads), threads) >= least
+
+
+def test_a_small_example_uses_threads_once_its_sizes_have_grown():
+    model = nn.Sequential(nn.Linear(32, 64), nn.Softmax(-1))
+    with torch.no_grad():
+        graph = capture(model, (torch.randn(3, 32),), {}, symbolic=lambda _, axis, __: axis == 0, strict=True).lower()
+    (rows,), steps = graph.hints, launches(optimize(graph, replace(TARGETS["avx512"], threads=2)))
+    assert {guess(step.parallel, {rows: 3}) for step in steps} == {0}
+    assert all(guess(step.parallel, {rows: 5000}) > 0 and guess(step.tasks, {rows: 5000}) > 1 for step in steps)

@@ -76,6 +76,7 @@ class Schedule:
     unroll: int = 1  # the most steps of a sum in one turn of its innermost loop
     warps: int = 4  # of one block on a GPU
     stages: int = 1  # turns of a GPU's loop whose loads are under way at once
+    fewest_points: int = 0  # of a parallel kernel's axes: a call with fewer does all the tasks on one thread
 
 
 @dataclass(frozen=True, slots=True)

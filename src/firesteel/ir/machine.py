@@ -62,4 +62,4 @@ class Op(IntEnum):
     # An array holds a count of watches, each tensor's impl, then each watch as (address, value).
     FIND = 18  # owned result or 0, #list, *impls
     BUMP = 19  # *impls: count a write in their version counters
-    RUN = 20  # #words in all, #whether to release the GIL, #whether to use threads, #most arguments, *runs
+    RUN = 20  # #words in all, whether to release the GIL, whether to use threads, #most arguments, *runs

@@ -59,7 +59,7 @@ class Launch:
     buffers: tuple[tuple[int, Index], ...]  # each a buffer and an offset into it, in bytes
     sizes: tuple[Formula, ...]  # the values of the kernel's symbols
     tasks: Index
-    parallel: bool
+    parallel: Index  # whether threads share them, which may depend on the sizes: zero says no
     failure: Failure | None = None
     origin: str = ""
     loop: Loop | None = None  # the neighbours that share it are repeated together

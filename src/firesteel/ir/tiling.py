@@ -185,6 +185,13 @@ def step_along(kernel: Kernel, schedule: Schedule, axis: Formula) -> int:
     return schedule.lanes * schedule.vectors if at == schedule.vector_axis else 1
 
 
+def uses_threads(kernel: Kernel, schedule: Schedule) -> Index:
+    """Zero for the sizes at which one thread does all the tasks."""
+    if schedule.parallel and schedule.fewest_points:
+        return product(axis.extent for axis in kernel.axes) // schedule.fewest_points
+    return schedule.parallel
+
+
 def task_count(kernel: Kernel, schedule: Schedule) -> Index:
     """On a GPU, a task is a block."""
     if schedule.algorithm in GPU_ALGORITHMS:

@@ -155,7 +155,7 @@ class _Fusion:
         return len({group for group, _ in uses}) == 1 and any(source and source.reduces for source in sources)
 
     def may_inline(self, node: Map, facts: Facts, group: Group, read: Scalar) -> bool:
-        """Whether there is room, no edge of a loop lies between, and the map's operands are still intact when `group` runs."""
+        """Whether there is room, both are in one loop or none, and the map's operands are intact when `group` runs."""
         if group.size + facts.size > LARGEST_GROUP or node.result.loop != group.node.result.loop:
             return False
         for operand in facts.reads:

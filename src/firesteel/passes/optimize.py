@@ -11,7 +11,7 @@ from firesteel.ir.kernel import Kernel, Schedule
 from firesteel.ir.node import walk
 from firesteel.ir.plan import Plan
 from firesteel.ir.target import Target
-from firesteel.ir.tiling import packings_for, task_count
+from firesteel.ir.tiling import packings_for, task_count, uses_threads
 from firesteel.passes.canonical import canonical
 from firesteel.passes.fusion import fuse
 from firesteel.passes.layout import choose_layouts, visible_values
@@ -45,7 +45,8 @@ def optimize(graph: Graph, target: Target, choose: Choose = default_schedule, wa
     def schedule_of(kernel: Kernel) -> Scheduled:
         schedule = choose(kernel, target, graph.hints)
         reusable = () if target.is_gpu else _reusable(kernel, schedule)  # there, several threads may load an element
-        return Scheduled(kernel, schedule, task_count(kernel, schedule), packings_for(kernel, schedule), reusable)
+        tasks, parallel = task_count(kernel, schedule), uses_threads(kernel, schedule)
+        return Scheduled(kernel, schedule, tasks, parallel, packings_for(kernel, schedule), reusable)
 
     def scheduled(lowered: Lowered) -> Run:
         kernel, shifts = plainest(lowered.kernel)

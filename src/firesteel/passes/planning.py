@@ -37,6 +37,7 @@ class Scheduled(NamedTuple):
     kernel: Kernel
     schedule: Schedule
     tasks: Index
+    parallel: Index
     packings: dict[int, Packing]
     reusable: tuple[tuple[int, int], ...]  # pairs of a stored buffer and a loaded one that may be the same memory
 
@@ -156,7 +157,7 @@ class _Planner:
         return Invoke(replace(call, args=args, kwargs=kwargs, results=results, written=written))  # type: ignore[arg-type]
 
     def launch(self, run: Run, dying: list[Value]) -> Launch:
-        kernel, schedule, tasks, packings, _ = run.scheduled
+        kernel, schedule, tasks, parallel, packings, _ = run.scheduled
         self.reuse_operand(run, dying)
         buffers: list[tuple[int, Index]] = []
         for at, (owner, offset) in enumerate(run.arguments):
@@ -165,9 +166,7 @@ class _Planner:
             else:
                 buffers.append((self.buffer(owner), offset * dtypes.BYTES[kernel.buffers[at]]))
         number = self.kernels.setdefault((kernel, schedule), len(self.kernels))
-        return Launch(
-            number, tuple(buffers), kernel.symbols, tasks, schedule.parallel, run.failure, run.origin, run.loop
-        )
+        return Launch(number, tuple(buffers), kernel.symbols, tasks, parallel, run.failure, run.origin, run.loop)
 
     def reuse_operand(self, run: Run, dying: list[Value]) -> None:
         """Put a result where an operand that dies here lies, since those cache lines are loaded anyway."""

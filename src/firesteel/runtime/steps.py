@@ -11,7 +11,7 @@ import torch
 from firesteel import eager, torch_private
 from firesteel.ir import machine
 from firesteel.ir.calls import EagerCall, Failure, Item, Window
-from firesteel.ir.index import Formula, symbols_in
+from firesteel.ir.index import Formula, Index, symbols_in
 from firesteel.ir.loop import TURN
 from firesteel.ir.machine import Op
 from firesteel.ir.plan import Allocate, External, Invoke, Launch, Owned, Plan, Release, Scratch, Status, Step
@@ -25,7 +25,7 @@ class Steps:
 
     def __init__(self, code: Assembler, plan: Plan, inputs: Inputs, kernels: Sequence[int], long: bool) -> None:
         self._code, self._plan, self._inputs, self._kernels = code, plan, inputs, kernels
-        self._long = long or any(isinstance(step, Launch) and step.parallel for step in plan.steps)
+        self._long = _either([long, *(step.parallel for step in plan.steps if isinstance(step, Launch))])
         self._random_state: int | None = None
         self._status: int | None = None
         self.addresses: dict[int, int] = {}
@@ -102,13 +102,13 @@ class Steps:
                 if launch.failure is not None:
                     status, self._status = self._status_slot(), None
                     checks.append((status, launch.failure))
-                barrier = any(launch.parallel or other.parallel or status != code.zero for _, other in later)
+                barrier = any(launch.parallel != 0 or other.parallel != 0 or status != code.zero for _, other in later)
                 turn = len(launch.buffers) + (*launch.sizes, TURN).index(TURN)
-                words += [self._kernels[launch.kernel], code.size(launch.tasks), launch.parallel, barrier, status]
-                words += [at, turn, len(pairs) // 2, *pairs]
-        threaded = any(launch.parallel for _, launch in launches)
+                words += [self._kernels[launch.kernel], code.size(launch.tasks), code.size(launch.parallel), barrier]
+                words += [status, at, turn, len(pairs) // 2, *pairs]
+        threaded = code.size(_either([launch.parallel for _, launch in launches]))
         widest = 1 + max(len(launch.buffers) + len(launch.sizes) for _, launch in launches)
-        code.emit(Op.RUN, 6 + len(words), self._long, threaded, widest, len(runs), *words)
+        code.emit(Op.RUN, 6 + len(words), code.size(self._long), threaded, widest, len(runs), *words)
         for status, failure in checks:
             with code.when(status, code.zero, equal=False):
                 self._fail(status, failure)
@@ -140,6 +140,11 @@ class Steps:
         elif self._random_state is not None:
             code.apply(torch.default_generator.set_state, self._random_state)
         code.miss()
+
+
+def _either(flags: Sequence[Index]) -> Index:
+    """Zero where all of them are. None is negative."""
+    return 1 if any(isinstance(flag, int) and flag for flag in flags) else sum(dict.fromkeys(flags))
 
 
 def _is_branch(failure: Failure | None) -> bool:

@@ -27,10 +27,11 @@ def run(program: Reg, x: Instruction) -> Word:
     code.set_word(region, _SHARES, 1)
     code.set_word(region, _CLOCK, code.word(program, machine.CLOCK))
     code.set_word(region, _ARRIVALS, 0)
-    releases = code.compare("ne", x.literal(2), 0)
+    releases = code.compare("ne", x.get(2), 0)
     with code.when(releases):
         code.set_word(thread, 0, code.c_call("PyEval_SaveThread"))
-    with code.when(code.compare("ne", code.binary("and", x.literal(3), code.word(code.imported("threads_usable"))), 0)):
+    threaded = code.select(code.compare("ne", x.get(3), 0), code.word(code.imported("threads_usable")), 0)
+    with code.when(code.compare("ne", threaded, 0)):
         code.c_call("torch_get_num_threads", code.at(region, _SHARES))  # which writes the low half
     shares = code.word(region, _SHARES)
     with code.when(code.compare("eq", shares, 1)):
@@ -87,7 +88,7 @@ def emit_worker(x86: bool) -> Flow:
 def _own_tasks(launch: Instruction, first: Reg, last: Reg, shares: Reg) -> tuple[Reg, Reg]:
     """Rounding up gives the first share the most, so a lone task stays with the serial launches' data."""
     code, tasks = launch.code, launch.get(machine.TASKS)
-    parts = code.select(code.compare("ne", launch.literal(machine.PARALLEL), 0), shares, 1)
+    parts = code.select(code.compare("ne", launch.get(machine.PARALLEL), 0), shares, 1)
 
     def boundary(share: Reg) -> Reg:
         done = code.times(tasks, code.intrinsic("smin", share, parts))

@@ -11,6 +11,7 @@ from firesteel.ir.lanes import TYPICAL_SIZE, fitted
 from firesteel.ir.scalar import Scalar, const
 from firesteel.ir.target import Target
 from firesteel.ir.tiling import Attention, Contraction, as_half, attention_of, contraction_of, tile_counts, weight_load
+from firesteel.passes.schedules.loops import grown, may_grow
 from firesteel.passes.schedules.winograd import winograd_schedule
 
 LARGEST_UNPACKED = 4096  # elements of a weight that is read in place, so that any change to it is seen
@@ -50,6 +51,8 @@ def contraction_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedu
         adjacent = all(stride_along(index, found.depth[-1]) in (0, 1) for index in indices_in([narrow]))
         stage_left, step_bytes = can_stage_left and not (adjacent and _is_plain(narrow)), step_bytes // 2
     depth_block = _depth_block(found, step_bytes, stage_right, rows > height)
+    large = points(kernel.axes, hints) * depth > WORTH_THREADS * lanes
+    parallel = target.threads > 1 and (large or may_grow(kernel))
     schedule = Schedule(
         "matmul",
         vector_axis,
@@ -62,9 +65,11 @@ def contraction_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedu
         stage_left=stage_left,
         stage_right=stage_right,
         prefetch=packed,
-        parallel=target.threads > 1 and points(kernel.axes, hints) * depth > WORTH_THREADS * lanes,
+        parallel=parallel,
+        fewest_points=ceil(WORTH_THREADS * lanes, depth) if parallel and not large else 0,
         unroll=_unrolling(target, points(kernel.axes, hints) * depth // lanes),
     )
+    hints = grown(kernel, hints, schedule.fewest_points)
     return winograd_schedule(schedule, found, target, hints) or _with_blocks(schedule, found, target, hints)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from firesteel.ir.cost import Hints, ceil, guess, operations, points, volume
 from firesteel.ir.dtypes import HALVES
-from firesteel.ir.index import Formula, low
+from firesteel.ir.index import Formula, low, symbols_in
 from firesteel.ir.kernel import Kernel, Schedule
 from firesteel.ir.lanes import TYPICAL_SIZE, access_cost, across_lanes, fitted, lanes_for, step_cost
 from firesteel.ir.node import walk
@@ -35,16 +35,32 @@ def loop_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedule:
     schedule = Schedule(algorithm, vector_axis, lanes)
     if anchor is None and lanes <= widest and (rows := _window_rows(kernel, target, vector_axis)) > 1:
         schedule = replace(schedule, algorithm="window", rows=rows)
-    if target.threads == 1 or work < WORTH_THREADS * (1 if not kernel.symbols else 0.25):
+    large = work >= WORTH_THREADS * (1 if not kernel.symbols else 0.25)
+    if target.threads == 1 or not (large or may_grow(kernel)):
         return schedule
+    fewest = 0 if large else int(WORTH_THREADS * volume((_size(axis, hints) for axis in kernel.axes), hints) / work)
+    larger = grown(kernel, hints, fewest)
     for count, axis in enumerate(loop_order(kernel) if algorithm != "loops" else kernel.axes, 1):
         if axis in sequential:
             break
-        schedule = replace(schedule, task_axes=count, parallel=True)
-        tasks = volume(task_grid(kernel, schedule), hints)
+        schedule = replace(schedule, task_axes=count, parallel=True, fewest_points=fewest)
+        tasks = volume(task_grid(kernel, schedule), larger)
         if tasks >= TASKS_A_THREAD * target.threads or (tasks % target.threads == 0 and not kernel.symbols):
             break
     return schedule
+
+
+def may_grow(kernel: Kernel) -> bool:
+    """Whether a later call may be worth threads, though the example is not."""
+    return any(isinstance(axis.extent, Formula) for axis in kernel.axes)
+
+
+def grown(kernel: Kernel, hints: Hints, fewest_points: int) -> Hints:
+    """Sizes at which the kernel is about to be worth threads, so its tasks should be cut for them."""
+    for _ in range(fewest_points.bit_length()):
+        if points(kernel.axes, hints) < fewest_points:
+            hints = {**hints} | {symbol: 2 * hints[symbol] for symbol in symbols_in(kernel.axes)}
+    return hints
 
 
 def _transposing(kernel: Kernel, target: Target, hints: Hints, lanes: int) -> Schedule | None:
