@@ -66,6 +66,18 @@ def assert_answers_like(loaded, model):
             assert_same(loaded(x, scale=0.5), model(x, scale=0.5))
 
 
+def test_a_recurrent_layer_over_a_spectrogram_comes_back_for_any_length(reloaded):
+    layer, window = nn.LSTM(9, 5, batch_first=True), torch.hann_window(16)
+
+    def program(x):
+        spectrum = torch.stft(x, 16, window=window, return_complex=True)
+        return layer(spectrum.abs().mT), torch.istft(spectrum, 16, window=window, length=x.shape[1])
+
+    loaded = reloaded(firesteel.compile(program, (torch.randn(3, 50),), dynamic=True))
+    for shape in ((2, 31), (5, 200)):
+        assert_calls_match(loaded, program, torch.randn(shape))
+
+
 def test_a_file_of_format_1_opens_and_gives_its_numbers():
     model = Awkward()
     model.calls += 2

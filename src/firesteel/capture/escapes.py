@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from firesteel import torch_private
+from firesteel.capture import spectral
 from firesteel.capture.operators import leaves, map_leaves
 from firesteel.capture.origin import user_line
 from firesteel.capture.result import Untraceable
@@ -111,5 +112,6 @@ _HANDLERS: dict[Any, Any] = dict.fromkeys(_REFUSED, _refuse) | {
     Tensor.requires_grad_: _requires_grad,
     Tensor.requires_grad.__set__: _requires_grad,  # type: ignore[attr-defined]
     torch.sym_float: _to_float,
+    **spectral.HANDLERS,
     **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor), _from_data),
 }

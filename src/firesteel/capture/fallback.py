@@ -8,6 +8,7 @@ from firesteel.capture.application import Application
 from firesteel.capture.examples import Examples
 from firesteel.capture.operators import leaves, map_leaves
 from firesteel.capture.result import Untraceable
+from firesteel.capture.shapes import form_of
 from firesteel.eager import call_operator, dtype_name
 from firesteel.ir import dtypes
 from firesteel.ir.graph import Value
@@ -18,10 +19,6 @@ from firesteel.torch_private import has_kernel, plain_eager
 
 Layout = tuple[str, Shape, Shape]  # dtype, shape and strides
 NUMBER_DTYPES = {bool: dtypes.BOOL, int: dtypes.I64, float: dtypes.F64}
-_SHAPE_KEEPERS = frozenset(
-    f"aten.{name}" for name in ("native_dropout", "bernoulli", "poisson", "cumsum", "cumprod", "cummax", "cummin")
-)
-_FACTORIES = frozenset({"aten.rand", "aten.randn", "aten.randint"})
 
 
 class DataShaped(Untraceable):
@@ -71,11 +68,12 @@ def _layout_of(application: Application, result: Any) -> Layout:
             f"{application.operator.family} returns something other than a dense tensor on the CPU or a GPU"
         )
     dtype, shape, strides = dtype_name(result.dtype), tuple(result.shape), result.stride()
-    sizes = _symbolic_shape(application)
-    if sizes is not None and tuple(map(draft.hint, sizes)) == shape:
+    form = form_of(application, len(application.results), shape) if _symbols_of(application) else None
+    if form is not None and tuple(map(draft.hint, form.shape)) == shape:
         order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
-        if all(size == 1 or a == b for size, a, b in zip(shape, strides, dense_strides(shape, order), strict=True)):
-            return dtype, sizes, dense_strides(sizes, order)
+        steps = form.strides or dense_strides(form.shape, order)
+        if all(size == 1 or a == draft.hint(b) for size, a, b in zip(shape, strides, steps, strict=True)):
+            return dtype, form.shape, steps
     _pin_sizes(application)
     return dtype, shape, strides
 
@@ -87,20 +85,13 @@ def is_dense(x: Any) -> bool:
     return supported and x.layout == torch.strided and not (x.is_nested or x.is_quantized or x.is_mkldnn)
 
 
-def _symbolic_shape(application: Application) -> Shape | None:
-    """The shape of the results, if the operator takes it straight from its arguments."""
-    operator = application.operator
-    if operator.family in _FACTORIES:
-        return operator.bind(application.args, application.kwargs)["size"]
-    if operator.pointwise or operator.family in _SHAPE_KEEPERS or operator.family.endswith("_like"):
-        shapes = {x.shape for x in application.operands if x.shape}
-        return shapes.pop() if len(shapes) == 1 else None
-    return None
+def _symbols_of(application: Application) -> list[Formula]:
+    given = [x for x in leaves((application.args, *application.kwargs.values())) if isinstance(x, Formula)]
+    return symbols_in(given + [size for x in application.operands for size in x.shape])
 
 
 def _pin_sizes(application: Application) -> None:
-    given = [x for x in leaves((application.args, *application.kwargs.values())) if isinstance(x, Formula)]
-    for symbol in symbols_in(given + [size for x in application.operands for size in x.shape]):
+    for symbol in _symbols_of(application):
         draft.fixed(symbol)
 
 

@@ -16,6 +16,7 @@ from firesteel.capture.inputs import Symbols
 from firesteel.capture.operators import Operator, describe, functional_form, leaves, map_leaves
 from firesteel.capture.origin import user_line
 from firesteel.capture.result import Untraceable
+from firesteel.capture.shapes import KEPT_WHOLE
 from firesteel.capture.symbols import DTYPES, Node, node_of
 from firesteel.ir import dtypes
 from firesteel.ir.index import Formula, Index
@@ -188,6 +189,7 @@ class Tracer(torch_private.DispatchMode):
             result = self.recorder.apply(operator, positional, named, call=not operator.composite)
         if result is NotImplemented:
             whole = operator.family in _WHOLE_ON_GPU and args[0].is_cuda
+            whole |= operator.family in KEPT_WHOLE and bool(self.recorder.draft.hints)
             opened = NotImplemented if whole else self._open(operator, args, kwargs)
             if opened is not NotImplemented:
                 return opened
@@ -195,6 +197,14 @@ class Tracer(torch_private.DispatchMode):
                 raise Untraceable(f"autocast acts inside {operator.family}, where tracing cannot follow")
             result = self.recorder.apply(operator, positional, named)
         return self._result(operator, result, args, kwargs)
+
+    def call_whole(self, overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Apply an operator from outside the dispatcher, which would make its symbolic sizes fit its schema."""
+        operator = describe(overload)
+        with torch_private.no_torch_function(), torch_private.no_torch_dispatch():
+            return self._result(
+                operator, self.recorder.apply(operator, *self._operands(operator, args, kwargs)), args, kwargs
+            )
 
     def _open(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Trace the parts of a composite operator. `NotImplemented` if it can only be called whole."""
