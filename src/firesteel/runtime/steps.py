@@ -11,7 +11,7 @@ import torch
 from firesteel import eager, torch_private
 from firesteel.ir import machine
 from firesteel.ir.calls import EagerCall, Failure, Item, Window
-from firesteel.ir.index import Formula, Index, symbols_in
+from firesteel.ir.index import Formula, Index, linear, symbols_in
 from firesteel.ir.loop import TURN
 from firesteel.ir.machine import Op
 from firesteel.ir.plan import Allocate, External, Invoke, Launch, Owned, Plan, Release, Scratch, Status, Step
@@ -144,7 +144,7 @@ class Steps:
 
 def _either(flags: Sequence[Index]) -> Index:
     """Zero where all of them are. None is negative."""
-    return 1 if any(isinstance(flag, int) and flag for flag in flags) else sum(dict.fromkeys(flags))
+    return 1 if any(isinstance(flag, int) and flag for flag in flags) else linear((flag, 1) for flag in set(flags))
 
 
 def _is_branch(failure: Failure | None) -> bool:
