@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from contractions import SIZES, Each, attention_inputs, attentions, convolutions
 from plans import algorithms, on_each_target, plan_of
-from support import assert_calls_match, assert_matches_eager
+from support import assert_calls_match, assert_matches_eager, assert_same, fenced
 from torch import nn
 
 import firesteel
@@ -38,6 +38,21 @@ def test_convolutions(target):
     model, inputs = convolutions()
     assert "winograd" in algorithms(plan_of(model, *inputs, target=target))
     assert_matches_eager(model, *inputs, target=target)
+
+
+@on_each_target
+def test_a_symbolic_count_of_rows_may_end_anywhere_in_a_tile(target):
+    layer, right = nn.Linear(1300, 70), torch.randn(40, 33)
+
+    def program(x, y):
+        return layer(x), y.sin() @ right
+
+    fast = firesteel.compile(program, dynamic=True, strict=True, target=target)
+    for rows in range(2, 27):
+        x, y = fenced(torch.randn(rows, 1300)), fenced(torch.randn(rows, 40))
+        with torch.no_grad():
+            assert_same(fast(x, y), program(x, y))
+    assert fast.report().variants == 1
 
 
 def test_winograd_stays_within_a_few_rounding_errors():

@@ -66,16 +66,21 @@ def task_blocks(point: Point, kernel: Kernel, schedule: Schedule) -> Iterator[tu
 
 
 def tile_heights(point: Point, total: Index, height: int, tile: Index) -> Iterator[tuple[Index, int]]:
-    """The first row and the height of a tile. A last, shorter tile gets code of its own if its height is known."""
-    code, short = point.code, total % height if isinstance(total, int) else 0
+    """The first row and the height of a tile. A last, shorter tile gets code of its own.
+
+    If the count of rows is symbolic, a tile may reach past the last one. A lone size, such as a batch, is
+    often small, and so is worth a tile of half the height.
+    """
+    code, short = point.code, total % height if isinstance(total, int) else height // 2 * (total.op == "symbol")
     if not short or short == total:
         yield tile * height, short or height
         return
-    whole = point.nonnegative(total // height - 1 - tile)
+    tall = (total - short + height - 1) // height  # how many tiles have the full height
+    whole = point.nonnegative(tall - 1 - tile)
     with code.when(whole):
-        yield point.frame.named(tile, total // height) * height, height
+        yield (point.frame.named(tile, tall) if isinstance(tall, int) else tile) * height, height
     with code.when(code.binary("xor", whole, 1)):
-        yield total - short, short
+        yield total - short if isinstance(total, int) else tile * height, short
 
 
 def panel_vectors(point: Point, column: Formula, tile: Index, schedule: Schedule) -> Iterator[Point]:

@@ -7,6 +7,7 @@ from firesteel.ir.dtypes import HALVES
 from firesteel.ir.index import Formula, low, symbols_in
 from firesteel.ir.kernel import Kernel, Schedule
 from firesteel.ir.lanes import TYPICAL_SIZE, access_cost, across_lanes, fitted, lanes_for, step_cost
+from firesteel.ir.loop import TURN
 from firesteel.ir.node import walk
 from firesteel.ir.scalar import BINDERS
 from firesteel.ir.target import Target
@@ -30,7 +31,7 @@ def loop_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedule:
     work, vector_axis, lanes = min((_instructions(kernel, target, hints, *option), *option) for option in options)
     if anchor is None and (turned := _transposing(kernel, target, hints, widest)):
         return turned
-    if algorithm == "loops" and lanes == widest and work > WORTH_INTERLEAVING:
+    if algorithm == "loops" and lanes == widest and (work > WORTH_INTERLEAVING or TURN in kernel.symbols):
         lanes *= _interleaving(kernel, target, hints, kernel.axes[vector_axis], lanes)
     schedule = Schedule(algorithm, vector_axis, lanes)
     if anchor is None and lanes <= widest and (rows := _window_rows(kernel, target, vector_axis)) > 1:
