@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from firesteel import torch_private
+from firesteel.capture import spectral
 from firesteel.capture.operators import leaves, map_leaves
 from firesteel.capture.origin import user_line
 from firesteel.capture.result import Untraceable
@@ -150,6 +151,7 @@ _HANDLERS: dict[Any, Any] = dict.fromkeys(_REFUSED, _refuse) | {
     Tensor.__getitem__: _index,
     Tensor.__setitem__: _index,
     torch.nn.functional.scaled_dot_product_attention: _attention,
+    **spectral.HANDLERS,
     **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor), _from_data),
 }
 _THROUGH_OPERATORS = {func for func, handler in _HANDLERS.items() if handler in (_index, _attention)}

@@ -76,6 +76,7 @@ class Schedule:
     unroll: int = 1  # the most steps of a sum in one turn of its innermost loop
     warps: int = 4  # of one block on a GPU
     stages: int = 1  # turns of a GPU's loop whose loads are under way at once
+    fewest_points: int = 0  # of a parallel kernel's axes: a call with fewer does all the tasks on one thread
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +87,8 @@ class Packing:
     With `winograd`, they are (batch..., 3, 3, depth, column), and the two 3s become the two sides of
     the transformed filter. Pad the columns with zeros to a multiple of `panel`, and store the result
     as (batch..., column // panel, depth..., column % panel), in `dtype`. With `paired`, two
-    neighbours along the last depth axis then lie side by side in each column.
+    neighbours along the last depth axis then lie side by side in each column. Winograd pads with
+    the first columns again, since it judges a pixel's size by a whole panel of outputs.
     """
 
     shape: tuple[int, ...]

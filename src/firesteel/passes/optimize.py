@@ -11,7 +11,7 @@ from firesteel.ir.kernel import Kernel, Schedule
 from firesteel.ir.node import walk
 from firesteel.ir.plan import Plan
 from firesteel.ir.target import Target
-from firesteel.ir.tiling import packings_for, task_count
+from firesteel.ir.tiling import packings_for, task_count, uses_threads
 from firesteel.passes.canonical import canonical
 from firesteel.passes.fusion import fuse
 from firesteel.passes.layout import choose_layouts, visible_values
@@ -45,14 +45,15 @@ def optimize(graph: Graph, target: Target, choose: Choose = default_schedule, wa
     def schedule_of(kernel: Kernel) -> Scheduled:
         schedule = choose(kernel, target, graph.hints)
         reusable = () if target.is_gpu else _reusable(kernel, schedule)  # there, several threads may load an element
-        return Scheduled(kernel, schedule, task_count(kernel, schedule), packings_for(kernel, schedule), reusable)
+        tasks, parallel = task_count(kernel, schedule), uses_threads(kernel, schedule)
+        return Scheduled(kernel, schedule, tasks, parallel, packings_for(kernel, schedule), reusable)
 
     def scheduled(lowered: Lowered) -> Run:
         kernel, shifts = plainest(lowered.kernel)
         arguments = [(owner, offset + shift) for (owner, offset), shift in zip(lowered.arguments, shifts, strict=True)]
         if target.is_gpu:
             kernel, arguments = gpu.aligned(gpu.sorted_by_rank(kernel), arguments)
-        return Run(schedule_of(kernel), arguments, lowered.failure, lowered.origin)
+        return Run(schedule_of(kernel), arguments, lowered.failure, lowered.origin, lowered.loop)
 
     groups = fuse(graph, places, visible, whole_rows=target.is_gpu)
     kernels = [step if isinstance(step, Call) else lower(step, places, weights) for step in groups]
@@ -71,11 +72,12 @@ def _constant_values(graph: Graph) -> set[Value]:
 
 
 def _reusable(kernel: Kernel, schedule: Schedule) -> tuple[tuple[int, int], ...]:
-    """Each stored buffer, with each buffer of its type that is loaded only at the element being stored."""
+    """Each stored buffer, with each buffer of its type that is only loaded, and only at the element being stored."""
     nodes = walk(kernel.expressions)
     addresses = defaultdict(set)
+    stored = {store.buffer for store in kernel.stores}
     for node in nodes:
-        if node.op == "load":
+        if node.op == "load" and node.args[0] not in stored:
             addresses[node.args[0]].add(node.args[1])
     if kernel.ordered or schedule.algorithm == "window":  # which may do a point twice
         return ()

@@ -3,6 +3,7 @@
 import builtins
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any, NoReturn
 
 import torch
@@ -10,7 +11,8 @@ import torch
 from firesteel import eager, torch_private
 from firesteel.ir import machine
 from firesteel.ir.calls import EagerCall, Failure, Item, Window
-from firesteel.ir.index import Formula, symbols_in
+from firesteel.ir.index import Formula, Index, linear, symbols_in
+from firesteel.ir.loop import TURN
 from firesteel.ir.machine import Op
 from firesteel.ir.plan import Allocate, External, Invoke, Launch, Owned, Plan, Release, Scratch, Status, Step
 from firesteel.runtime.assembler import Assembler
@@ -23,7 +25,7 @@ class Steps:
 
     def __init__(self, code: Assembler, plan: Plan, inputs: Inputs, kernels: Sequence[int], long: bool) -> None:
         self._code, self._plan, self._inputs, self._kernels = code, plan, inputs, kernels
-        self._long = long or any(isinstance(step, Launch) and step.parallel for step in plan.steps)
+        self._long = _either([long, *(step.parallel for step in plan.steps if isinstance(step, Launch))])
         self._random_state: int | None = None
         self._status: int | None = None
         self.addresses: dict[int, int] = {}
@@ -87,23 +89,34 @@ class Steps:
                 self.tensors[new], self.addresses[new] = code.hold(self.tensors[old]), self.addresses[old]
 
     def _run(self, launches: Sequence[tuple[int, Launch]]) -> None:
-        code, words, checks, widest = self._code, [], [], 0
-        threaded = any(launch.parallel for _, launch in launches)
-        for (at, launch), following in zip(launches, [*launches[1:], None], strict=True):
-            pairs = [slot for number, offset in launch.buffers for slot in self._place(number, offset)]
-            pairs += [slot for symbol in launch.sizes for slot in (code.size(symbol), code.zero)]
-            status = code.zero
-            if launch.failure is not None:
-                status, self._status = self._status_slot(), None
-                checks.append((status, launch.failure))
-            barrier = following is not None and (launch.parallel or following[1].parallel or status != code.zero)
-            words += [self._kernels[launch.kernel], code.size(launch.tasks), launch.parallel, barrier, status, at]
-            words += [len(pairs) // 2, *pairs]
-            widest = max(widest, len(pairs) // 2)
-        code.emit(Op.RUN, 6 + len(words), self._long, threaded, widest, len(launches), *words)
+        code, words, checks = self._code, [], []
+        runs = [list(run) for _, run in groupby(launches, lambda pair: pair[1].loop)]
+        for run, following in zip(runs, [*runs[1:], []], strict=True):
+            loop = run[0][1].loop
+            words += [code.size(loop.turns if loop else 1), len(run)]
+            # What may come next after each launch.
+            successors = [[pair] for pair in run[1:]] + [following[:1] + (run[:1] if loop else [])]
+            for (at, launch), later in zip(run, successors, strict=True):
+                pairs = self._arguments(launch)
+                status = code.zero
+                if launch.failure is not None:
+                    status, self._status = self._status_slot(), None
+                    checks.append((status, launch.failure))
+                barrier = any(launch.parallel != 0 or other.parallel != 0 or status != code.zero for _, other in later)
+                turn = len(launch.buffers) + (*launch.sizes, TURN).index(TURN)
+                words += [self._kernels[launch.kernel], code.size(launch.tasks), code.size(launch.parallel), barrier]
+                words += [status, at, turn, len(pairs) // 2, *pairs]
+        threaded = code.size(_either([launch.parallel for _, launch in launches]))
+        widest = 1 + max(len(launch.buffers) + len(launch.sizes) for _, launch in launches)
+        code.emit(Op.RUN, 6 + len(words), code.size(self._long), threaded, widest, len(runs), *words)
         for status, failure in checks:
             with code.when(status, code.zero, equal=False):
                 self._fail(status, failure)
+
+    def _arguments(self, launch: Launch) -> list[int]:
+        code = self._code
+        pairs = [slot for number, offset in launch.buffers for slot in self._place(number, offset)]
+        return pairs + [slot for size in launch.sizes for slot in (code.size(0 if size is TURN else size), code.zero)]
 
     def _place(self, number: int, offset: int | Formula) -> tuple[int, int]:
         code, buffer = self._code, self._plan.buffers[number]
@@ -127,6 +140,11 @@ class Steps:
         elif self._random_state is not None:
             code.apply(torch.default_generator.set_state, self._random_state)
         code.miss()
+
+
+def _either(flags: Sequence[Index]) -> Index:
+    """Zero where all of them are. None is negative."""
+    return 1 if any(isinstance(flag, int) and flag for flag in flags) else linear((flag, 1) for flag in set(flags))
 
 
 def _is_branch(failure: Failure | None) -> bool:
