@@ -1,5 +1,4 @@
 import gc
-import logging
 import subprocess
 import sys
 import threading
@@ -129,18 +128,18 @@ def test_an_error_of_the_build_surfaces_once_at_a_later_call(compile_with, monke
 def test_tracing_never_overlaps_an_eager_call():
     running, overlaps, pause = [], [], threading.Event()
 
-    class Spy(logging.Handler):
-        def handle(self, record):
-            running.append(record.args[0])
+    class Spy:
+        def __init__(self, x):
+            self.x = x
+
+        def __del__(self):  # which a trace neither follows nor undoes
+            running.append(type(self.x))
             pause.wait(0.005)
             overlaps.append(len(set(running)) > 1)
-            running.remove(record.args[0])
-
-    logger = logging.Logger("spy")  # a trace neither follows nor undoes logging
-    logger.addHandler(Spy())
+            running.remove(type(self.x))
 
     def program(x):
-        logger.warning("%s", x.__class__)
+        Spy(x)
         return x.sin()
 
     def work(size):

@@ -133,10 +133,6 @@ WRITES = {
         "@contextlib.contextmanager\ndef counted():\n o.k += 1\n try: yield\n finally: o.k += 2",
         "with counted(): y = x * o.k",
     ),
-    "temporary hook": (
-        "m = nn.Identity(); state = lambda: (o, len(m._forward_hooks))",
-        "with m.register_forward_hook(lambda *a: setattr(o, 'h', a[2])): m(y)",
-    ),
 }
 LOGS = {
     "list": ("o.a = []", "o.a.append(y)"),
@@ -205,6 +201,10 @@ ERRORS = {
 }
 # These may run as Python, but no write is lost or doubled.
 INDIRECT = {
+    "temporary hook": (
+        "m = nn.Identity(); state = lambda: (o, len(m._forward_hooks))",
+        "with m.register_forward_hook(lambda *a: setattr(o, 'h', a[2])): m(y)",
+    ),
     "iterator": ("c = itertools.count()", "o.k += 1; o.n = next(c)"),
     "generator": ("c = (n for n in range(99))", "o.k += 1; o.n = next(c)"),
     "random": ("r = random.Random(0)", "o.k += 1; o.n = r.random()"),

@@ -188,7 +188,7 @@ def test_a_file_is_read_at_each_call(name, tmp_path):
 
 @pytest.mark.parametrize("how", ["a file", "print", "stdout", "logging", "a warning"])
 def test_output_before_something_untraceable_comes_once_a_call(how, tmp_path, capsys, caplog, recwarn):
-    warnings.simplefilter("always")
+    warnings.simplefilter("default")  # which shows a warning once for each line
     with open(tmp_path / "log", "w", buffering=1) as file:
         say, heard = {
             "a file": (lambda: print("tick", file=file), (tmp_path / "log").read_text),
@@ -199,7 +199,7 @@ def test_output_before_something_untraceable_comes_once_a_call(how, tmp_path, ca
         }[how]
         fast = firesteel.compile(lambda x: (say(), x.nonzero())[1])
         fast(X), fast(X)
-    assert heard().count("tick") == 2
+    assert heard().count("tick") == (1 if how == "a warning" else 2)
 
 
 def excepting(x, index):

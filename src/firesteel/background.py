@@ -33,8 +33,8 @@ _shared = _Shared()
 class Build:
     """`work(checkpoint)` in a thread. Once this object is dropped, `checkpoint` raises and so ends the work."""
 
-    def __init__(self, work: Callable[[Callable[..., None]], Any], kind: Any) -> None:
-        self.kind = kind  # of the call that was traced
+    def __init__(self, work: Callable[[Callable[..., None]], Any], call: Any) -> None:
+        self.call = call  # that was traced
         self.stale = False  # whether the weights were refreshed meanwhile
         self._thread = _Builder(work)
         self._starting = threading.Lock()

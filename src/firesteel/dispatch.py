@@ -96,7 +96,7 @@ class Dispatcher(functools.partial[Any]):
         following: Any = functools.partial(_missed, weakref.ref(self), self._generation)
         for compilation in reversed(self._variants):
             signature = compilation.source.signature
-            if signature.carried or signature.repeats_errors:
+            if signature.carried or signature.repeats_errors or signature.lock:
                 from firesteel import stateful
 
                 following = stateful.wrapped(compilation, following, self._state_lock, weakref.ref(self))
@@ -112,7 +112,7 @@ class Dispatcher(functools.partial[Any]):
         if (building := self._building) is not None and building.is_over:
             self._adopt(building)
         refusal, failure = self._refusals.get(call.kind), None
-        if generation == self._generation and (refusal is None or not refusal.stands()):
+        if generation == self._generation and not (refusal and refusal.concerns(call) and refusal.stands()):
             try:
                 with exclusion.stepping_aside():
                     done = self._compile_for(call, generation, done)
@@ -130,7 +130,7 @@ class Dispatcher(functools.partial[Any]):
                 self._rounds.pop(thread, None)
         try:
             refusal = self._refusals.get(call.kind)
-            if refusal is None or refusal.stops_modules:
+            if refusal is None or refusal.stops_modules or not refusal.concerns(call):
                 return self._run_in_pytorch(args, kwargs)
             with exclusion.python_call():
                 self._ledger.counts["eager_calls"] += 1
@@ -202,7 +202,8 @@ class Dispatcher(functools.partial[Any]):
         except Untraceable as error:
             self._give_up(call, call.with_names(str(error).rstrip(".")), error.guards, error.stops_modules)
             return False
-        self._refusals.pop(call.kind, None)
+        if (refusal := self._refusals.get(call.kind)) and refusal.concerns(call):
+            del self._refusals[call.kind]
         if reason:
             self._ledger.recompiles.append(reason)
         # One that is bound to a value which the new one leaves open has been superseded.
@@ -213,7 +214,9 @@ class Dispatcher(functools.partial[Any]):
             from firesteel.background import Build
 
             self._ledger.idle = "its code is being built in the background"
-            self._building = Build(functools.partial(_build_aside, traced, self._options, self._ledger), call.kind)
+            self._building = Build(
+                functools.partial(_build_aside, traced, self._options, self._ledger), call.described()
+            )
         else:
             self._keep(added)
         return True
@@ -243,7 +246,7 @@ class Dispatcher(functools.partial[Any]):
         self, call: Call, reason: str, guards: Sequence[Guard] | None = (), stops_modules: bool = False
     ) -> None:
         self._fall_back(reason, stops_modules)
-        self._refusals[call.kind] = Refusal(guards, stops_modules, self._refusals.get(call.kind))
+        self._refusals[call.kind] = Refusal(call, guards, stops_modules, self._refusals.get(call.kind))
 
     def _fall_back(self, reason: str, stops_modules: bool) -> None:
         name, ledger = self._name(), self._ledger
@@ -276,7 +279,7 @@ class Dispatcher(functools.partial[Any]):
             except Exception as error:
                 if self._options.strict:
                     raise
-                self._refusals[building.kind] = Refusal((), True, None)
+                self._refusals[building.call.kind] = Refusal(building.call, (), True, None)
                 self._fall_back(f"building it raised {type(error).__name__}: {str(error).rstrip('.')}", True)
                 return
             if added is not None:

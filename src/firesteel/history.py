@@ -1,9 +1,10 @@
 """What the calls of a program have looked like: which sizes and values change, and which calls cannot be compiled."""
 
+import enum
 import inspect
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,6 +18,7 @@ from firesteel.ir.signature import Container, Guard, Plain, Same
 if TYPE_CHECKING:
     from firesteel.runtime.matching import Difference
 
+_OPTIONS_TRIED = 8
 _REPLACEMENTS = 2  # an object that is replaced once, as a checkpoint replaces a buffer, may well stay from then on
 
 
@@ -29,7 +31,14 @@ class Call:
         autocast = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
         modes = obstacle_in_modes(), autocast, torch.is_grad_enabled(), torch_private.in_dual_level()
         # Equal for calls that differ only in sizes and numbers, which seldom decide whether a program traces.
-        self.kind: Hashable = (modes, *kwargs, *map(_kind, self.leaves))
+        self.kind: Hashable = (modes, *kwargs, *dict.fromkeys(map(_kind, self.leaves)))
+        self.options = tuple([x for x in self.leaves if isinstance(x, (str, enum.Enum))])  # which may well decide it
+
+    def described(self) -> "Call":
+        """One that keeps neither the program nor its arguments."""
+        made = Call(tuple, (), {})
+        made.kind, made.options = self.kind, self.options
+        return made
 
     def with_names(self, text: str) -> str:
         """`text`, with each positional argument called what the program calls it."""
@@ -77,13 +86,16 @@ class History:
         seen.add(size)
         return len(seen) > 1
 
-    def learn(self, call: Call, differences: Iterable["Difference"]) -> None:
+    def learn(self, call: Call, differences: Sequence["Difference"]) -> None:
         """From a call that is about to be traced, and from how it differs from the variants."""
         for leaf, x in enumerate(call.leaves):
             if type(x) is int and self._dynamic is None:
                 self._sizes.setdefault((leaf, None, None), set()).add(x)
             if values.is_number(x) and not is_same(x, self._numbers.setdefault(leaf, x)):
                 self.changing |= {leaf} if type(x) is not int or self._dynamic is not False else set()
+        for name in {x.name for x in differences if x.resized and x.guard is None}:
+            self._replaced[name] += 1
+            self.changing |= {name} if self._replaced[name] >= _REPLACEMENTS else set()
         expected = {x.guard.place: x.guard.expected for x in differences if x.guard and x.guard.place is not None}
         for place, pattern in expected.items():
             if type(pattern) is Same and not values.is_value(pattern.value):
@@ -96,9 +108,15 @@ class History:
 class Refusal:
     """Calls of one kind run as Python. With no `guards`, there is no telling whether that is still needed."""
 
-    def __init__(self, guards: Sequence[Guard] | None, stops_modules: bool, earlier: "Refusal | None") -> None:
+    def __init__(
+        self, call: Call, guards: Sequence[Guard] | None, stops_modules: bool, earlier: "Refusal | None"
+    ) -> None:
         self.guards, self.stops_modules = guards, stops_modules
         self._calls: int = earlier._calls if earlier else 0
+        self._options: set[Any] = {call.options, *(earlier._options if earlier else ())}
+
+    def concerns(self, call: Call) -> bool:
+        return call.options in self._options or len(self._options) >= _OPTIONS_TRIED
 
     def stands(self) -> bool:
         """The state that had led to it may be gone, as after a first call's set-up. Calls 1, 2, 4... ask."""

@@ -83,7 +83,7 @@ def trace_variant(
 
         found = capture(
             program, args, kwargs, symbolic=symbolic, weights=weights, strict=options.strict,
-            changing=changing, outcomes=outcomes,
+            are_sizes=trusted, changing=changing, outcomes=outcomes,
         )  # fmt: skip
         assert found.record is not None
         if target is None or found.device != (expected or CPU):

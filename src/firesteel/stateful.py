@@ -32,7 +32,22 @@ def wrapped(compilation: Compilation, following: Any, lock: Any, owner: "weakref
         lock if compilation.source.signature.carried else nullcontext(),
         repeats and draws(compilation.source.record),
     )
-    return partial(_call, compilation.variant.function, following, owner if repeats else None, *settings)
+    function = compilation.variant.function
+    if (own := compilation.source.signature.lock) is not None:
+        function = partial(_under_own_lock, function, own, compilation.matcher)
+    return partial(_call, function, following, owner if repeats else None, *settings)
+
+
+def _under_own_lock(function: Any, lock: Any, matcher: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The caller may hold it already, in a call for which the program does not take it."""
+    if not lock.acquire(blocking=False):
+        if matcher.differences(args, kwargs):
+            return _MISS
+        lock.acquire()
+    try:
+        return function(*args, **kwargs)
+    finally:
+        lock.release()
 
 
 def _miss(*args: Any, **kwargs: Any) -> Any:

@@ -134,23 +134,8 @@ float_tensor = partial(torch.scalar_tensor, dtype=torch.float64, device="cpu")
 in_transform = torch._C._are_functorch_transforms_active
 _PURE_CODE = tuple(
     f"torch.{name}."
-    for name in [
-        "nn.functional",
-        "functional",
-        "_tensor",
-        "_tensor_str",
-        "overrides",
-        "_ops",
-        "_VF",
-        "fx.experimental",
-        "_library",
-        "library",
-        "autograd.grad_mode",
-        "autograd.profiler",
-        "profiler",
-        "_dynamo",
-        "cuda",
-    ]
+    for name in """nn.functional functional _tensor _tensor_str overrides _ops _VF fx.experimental _library library
+    autograd.grad_mode autograd.profiler profiler _dynamo cuda""".split()
 )
 _CALLS_THE_USER = ("torch._dynamo.eval_frame.", "torch._dynamo.external_utils.", "torch._dynamo.decorators.")
 _GETTERS = {

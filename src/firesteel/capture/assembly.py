@@ -105,13 +105,16 @@ class Assembly:
         }
         last_guard = recorder.guards[-1].number if recorder.guards else -1
         sketch = recorder.draft
+        defers = outline.repeats_errors and bool(written)  # a call that fails must have written nothing
+        if defers:
+            last_guard = max([value.number for value in sketch.required] + [x.last for x in calls], default=-1)
         lower = Lowering(sketch, recorder.makers, nodes, ends, calls, precomputed, last_guard, windows)
         numbers = tuple(handle.number for handle in outputs)
         default_dtype = dtype_name(torch.get_default_dtype())
         record = Record(specs, tuple(recorder.steps), numbers, tuple(sketch.hints.items()), default_dtype)
         signature = replace(outline, inputs=specs, conditions=tuple(sketch.conditions))
         fallbacks = tuple(Fallback(x.operator.family, x.place, f"it {self._lack(x)}") for x in calls)
-        fingerprint = record.fingerprint()
+        fingerprint = record.fingerprint() + "+" * defers
         return Capture(signature, tuple(self.tensors), fingerprint, lower, fallbacks, record, device=recorder.device)
 
     def _window(self, handle: Handle, position: int | None, nodes: list[Input]) -> Window:

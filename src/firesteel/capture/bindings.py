@@ -10,7 +10,7 @@ from firesteel.capture.handles import Handle
 from firesteel.capture.python import values
 from firesteel.capture.python.entry import Entry, copy_of
 from firesteel.capture.python.heap import Heap
-from firesteel.capture.python.scalars import Scalar
+from firesteel.capture.python.scalars import Scalar, concrete, scalar_of
 from firesteel.capture.symbols import node_of
 from firesteel.capture.tracer import Traced, Tracer
 from firesteel.ir.index import SMALLEST_SYMBOL
@@ -33,6 +33,7 @@ class Bindings:
         self.tracer, self.assembly, self.symbolic, self.weights = tracer, tracer.assembly, symbolic, weights
         self.heap = Heap(self, changing, scalars)
         self.leaves, self.has_scalars = 0, False
+        self.are_sizes = False  # whether int arguments are sizes, as Dynamo's are, rather than any ints
         self.stand_ins: dict[int, Traced] = {}  # by position
         self.originals: dict[int, torch.Tensor] = {}  # by the id of the stand-in
         self._call = Entry(None, Plain(None), "", None, pinned=False, rooted=True)
@@ -53,6 +54,9 @@ class Bindings:
         parts = containers.parts_of(x)
         if parts is None:
             return self._leaf(x, name)
+        if name in self.heap.changing and type(x) in (list, dict):  # its length keeps changing, and may not matter
+            self.leaves += len(containers.leaves_of(x))
+            return self.heap.describe(x, name, name, self._call, replaceable=True)
         kind, keys = type(x), parts[1] if type(x) is dict else range(len(parts[0]))
         children = [self.argument(child, f"{name}[{key!r}]") for key, child in zip(keys, parts[0], strict=True)]
         copy, register = containers.assembled(kind, parts[1], [seen for _, seen in children]), None
@@ -69,13 +73,18 @@ class Bindings:
         if isinstance(x, torch.Tensor):
             position = self._position(x, leaf, name, weight=leaf in self.weights)
             return Tensor(position), self._stand_in(position)
-        if type(x) is int and x >= 0:
-            if x >= SMALLEST_SYMBOL and self.symbolic(leaf, None, x):
+        if type(x) is int:
+            varies = self.symbolic(leaf, None, x) if x >= SMALLEST_SYMBOL else leaf in self.heap.changing
+            if not varies or not self.heap.scalars:
+                return Plain(x), x
+            if self.are_sizes and x >= SMALLEST_SYMBOL:
                 return Size(symbol := self.tracer.symbols.of(x)), self.tracer.size(symbol)
+        elif type(x) in values.INERT and type(x) is not float:
             return Plain(x), x
-        if values.is_value(x) and not values.is_number(x):
-            return Plain(x), x
-        return self.heap.describe(x, name, leaf, self._call, replaceable=True)
+        pattern, seen = self.heap.describe(x, name, leaf, self._call, replaceable=True, changes=type(x) is int)
+        if scalar := scalar_of(seen):
+            scalar.is_shared = True
+        return pattern, seen
 
     def _position(self, x: torch.Tensor, place: Hashable, name: str, weight: bool = False, fixed: bool = False) -> int:
         tracer, assembly = self.tracer, self.assembly
@@ -113,6 +122,8 @@ class Bindings:
     def use(self, x: torch.Tensor) -> None:
         if type(x) is not Traced and id(x) not in self.tracer.held and id(x) in self.heap.entries:
             self.handle(x)
+
+    concrete = staticmethod(concrete)
 
     def scalar(self, register: int, example: Any, name: str) -> Any:
         self.has_scalars = True

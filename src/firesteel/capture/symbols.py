@@ -280,25 +280,7 @@ def through_math(function: Callable[..., Any], x: Any, *others: Any) -> Any:
     return function(x, *others)
 
 
-_IN_KERNELS = frozenset(
-    [
-        "sqrt",
-        "exp",
-        "expm1",
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "sin",
-        "cos",
-        "tan",
-        "atan",
-        "sinh",
-        "cosh",
-        "tanh",
-        "erf",
-    ]
-)
+_IN_KERNELS = frozenset("sqrt exp expm1 log log2 log10 log1p sin cos tan atan sinh cosh tanh erf".split())
 _RARE: dict[str, Any] = {
     "lshift": operator.lshift,
     "rshift": operator.rshift,

@@ -34,6 +34,7 @@ from firesteel.capture.symbols import node_of
 from firesteel.capture.tracer import Traced, Tracer
 from firesteel.containers import leaves_of
 from firesteel.errors import FiresteelError
+from firesteel.ir.access import ABSENT
 from firesteel.ir.index import Formula
 from firesteel.ir.signature import Known, Number, Object, Pattern, Plain, Same, Signature, Size, Tensor, is_fixed
 
@@ -47,6 +48,7 @@ class _Attempt:
 
     symbolic: Symbolic
     changing: set[Hashable]
+    are_sizes: bool  # as in `Bindings`
     scalars: bool = True
     groups: list[list[torch.Tensor]] = field(default_factory=list)  # tensors that overlap while one is written
     widenings: int = 0
@@ -60,15 +62,17 @@ def capture(
     symbolic: Symbolic,
     weights: Collection[int] = (),
     strict: bool = False,
+    are_sizes: bool = False,
     changing: set[Hashable] | None = None,
     outcomes: Sequence[bool] | None = None,
 ) -> Capture:
     """Trace `function(*args, **kwargs)`, leaving the arguments, all other objects and the random state as they are.
 
     `weights` count the leaves of the arguments. `changing` has the places whose values no variant should be bound to,
-    and gains those that the program itself rewrites. The first branches on tensors go as `outcomes` says.
+    and gains those that the program itself rewrites. The first branches on tensors go as `outcomes` says. With
+    `are_sizes`, the ints among the arguments are known to be small.
     """
-    attempt = _Attempt(symbolic, set() if changing is None else changing)
+    attempt = _Attempt(symbolic, set() if changing is None else changing, are_sizes)
     notes: tuple[str, ...] = ()
     while True:
         trace = _Trace(attempt, frozenset(weights), kwargs, outcomes)
@@ -86,14 +90,18 @@ def capture(
             notes = (f"Sizes are fixed, as tracing with symbolic ones raised {_summary(error)}",)
             continue
         if traced is not None:
-            for show in trace.observer.printed if outcomes is None else ():
-                show()
+            if outcomes is None:
+                trace.observer.output.release()
             return replace(narrowed(traced, strict), notes=notes)
 
 
 def _summary(error: Exception) -> str:
     first_line = str(error).partition("\n")[0]
     return " ".join([f"{type(error).__name__}: {first_line}", *getattr(error, "__notes__", ())])
+
+
+def _is_empty(expected: Pattern) -> bool:
+    return type(expected) is Same and (expected.value is None or expected.value is ABSENT)
 
 
 def _never(place: Any, axis: int | None, size: int) -> bool:
@@ -111,7 +119,7 @@ class _Trace:
         if outcomes is not None:  # a loop may never end on a made-up example
             self.recorder.outcomes, self.recorder.most_guards = list(outcomes), len(outcomes) + _FURTHER_BRANCHES
         self.bindings = Bindings(self.tracer, attempt.symbolic, weights, attempt.changing, attempt.scalars)
-        self.heap = self.bindings.heap
+        self.heap, self.bindings.are_sizes = self.bindings.heap, attempt.are_sizes
         self.observer = Observer(self.bindings, keywords)
         self.autograd = Autograd(self.bindings, self.observer)
         self.outputs: dict[Handle, int] = {}
@@ -142,7 +150,7 @@ class _Trace:
         for group in attempt.groups:
             bindings.add_overlapping(group)
         given = [bindings.argument(x, f"argument {at}") for at, x in enumerate(args)]
-        named = {name: bindings.argument(x, name) for name, x in kwargs.items()}
+        named = {name: bindings.argument(x, f"argument {name!r}") for name, x in kwargs.items()}
         self._enter(function)
         if torch_private.function_modes():
             self.heap.guard(torch.get_default_device, (), Plain(torch.get_default_device()), "the default device")
@@ -155,6 +163,7 @@ class _Trace:
             attempt.widenings += 1
             return None
         written = assembly.written()
+        self.observer.arrays.require_separate(self.tracer.is_written, outcome.keeps)
         devices.require_one_home(self.recorder.gpus, [assembly.handles[at] for at in written], self.returned)
         groups = overlapping(assembly.tensors, written)
         if any(assembly.specs[at].anchor is None for group in groups for at in group):
@@ -175,10 +184,9 @@ class _Trace:
             guards=(*self.heap.guards, *settings.guards()),
             effects=tuple(outcome.effects),
             ordered=settings.ordered,
+            lock=self._lock(outcome),
             carried=self._carried(outcome, bool(written)),
-            repeats_errors=self.can_fail
-            and (outcome.writes or self.tidies_up)
-            and not (written or self.recorder.effect),
+            repeats_errors=self.can_fail and (outcome.writes or self.tidies_up) and not self.recorder.effect,
         )
         return replace(assembly.finish(outline, list(self.outputs), strict), grad_mode=self.tracer.grad_mode)
 
@@ -226,17 +234,26 @@ class _Trace:
             if handlers.catches(classes, error):
                 raise Untraceable(f"the program would catch an error of {name}")
 
+    def _lock(self, outcome: Outcome) -> Any:
+        """Holding two at once, where the program may take one after the other, could bring on a deadlock."""
+        locks = [self.heap.entries[id(lock)] for lock in self.observer.settings.locks] if outcome.writes else []
+        if len(locks) > 1 or any(type(entry.source) is not Same for entry in locks):
+            raise Untraceable("the program writes to Python state, and takes several locks")
+        return locks[0].value if locks else None
+
     def _carried(self, outcome: Outcome, writes_tensors: bool) -> frozenset[Hashable]:
         """Filling a cache from the weights alone comes out the same every time, and so carries nothing."""
         return frozenset(
             guard.place
             for entry, key, new in outcome.rewritten
             if not entry.rooted and (guard := entry.read[key])
-            if writes_tensors or type(guard.expected) not in (Same, Plain) or any(map(self._varies, leaves_of(new)))
+            if writes_tensors or not _is_empty(guard.expected) or not self._is_constant(new)
         )
 
-    def _varies(self, x: Any) -> bool:
-        return type(x) is Traced and bool(self.recorder.depends.get(x.handle.cell.value, 0) & (ARGUMENT | CHANCE))
+    def _is_constant(self, x: Any) -> bool:
+        """Whether it holds tensors, and none that depends on the arguments or on chance."""
+        depends = [self.recorder.depends.get(y.handle.cell.value, 0) for y in leaves_of(x) if type(y) is Traced]
+        return bool(depends) and not any(flags & (ARGUMENT | CHANCE) for flags in depends)
 
     def _output(self, x: Any) -> Pattern:
         if isinstance(x, torch.Tensor):

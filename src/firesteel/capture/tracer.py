@@ -63,7 +63,6 @@ class Tracer(torch_private.DispatchMode):
         self.symbols = Symbols(self.recorder.draft.hints)
         self.held: dict[int, Handle] = {}  # by the id of each real tensor, which the assembly keeps alive
         self.alive: WeakValueDictionary[int, Traced] = WeakValueDictionary()
-        self.refusal: Untraceable | None = None  # stands even if the program catches it
         self.padded = PaddedBatches()
         self.casting: list[list[str]] = []  # for each composite operator being opened, whose autocast acts on its parts
         self.grad_mode = torch.is_grad_enabled()  # the caller's
@@ -71,6 +70,7 @@ class Tracer(torch_private.DispatchMode):
 
     def close(self) -> None:
         """A trace sets these while it runs. It does not follow Python code inside an operator."""
+        self.refusal: Untraceable | None = None  # stands even if the program catches it
         self.suspend: Callable[[], object] = tuple
         self.resume: Callable[[], object] = tuple
         self.may_raise: Callable[[type[Exception], str], None] = lambda *_: None
@@ -85,17 +85,17 @@ class Tracer(torch_private.DispatchMode):
         finally:
             self.resume()
 
-    def _outermost(self, func: Any, args: Any, kwargs: Any) -> Any:
-        recorder, raises = self.recorder, self.recorder.draft.raises
+    def _outermost(self, func: Any, args: Any, kwargs: Any, whole: bool = False) -> Any:
+        recorder, raises, operator = self.recorder, self.recorder.draft.raises, describe(func)
         recorder.place = place = user_line()
         if recorder.grad is not None:
             recorder.grad = torch.is_grad_enabled() == self.grad_mode
         checks, applications = len(raises), len(recorder.applications)
         try:
             with torch_private.no_torch_function():
-                result = self._dispatch(describe(func), args, kwargs or {})
+                result = (self._apply_whole if whole else self._dispatch)(operator, args, kwargs or {})
             for name in raises[checks:]:
-                self.may_raise(getattr(builtins, name, RuntimeError), describe(func).family)
+                self.may_raise(getattr(builtins, name, RuntimeError), operator.family)
             for x in recorder.applications[applications:]:
                 if x.is_call and x.operands and not (x.random and "multinomial" not in x.operator.family):
                     self.may_raise(RuntimeError if x.operator.builtin else Exception, x.operator.family)
@@ -106,7 +106,7 @@ class Tracer(torch_private.DispatchMode):
             # On a GPU, eager's strides can depend on which library takes an operator, so it may yet allow the view.
             if self.recorder.gpus and "view size is not compatible" in str(error):
                 raise self.refuse("a view does not fit the strides that tracing expects") from None
-            error.add_note(f"In {describe(func).family} ({place}).")
+            error.add_note(f"In {operator.family} ({place}).")
             raise
 
     def refuse(self, reason: str, line: str = "") -> Untraceable:
@@ -137,6 +137,11 @@ class Tracer(torch_private.DispatchMode):
         if id(tensor) not in self.held:
             self.held[id(tensor)] = self.assembly.add_input(self.symbols.spec(tensor, (), weight=True), tensor)
         return self.held[id(tensor)]
+
+    def is_written(self, tensor: torch.Tensor, first: Any) -> bool:
+        """Whether its memory holds another value than `first`, or than the caller's if that is None."""
+        cell = self.handle(tensor).cell
+        return cell.value is not (first or cell.source)
 
     def number(self, tensor: torch.Tensor, kind: type | None = None) -> Node:
         """What a tensor of one element holds, as a Python number of the type `kind`."""
@@ -235,11 +240,12 @@ class Tracer(torch_private.DispatchMode):
 
     def call_whole(self, overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Apply an operator from outside the dispatcher, which would make its symbolic sizes fit its schema."""
-        operator = describe(overload)
-        with torch_private.no_torch_function(), torch_private.no_torch_dispatch():
-            return self._result(
-                operator, self.recorder.apply(operator, *self._operands(operator, args, kwargs)), args, kwargs
-            )
+        with torch_private.no_torch_dispatch():
+            return self._outermost(overload, args, kwargs, whole=True)
+
+    def _apply_whole(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = self.recorder.apply(operator, *self._operands(operator, args, kwargs))
+        return self._result(operator, result, args, kwargs)
 
     def _open(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Trace the parts of a composite operator. `NotImplemented` if it can only be called whole."""

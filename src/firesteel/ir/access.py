@@ -3,7 +3,7 @@
 import functools
 import gc
 import struct
-from collections import OrderedDict, deque
+from collections import deque
 from types import BuiltinFunctionType, CellType, FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -104,6 +104,11 @@ def bytes_of(array: Any) -> tuple[Any, ...]:
     return (array.dtype, array.shape, array.tobytes()) if hasattr(array, "dtype") else (bytes(array),)
 
 
+def is_small(number: int) -> bool:
+    """Whether it can be a size, of which a product of two must not overflow."""
+    return -(1 << 31) < int(number) < 1 << 31
+
+
 def are_apart(fixed: frozenset[int], fixed_written: frozenset[int], count: int, *objects: Any) -> bool:
     """Whether nothing that is written goes by two names. The first `count` objects are written, and the rest read."""
     written, read = {*map(id, objects[:count])}, {*map(id, objects[count:])}
@@ -114,7 +119,7 @@ def are_apart(fixed: frozenset[int], fixed_written: frozenset[int], count: int, 
 
 
 def set_item(x: Any, key: Any, value: Any) -> None:
-    base = OrderedDict if isinstance(x, OrderedDict) else dict
+    base = native_base(type(x))
     if value is not ABSENT:
         base.__setitem__(x, key, value)
     elif dict.__contains__(x, key):

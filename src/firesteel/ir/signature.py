@@ -1,7 +1,7 @@
 """What a variant takes and gives: the calls that it may answer, and the form of its result."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from firesteel.ir.dtypes import DType
@@ -84,6 +84,7 @@ class Object:
 
     kind: type
     register: int
+    example: Any = field(default=None, compare=False)  # of a number
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,6 +136,7 @@ class Signature:
     effects: tuple[Effect, ...] = ()
     ordered: bool = False  # whether the program looks at the order of its keywords
     carried: frozenset[Hashable] = frozenset()  # the places outside the arguments that it both reads and changes
+    lock: Any = None  # of the program's own, which it holds around its writes
     # Whether a call in which an operator raises is run again as Python, which then does what comes before and after.
     repeats_errors: bool = False
 

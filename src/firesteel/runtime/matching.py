@@ -44,6 +44,7 @@ class Difference(NamedTuple):
     text: str  # what follows the name in a sentence
     guard: Guard | None = None
     weight: float = 1  # how far it puts the call from the variant
+    resized: bool = False  # whether it is a container with other items
 
     def __str__(self) -> str:
         return f"{self.name} {self.text}" + (f" ({self.guard.line})" if self.guard and self.guard.line else "")
@@ -225,9 +226,10 @@ class Matcher:
     def _container(self, found: Match, expected: Container, x: Any, name: str, guard: Any) -> Iterator[Difference]:
         children = containers.children_of(expected.kind, expected.keys, x)
         if children is None:
-            yield Difference(name, f"has the keys {containers.parts_of(x)[1]}, not {expected.keys}", guard)  # type: ignore[index]
+            keys = containers.parts_of(x)[1]  # type: ignore[index]
+            yield Difference(name, f"has the keys {keys}, not {expected.keys}", guard, resized=True)
         elif len(children) != len(expected.children):
-            yield Difference(name, f"has {len(children)} items, not {len(expected.children)}", guard)
+            yield Difference(name, f"has {len(children)} items, not {len(expected.children)}", guard, resized=True)
         else:
             keys = expected.keys if expected.kind is dict else range(len(children))
             for key, pattern, child in zip(keys, expected.children, children, strict=True):

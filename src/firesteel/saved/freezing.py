@@ -49,12 +49,12 @@ def frozen(compilation: Compilation, name: str) -> Source | None:
     if carried := _carried_into(source, effects):
         raise UnsupportedError(
             f"{name} cannot be saved: it carries {carried.name} from call to call in Python ({carried.line}).\n"
-            "Keep that in a tensor and write it in place, or pass it in and return it."
+            "Keep that in a tensor and write it in place. If only the first call changes it, save after that call."
         )
     effects = [x._replace(operands=tuple(map(fixed, x.operands))) for x in effects]
     signature = replace(
         signature, guards=tuple(guards), effects=tuple(effects), result=fixed(signature.result),
-        carried=frozenset(), repeats_errors=False,
+        carried=frozenset(), lock=None, repeats_errors=False,
     )  # fmt: skip
     inputs = tuple(state.inputs[at] if at in state.names else x for at, x in enumerate(source.inputs))
     return source._replace(signature=signature, inputs=inputs)

@@ -16,6 +16,7 @@ from firesteel.headroom import room_to_compile
 from firesteel.options import Options, resolve_options
 from firesteel.report import Ledger, Report
 from firesteel.saved import file, tensors
+from firesteel.saved.examples import examples_of
 from firesteel.saved.saving import save, stamp
 from firesteel.saved.variants import decode_variant
 
@@ -117,7 +118,7 @@ def _revived(source: Source, options: Options, ledger: Ledger) -> Compilation:
     target = pipeline.target_for(options)
     with ledger.stage("capture"), torch.no_grad():
         try:
-            capture = replay(source.record, source.signature, tensors.examples_of(source), options.strict)
+            capture = replay(source.record, source.signature, examples_of(source), options.strict)
         except Untraceable as error:
             raise UnsupportedError(f"The saved program cannot be rebuilt: {error}.") from error
     traced = pipeline.Traced(replace(capture, inputs=source.inputs), source.modes, target)

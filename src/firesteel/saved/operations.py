@@ -13,8 +13,8 @@ from firesteel.errors import UnsupportedError
 from firesteel.ir import access
 from firesteel.torch_private import float_tensor
 
-_OWN = """itself attributes_of field_of items_of item_at length_of is_filled has_member are_apart set_item set_field
-set_attributes extend fill new_object"""
+_OWN = """itself attributes_of field_of items_of item_at length_of is_filled has_member is_small are_apart set_item
+set_field set_attributes extend fill new_object"""
 _OPERATORS = """add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift eq ne lt le gt ge neg pos abs invert
 truth getitem is_"""
 OPERATIONS: dict[str, Any] = {

@@ -12,13 +12,11 @@ from firesteel.dispatch import VARIANT_LIMIT, ProgramFailed, compiling
 from firesteel.errors import FiresteelError, UnsupportedError
 from firesteel.headroom import room_to_compile
 from firesteel.history import Call
-from firesteel.ir.signature import Object, parts_of
 from firesteel.pipeline import build_variant
 from firesteel.report import Ledger
-from firesteel.runtime.matching import Match, current_modes
-from firesteel.runtime.sizes import Sizes
+from firesteel.runtime.matching import current_modes
+from firesteel.saved.examples import example_call
 from firesteel.saved.freezing import frozen
-from firesteel.saved.tensors import examples_of
 
 if TYPE_CHECKING:
     from firesteel.compiled import Compiled
@@ -71,14 +69,12 @@ def _answers(one: Source, other: Source, outcomes: tuple[bool, ...]) -> bool:
 
 def _traced_again(program: "Compiled", source: Source, outcomes: Sequence[bool]) -> Source | None:
     """With zeros for arguments. None if that side of a branch raises, or cannot be compiled."""
-    signature = source.signature
-    patterns = [*signature.args, *[pattern for _, pattern in signature.kwargs]]
-    if any(type(x) is Object for x in parts_of(patterns)) or source.modes != current_modes():
+    if source.modes != current_modes():
         return None
-    match, tensors = Match(()), examples_of(source)
-    match.sizes = Sizes(source.record.hints)
-    args = tuple([match.built(pattern, tensors) for pattern in signature.args])
-    call = Call(program._callable(), args, {name: match.built(pattern, tensors) for name, pattern in signature.kwargs})
+    try:
+        call = Call(program._callable(), *example_call(source))
+    except LookupError:
+        return None
     ledger, options = Ledger(), replace(program._options, search_space=0)
     try:
         traced = program._trace_alone(call, functools.partial(program._trace, ledger=ledger, outcomes=outcomes))

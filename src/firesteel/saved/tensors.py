@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from firesteel.compilation import Source
-from firesteel.eager import dtype_name, shape_of
+from firesteel.eager import dtype_name
 from firesteel.ir.dtypes import COMPUTABLE
 from firesteel.saved.values import torch_object
 
@@ -35,23 +34,6 @@ def put_together(views: Sequence[Mapping[str, Any]], blocks: Mapping[str, torch.
             raise ValueError(f"{view['block']} is too short")
         tensors.append(_empty(dtype).set_(storage, view["offset"], view["shape"], view["strides"]))
     return tensors
-
-
-def examples_of(source: Source) -> list[torch.Tensor]:
-    """Zeros for the arguments, laid out and overlapping as those of the example were."""
-    specs, sizes, held = source.signature.inputs, dict(source.record.hints), source.held()
-    layouts = [(shape_of(spec.shape, sizes), shape_of(spec.strides, sizes)) for spec in specs]
-    places = [spec.anchor or (at, 0) for at, spec in enumerate(specs)]
-    ends: dict[int, int] = {}
-    for at, (x, (shape, strides), (first, skip)) in enumerate(zip(source.inputs, layouts, places, strict=True)):
-        if at not in held or specs[at].anchor:
-            span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
-            ends[first] = max(ends.get(first, 0), skip // x.itemsize + span)
-    rows: Mapping[int, torch.Tensor] = {at: source.inputs[at].new_zeros(end) for at, end in ends.items()}
-    return [
-        rows[first].as_strided(*layout, skip // x.itemsize) if first in rows else x
-        for x, layout, (first, skip) in zip(source.inputs, layouts, places, strict=True)
-    ]
 
 
 def _empty(dtype: torch.dtype) -> torch.Tensor:

@@ -3,10 +3,13 @@
 A function that is not known to depend on its arguments alone ends the trace: it may read a clock or a file.
 """
 
+import abc
+import bisect
 import builtins
 import collections
 import contextvars
 import functools
+import itertools
 import operator
 import sys
 import threading
@@ -19,83 +22,34 @@ import numpy
 import torch
 
 from firesteel.capture.python import scalars, values
+from firesteel.capture.python.arrays import Arrays
 from firesteel.capture.python.entry import Entry
 from firesteel.capture.python.heap import Heap
+from firesteel.capture.python.output import Output
 from firesteel.capture.python.scalars import concrete, scalar_of
 from firesteel.capture.python.settings import Settings
 from firesteel.capture.result import Untraceable
 from firesteel.capture.symbols import node_of, through_math
 from firesteel.ir import access
+from firesteel.ir.access import ABSENT
 from firesteel.ir.signature import Plain, Same
 
 Replacement = Callable[..., Any] | None  # what to call instead, if anything
 
 _PURE_HOMES = frozenset(
-    [
-        "builtins",
-        "math",
-        "cmath",
-        "operator",
-        "_operator",
-        "itertools",
-        "functools",
-        "_functools",
-        "collections",
-        "_collections",
-        "_heapq",
-        "_bisect",
-        "_abc",
-        "_struct",
-        "struct",
-        "_json",
-        "re",
-        "_sre",
-        "_string",
-        "unicodedata",
-        "_codecs",
-        "binascii",
-        "_hashlib",
-        "_blake2",
-        "_sha3",
-        "zlib",
-        "decimal",
-        "_decimal",
-        "weakref",
-        "_weakref",
-        "_contextvars",
-        "_warnings",
-        "typing",
-        "_typing",
-        "types",
-        "_statistics",
-        "array",
-        "gc",
-        "sys",
-        "_thread",
-        "numpy",
-        "torch",
-        "torchvision",
-        "pybind11_builtins",
-        "_ast",
-    ]
+    """builtins math cmath operator _operator itertools functools _functools collections _collections _heapq _bisect
+    _abc _struct struct _json re _sre _string unicodedata _codecs binascii _hashlib _blake2 _sha3 zlib decimal _decimal
+    weakref _weakref _contextvars _warnings typing _typing types _statistics array gc sys _thread numpy torch
+    torchvision pybind11_builtins _ast""".split()
 )
 _IMPURE_NAMES = frozenset(
-    [
-        "open",
-        "input",
-        "breakpoint",
-        "settrace",
-        "setprofile",
-        "start_new_thread",
-        "start_joinable_thread",
-        "fromfile",
-        "from_file",
-        "tofile",
-        "dump",
-        "datetime64",
-        "get_objects",
-        "get_referrers",
-    ]
+    """open input breakpoint settrace setprofile start_new_thread start_joinable_thread fromfile from_file tofile dump
+    datetime64 get_objects get_referrers""".split()
+)
+# These call what they are given, and nothing else tells of such a call if that too is written in C.
+_HIGHER_ORDER = frozenset(
+    {map, filter, sorted, min, max, iter, functools.reduce, operator.call, bisect.bisect_left, bisect.bisect_right}
+    | {getattr(itertools, name) for name in "starmap accumulate takewhile dropwhile filterfalse groupby".split()}
 )
 _STATEFUL = (torch.ScriptMethod, torch.ScriptModule, torch.ScriptObject)
 # They look at no more of their arguments than the class.
@@ -107,7 +61,6 @@ _FROM_NUMPY = (torch.from_numpy, torch.as_tensor, torch.asarray, torch.tensor)
 _BOUND = (types.BuiltinFunctionType, types.MethodWrapperType)
 _UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 _CACHED = type(functools.cache(abs))
-_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
 class Context(Protocol):
@@ -115,6 +68,8 @@ class Context(Protocol):
 
     heap: Heap
     settings: Settings
+    output: Output
+    arrays: Arrays
     custom_function: Callable[[Any], Replacement]
 
     def attribute(self, x: Any, name: str) -> None: ...
@@ -122,7 +77,7 @@ class Context(Protocol):
     def class_of(self, x: Any) -> type: ...
     def outside(self, function: Callable[..., Any], *arguments: Any) -> Any: ...
     def paused(self, function: Callable[..., Any]) -> Callable[..., Any]: ...
-    def print(self, *args: Any, **kwargs: Any) -> None: ...
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any: ...
 
 
 def runs_python(context: Context, function: Any) -> bool:
@@ -145,8 +100,8 @@ def model(context: Context, function: Any, arguments: list[Any]) -> Replacement:
     kind, heap = type(function), context.heap
     if kind in _UNBOUND:
         return _method(context, function, arguments[:1], arguments[1:], bound=False) if arguments else None
-    if kind in _BOUND and not isinstance(owner := function.__self__, (types.ModuleType, types.NoneType)):
-        if type(owner).__name__ != "PyCapsule" and not type(owner).__module__.startswith("pybind11"):
+    if kind in _BOUND:
+        if (owner := _owner_of(function)) is not function:
             return _method(context, function, [owner], arguments, bound=True)
     elif runs_python(context, function):
         return None
@@ -162,7 +117,7 @@ def model(context: Context, function: Any, arguments: list[Any]) -> Replacement:
     elif kind is _CACHED:
         return _cached(context, function, arguments)
     elif isinstance(function, weakref.ref):
-        return _getter(context, function, function, "a weak reference")
+        return _getter(context, function, "a weak reference")
     if kind is type or kind is types.BuiltinFunctionType:
         if function in _SHALLOW:
             return None
@@ -181,19 +136,49 @@ def _function(context: Context, function: Any, arguments: list[Any]) -> Replacem
     if home == "torch" and (setting := context.settings.model(function, arguments)) is not NotImplemented:
         return setting
     if home == "torch" and arguments and type(arguments[0]) is numpy.ndarray and function in _FROM_NUMPY:
-        return _from_numpy(context, function, arguments[0])
-    if home != "torch" and any(map(node_of, arguments)):
-        on_numbers = home == "math" or isinstance(function, numpy.ufunc) or function in _ON_NUMBERS
+        seen = context.arrays.tensor_of(arguments[0])
+        convert = {torch.from_numpy: access.itself, torch.tensor: _copy}.get(function, function)
+        return functools.partial(_with_first, convert, seen)
+    looks_inside = not _READ_ATTRIBUTES.isdisjoint(map(type, (function, *arguments))) or function is dir
+    context.heap.everything(arguments, looks_inside)
+    if home == "torch":
+        return None
+    context.settings.note_order(arguments)
+    if any(map(node_of, arguments)):
+        on_numbers = home in ("math", "numpy") or function in _ON_NUMBERS
         if on_numbers and all(map(scalars.is_computable, arguments)):
             return functools.partial(_on_scalars, function)
         if home == "math":
             return functools.partial(through_math, function)
         if home not in ("builtins", "operator", "_operator", "itertools", "functools", "collections"):
             return functools.partial(_on_numbers, function)
-    looks_inside = not _READ_ATTRIBUTES.isdisjoint(map(type, (function, *arguments))) or function is dir
-    context.heap.everything(arguments, looks_inside)
-    context.settings.note_order(arguments)
+    return _with_callbacks(context, function, arguments, any(function is x for x in _HIGHER_ORDER))
+
+
+def _is_native_callback(x: Any) -> bool:
+    return callable(x) and type(x) is not types.FunctionType and not hasattr(type(x), "__iter__")
+
+
+def _with_callbacks(context: Context, function: Any, arguments: list[Any], calls_them: Any) -> Replacement:
+    """C code may call a function that it is given, at once or, as a `defaultdict` does, later."""
+    if calls_them and any(map(_is_native_callback, arguments)):
+        return functools.partial(_following, context.call, function)
+    for x in arguments:
+        if type(x) in _BOUND or (type(x) is types.MethodType and not runs_python(context, x)):
+            _require_pure(_owner_of(x), x)
     return None
+
+
+def _following(call: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    given = [functools.partial(call, x) if _is_native_callback(x) else x for x in (*args, *kwargs.values())]
+    return function(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
+
+
+def _owner_of(function: Any) -> Any:
+    """The object whose method it is, or else the function itself."""
+    owner = function.__self__
+    is_free = isinstance(owner, (types.ModuleType, types.NoneType)) or type(owner).__name__ == "PyCapsule"
+    return function if is_free or type(owner).__module__.startswith("pybind11") else owner
 
 
 def _on_scalars(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -228,16 +213,24 @@ def _method(context: Context, function: Any, receiver: list[Any], arguments: lis
         return None
     if name in _OF_OBJECT:
         return _OF_OBJECT[name](context, x, *arguments)
-    entry = heap.entries.get(id(x)) or (heap.find(x) if kind is types.MappingProxyType else None)
+    if name in ("append", "extend") and kind is collections.deque and (done := _push(heap, x, name, arguments)):
+        return _rebound(done, bound)
+    entry = heap.container(x)
     if issubclass(kind, (*values.CONTAINERS, types.MappingProxyType)):
         done = _of_container(context, entry, x, name, arguments)
     elif kind is contextvars.ContextVar and entry:
-        context.settings.variable(entry, name)
-        return None
+        seen = context.settings.variable(entry, name)
+        return None if seen is ABSENT else functools.partial(constant, seen)
     elif isinstance(x, type) and issubclass(x, torch.autograd.Function) and name == "apply":
         return context.custom_function(function)
-    elif kind in _LOCKS or (name in ("write", "flush") and (x is sys.stdout or x is sys.stderr)):
+    elif kind in values.LOCKS:
+        if entry:
+            context.settings.lock(x, name)
         return None
+    elif name in ("write", "flush") and (x is sys.stdout or x is sys.stderr):
+        return _rebound(functools.partial(context.output.write, x), bound) if name == "write" else None
+    elif kind is _CACHED and entry:
+        raise Untraceable(f"the program calls {entry.name}.{name}")
     elif kind is torch.Generator and name in ("get_state", "initial_seed") and context.settings.in_torch():
         return None  # to put it back later, which is refused
     elif kind is torch.Generator:
@@ -250,8 +243,22 @@ def _method(context: Context, function: Any, receiver: list[Any], arguments: lis
         return _rebound(done, bound)
     _require_pure(x, function)
     heap.everything([x, *arguments], name in _ATTRIBUTE_METHODS)
-    context.settings.note_order([x, *arguments])
-    return None
+    if name not in ("copy", "update"):  # another dict takes over the order
+        context.settings.note_order([x, *arguments])
+    return _with_callbacks(context, function, arguments, name in ("sort", "sub", "subn"))
+
+
+def _push(heap: Heap, x: Any, name: str, arguments: list[Any]) -> Replacement:
+    """Onto a deque that may drop an item, of which nothing has to be known for that."""
+    entry = heap.entries.get(id(x))
+    if entry is None or entry.whole or x.maxlen is None:
+        return None
+    heap.everything(arguments if name == "extend" else ())
+    return functools.partial(_defer_push, heap, entry, name == "append")
+
+
+def _defer_push(heap: Heap, entry: Entry, is_one: bool, items: Any, /) -> None:
+    heap.defer(entry, access.extend, (items,) if is_one else tuple(items))
 
 
 def _rebound(replacement: Replacement, bound: bool) -> Replacement:
@@ -291,7 +298,10 @@ def touch_item(heap: Heap, entry: Entry, key: Any, how: str) -> None:
     present = dict.__contains__(entry.value, key)
     makes = how == "setdefault" or (how == "__getitem__" and isinstance(entry.value, collections.defaultdict))
     if how == "__setitem__" or (makes and not present):
-        heap.attribute(entry.value, "default_factory") if how == "__getitem__" else None
+        if how == "__getitem__":
+            heap.attribute(entry.value, "default_factory")
+            if type(entry.value.default_factory) not in (types.FunctionType, type, types.NoneType):
+                raise Untraceable(f"{entry.name} makes its items with code that cannot be followed")
         heap.write(entry, key)
     elif how in ("pop", "__delitem__") and present:
         heap.write(entry, key, deleting=True)
@@ -311,20 +321,26 @@ def _write_all(heap: Heap, entry: Entry, news: tuple[Any, Any]) -> None:
         heap.write(entry, concrete(key))
 
 
-def _getter(context: Context, owner: Any, function: Any, name: str, *arguments: Any) -> Replacement:
+def _getter(context: Context, function: Any, name: str, *arguments: Any) -> Replacement:
     """A call that each later call repeats, as a guard. It is made once here, and with no tracing."""
     heap = context.heap
-    if (entry := heap.entries.get(id(owner))) is None:
+    if (entry := heap.entries.get(id(function))) is None:
         return None
     key = ("call", *[x if values.is_value(x) or values.is_value_tuple(x) else id(x) for x in arguments])
     result = context.outside(function, *arguments)
     if key not in entry.read:
         operands = (entry.source, *map(heap.operand, arguments))
-        heap.observe(entry, key, operator.call, operands, result, name)
-    return functools.partial(_constant, result)
+        is_new, holder = id(result) not in heap.entries, entry
+        if isinstance(function, weakref.ref):  # the variant must not keep its object alive
+            holder = Entry(function, entry.source, name, entry.place, False, entry.rooted)
+        heap.observe(holder, key, operator.call, operands, result, name)
+        entry.read[key] = holder.read[key]
+        if is_new and (found := heap.entries.get(id(result))):
+            found.pinned = entry.pinned
+    return functools.partial(constant, result)
 
 
-def _constant(result: Any, /, *args: Any, **kwargs: Any) -> Any:
+def constant(result: Any, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
@@ -337,7 +353,12 @@ def _cached(context: Context, function: Any, arguments: list[Any]) -> Replacemen
         bound = functools.partial(function, **kwargs) if kwargs else function
         if kwargs:
             entry = heap.pin(bound, entry.name)
-        return _getter(context, bound, bound, f"{entry.name}(...)", *args)
+        misses, pending = function.cache_info().misses, heap.pending()
+        answer = _getter(context, bound, f"{entry.name}(...)", *args)
+        if function.cache_info().misses > misses and pending != heap.pending():
+            function.cache_clear()  # undoing the trace's writes will undo its own
+            raise Untraceable(f"{entry.name} is cached, and changes what the program changes too")
+        return answer
 
     def is_lasting(x: Any) -> bool:
         entry = heap.entries.get(id(x))
@@ -351,21 +372,6 @@ def _cached(context: Context, function: Any, arguments: list[Any]) -> Replacemen
 
 def _then(choose: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return choose(*args, **kwargs)()
-
-
-def _from_numpy(context: Context, function: Any, array: Any) -> Replacement:
-    """The tensor that shares the array's memory is an input, so the contents are free to change."""
-    heap = context.heap
-    entry = heap.entries.get(id(array))
-    if entry is None or entry.whole or not array.flags.writeable:
-        heap.everything([array])
-        return None
-    tensor = context.outside(torch.from_numpy, array)
-    holder = Entry(array, entry.source, entry.name, entry.place, False, entry.rooted)
-    seen = heap.observe(holder, torch.from_numpy, torch.from_numpy, (entry.source,), tensor, entry.name, True)
-    return functools.partial(
-        _with_first, {torch.from_numpy: access.itself, torch.tensor: _copy}.get(function, function), seen
-    )
 
 
 def _copy(x: torch.Tensor, /, **kwargs: Any) -> torch.Tensor:
@@ -396,8 +402,15 @@ def set_or_delete(context: Context, x: Any = None, name: Any = None, *value: Any
         _set_attribute(context, x, name, *value)
 
 
-def _isinstance(context: Context, x: Any = None, *_: Any) -> Replacement:
+def _isinstance(context: Context, x: Any = None, classes: Any = None, *_: Any) -> Replacement:
     kind = context.class_of(x)
+    for other in classes if type(classes) is tuple else (classes,):
+        # A class may yet be registered as a virtual subclass.
+        if type(other) is abc.ABCMeta and other.__module__.partition(".")[0] not in sys.stdlib_module_names:
+            entry = context.heap.pin(other, other.__name__)
+            if kind not in entry.read and other not in kind.__mro__:
+                found, name = Same(issubclass(kind, other)), f"whether {kind.__name__} is a {other.__name__}"
+                entry.read[kind] = context.heap.guard(issubclass, (Same(kind), entry.source), found, name)
     return None if kind is type(x) or context.settings.in_torch() else functools.partial(_is_either, kind)
 
 
@@ -409,13 +422,13 @@ def _type(context: Context, *arguments: Any) -> Any:
     if len(arguments) != 1:
         return NotImplemented
     kind = context.class_of(arguments[0])
-    return None if kind is type(arguments[0]) or context.settings.in_torch() else functools.partial(_constant, kind)
+    return None if kind is type(arguments[0]) or context.settings.in_torch() else functools.partial(constant, kind)
 
 
 def _len(context: Context, x: Any = None, *_: Any) -> Any:
-    if isinstance(x, values.CONTAINERS) and type(type(x).__len__) is not types.FunctionType:
-        entry = context.heap.entries.get(id(x))
-        return entry and functools.partial(_constant, context.heap.length(entry))
+    if isinstance(x, (*values.CONTAINERS, types.MappingProxyType)) and type(type(x).__len__) is not types.FunctionType:
+        entry = context.heap.container(x)
+        return entry and functools.partial(constant, context.heap.length(entry))
     return None if type(x) is tuple else NotImplemented
 
 
@@ -432,7 +445,7 @@ def _id(context: Context, x: Any = None, *_: Any) -> None:
 
 
 def _print(context: Context, *arguments: Any) -> Replacement:
-    return context.print
+    return context.output.print
 
 
 def _globals(context: Context) -> None:

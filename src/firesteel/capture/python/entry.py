@@ -1,6 +1,6 @@
 """One object from outside a call: what the program has read of it and done to it, and how to undo that."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from firesteel.capture.python.values import BUFFERS, INERT
@@ -37,6 +37,9 @@ class Entry:
     whole = False  # whether all that it holds has been read
     before: Any = None  # if so, a copy from that moment. Later changes are found by comparing.
     appended: int | None = None  # its length before the first append
+    # Writes that have not been made yet, as an operation of `access` and its other operands. Making one would need
+    # the value of a key that keeps changing, or push an item out of a deque.
+    deferred: "Sequence[tuple[Any, ...]]" = ()
 
     def __init__(self, value: Any, source: Pattern, name: str, place: Hashable, pinned: bool, rooted: bool) -> None:
         self.value, self.source, self.name, self.place = value, source, name, place
@@ -66,10 +69,8 @@ class Entry:
             access.set_field(self.owner, key, value)
         elif type(key) is Field:
             access.set_field(x, str(key), value)
-        elif isinstance(x, dict):
-            access.set_item(x, key, value)
         else:
-            access.native_base(type(x)).__setitem__(x, key, value)
+            access.set_item(x, key, value)
 
     def replace(self, key: Any, stand_in: Any) -> None:
         self.replaced[key] = self.get(key), stand_in

@@ -1,210 +1,48 @@
-"""The objects that a program finds rather than makes, with a guard for each thing that it reads in them.
+"""All that a program reads and writes outside the call: attributes, functions, and whatever C code can reach."""
 
-An object is *pinned* if the variant is bound to that very one. Otherwise each call finds its own by the same reads, and
-keeps it in a register: so it is with arguments, and with what lies in a place that keeps changing.
-"""
-
-import copy
-import functools
-import operator
-import sys
 import threading
 import types
+import weakref
 from collections import deque
 from collections.abc import Collection, Hashable, Iterable
-from typing import Any, Protocol
+from typing import Any
 
-import numpy
 import torch
 
-from firesteel.capture.origin import line_of
 from firesteel.capture.python import values
-from firesteel.capture.python.entry import CONTENTS, Entry, Field, copy_of
+from firesteel.capture.python.entry import Entry, Field
+from firesteel.capture.python.items import Items
+from firesteel.capture.python.objects import ATTRIBUTES, CLASS, STARTED, Inputs
 from firesteel.capture.python.values import BUFFERS, INERT
 from firesteel.capture.result import Untraceable
 from firesteel.ir import access
 from firesteel.ir.access import ABSENT
-from firesteel.ir.signature import Container, Guard, Known, Object, Pattern, Plain, Same
+from firesteel.ir.signature import Guard, Same
 from firesteel.torch_private import MODULE_TABLES
 
-# The fields through which C code reaches other objects on a program's behalf.
-_PARTS: dict[type, tuple[str, ...]] = {
-    types.MethodType: ("__self__", "__func__"),
-    types.BuiltinFunctionType: ("__self__",),
-    types.MethodWrapperType: ("__self__",),
-    functools.partial: ("func", "args", "keywords"),
-}
+# CPython looks these up by itself. The first three matter even where a class lacks them.
+_SPECIAL_METHODS = tuple(
+    f"__{name}__"
+    for name in """getattr bool len getattribute setattr delattr call getitem setitem delitem missing iter next contains
+    enter exit eq ne lt le gt ge neg abs invert int float index add sub mul matmul truediv floordiv mod pow and or radd
+    rsub rmul rmatmul rtruediv iadd isub imul get set""".split()
+)
 _FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
-_ABSENT = Same(ABSENT)
-_plain_name = functools.lru_cache(4096)(Plain)
-# What can be read of an object beside its items and fields.
-LENGTH, _TRUTH, _CLASS, _ATTRIBUTES, _STARTED = (Field(f"<{name}>") for name in ("len", "bool", "type", "vars", "call"))
 
 
-class Inputs(Protocol):
-    """What the heap needs of the trace."""
-
-    def supply(self, x: torch.Tensor, name: str, place: Hashable, replaceable: bool) -> tuple[Pattern, torch.Tensor]:
-        """Make the tensor an input that each call finds anew. Also gives what the program must see in its stead."""
-
-    def use(self, x: torch.Tensor) -> None:
-        """The program may look at the tensor's sizes or dtype."""
-
-    def scalar(self, register: int, example: Any, name: str) -> Any:
-        """What stands for the number in a register."""
-
-    def is_stand_in(self, x: Any) -> bool: ...
-
-
-class Heap:
+class Heap(Items):
     def __init__(self, inputs: Inputs, changing: Collection[Hashable], scalars: bool) -> None:
-        self.inputs, self.changing = inputs, changing
-        self.scalars = scalars  # whether a number may become a run-time scalar
-        self.entries: dict[int, Entry] = {}
-        self.guards: list[Guard] = []
-        self.originals: dict[int, Any] = {}  # what each register holds in this call
+        super().__init__(inputs, changing, scalars)
         self.made: dict[int, Any] = {}  # modules that the program has made itself
-        self.is_open = True  # until the trace ends
-        self.frame: types.FrameType | None = None  # that is reading
         self.settled: set[tuple[int, str]] = set()  # attributes, by the id of an entry's object, that have been read
-        self._located: tuple[Any, int, str] = None, 0, ""
-        self._unopened: list[Entry] = []
+        self._classes: set[type] = set()  # whose special methods have been read
         self._lookups: dict[tuple[type, str], Any] = {}
-
-    # Guards
-
-    def register(self, value: Any) -> int:
-        self.originals[number := len(self.originals)] = value
-        return number
-
-    def original(self, entry: Entry) -> Any:
-        """The caller's object, of which the entry's may be a copy."""
-        return self.originals[entry.source.register] if type(entry.source) is Known else entry.value
-
-    def guard(
-        self, operation: Any, operands: tuple[Pattern, ...], expected: Pattern, name: str, place: Hashable = None
-    ) -> Guard:
-        guard = tuple.__new__(Guard, (operation, operands, expected, name, self.line(), place))
-        self.guards.append(guard)
-        return guard
-
-    def line(self) -> str:
-        """The user's line that is reading."""
-        frame = self.frame or sys._getframe(1)
-        if frame is not self._located[0] or frame.f_lasti != self._located[1]:
-            self._located = frame, frame.f_lasti, line_of(frame)
-        return self._located[2]
-
-    def pin(self, value: Any, name: str) -> Entry:
-        entry = self.entries.get(id(value))
-        if entry is None:
-            self.open(entry := self.enter(value, Same(value), name, id(value), pinned=True))
-        elif type(entry.source) is not Same:
-            self.guard(access.itself, (entry.source,), Same(value), entry.name)
-        return entry
-
-    def enter(
-        self, value: Any, source: Pattern, name: str, place: Hashable, pinned: bool, rooted: bool = False
-    ) -> Entry:
-        self.entries[id(value)] = entry = Entry(value, source, name, place, pinned, rooted)
-        return entry
-
-    def open_new(self) -> None:
-        """Follow `describe` with this, once the guard that finds the objects has been added."""
-        while self._unopened:
-            self.open(self._unopened.pop())
-
-    def open(self, entry: Entry) -> None:
-        """Take in what C code would reach through the object."""
-        value = entry.value
-        for name in _PARTS.get(type(value), ()):
-            part = getattr(value, name)
-            if type(entry.source) is not Same:
-                self.field(entry, Field(name), replaceable=False)
-            elif type(part) is tuple:
-                self._pin_all(part, entry.name)
-            elif not values.is_value(part):
-                self.pin(part, type(part).__name__ if name == "__self__" else entry.name)
-        if type(value) is types.MappingProxyType:
-            self.pin(access.behind(value), entry.name)
-
-    def _pin_all(self, items: tuple[Any, ...], name: str) -> None:
-        for at, x in enumerate(items):
-            if issubclass(type(x), tuple):
-                self._pin_all(x, f"{name}[{at}]")
-            elif not values.is_value(x):
-                self.pin(x, f"{name}[{at}]")
-
-    def describe(
-        self, x: Any, name: str, place: Hashable, holder: Entry, replaceable: bool, changes: bool = False
-    ) -> tuple[Pattern, Any]:
-        """What a later call must find in this place, and what the program must see there now."""
-        kind, changes = type(x), changes or place in self.changing
-        if changes and replaceable and self.scalars and values.is_number(x):
-            register = self.register(x)
-            return Object(kind, register), self.inputs.scalar(register, x, name)
-        if values.is_value(x):
-            return (Same(x) if x is None or kind is bool or x is ABSENT else Plain(x)), x
-        entry = self.entries.get(id(x))
-        pinned = (holder.pinned and not changes) or values.has_identity(x)
-        if issubclass(kind, torch.Tensor) and (not pinned if entry is None else type(entry.source) is not Same):
-            return self.inputs.supply(x, name, place, replaceable)
-        if entry is not None:
-            return entry.source, x
-        if issubclass(kind, tuple):
-            if pinned:
-                self._pin_all(x, name)
-                return (Plain(x) if values.is_value_tuple(x) else Same(x)), x
-            parts = [
-                self.describe(part, f"{name}[{at}]", (place, at), holder, replaceable, changes)
-                for at, part in enumerate(x)
-            ]
-            same = all(seen is part for (_, seen), part in zip(parts, x, strict=True))
-            seen = x if same else access.new_object(kind, [seen for _, seen in parts])
-            return Container(kind, tuple([pattern for pattern, _ in parts])), seen
-        if pinned:
-            return self.pin(x, name).source, x
-        register = self.register(x)
-        self._unopened.append(self.enter(x, Known(register), name, place, pinned=False, rooted=holder.rooted))
-        return Object(kind, register), x
-
-    def observe(
-        self, holder: Entry, key: Any, operation: Any, operands: tuple[Pattern, ...], x: Any, name: str,
-        replaceable: bool = False,
-    ) -> Any:  # fmt: skip
-        """Guard one read of `holder` that has given `x`. Returns what the program must see."""
-        place = holder.place, key
-        expected, seen = self.describe(x, name, place, holder, replaceable)
-        holder.read[key] = self.guard(operation, operands, expected, name, place)
-        if self._unopened:
-            self.open_new()
-        return seen
-
-    def _read(self, entry: Entry, key: Any, operation: Any, operands: Any, name: str, replaceable: bool = True) -> None:
-        x = entry.get(key)
-        if type(x) in INERT or not self.inputs.is_stand_in(
-            x
-        ):  # which can lie only in a class that the program has made
-            seen = self.observe(entry, key, operation, (entry.source, *operands), x, name, replaceable)
-            if seen is not x:
-                entry.replace(key, seen)
-
-    def operand(self, x: Any) -> Pattern:
-        """A key or another argument of a guard's operation."""
-        if self.inputs.is_stand_in(x):
-            raise Untraceable("the program looks something up by a tensor's identity")
-        entry = self.entries.get(id(x))
-        return Plain(x) if entry is None else entry.source
-
-    # Containers
 
     def find(self, x: Any) -> Entry | None:
         """The entry of an object, unless the program has made it. Modules and classes need no way to be known by."""
         entry = self.entries.get(id(x))
         if entry is None:
             kind = type(x)
-            if kind is types.MappingProxyType:
-                return self.find(access.behind(x))
             if issubclass(kind, (type, types.ModuleType)):
                 return self.pin(x, x.__name__)
             if issubclass(kind, torch.nn.Module) and id(x) not in self.made:
@@ -212,102 +50,6 @@ class Heap:
                     return self.pin(x, kind.__name__)
                 self.made[id(x)] = x  # its constructor has yet to run
         return entry
-
-    def item(self, entry: Entry, key: Any) -> None:
-        """One item of a dict."""
-        if key not in entry.read and key not in entry.written and not entry.whole:
-            operand = _plain_name(key) if type(key) is str else self.operand(key)
-            if not dict.__contains__(entry.value, key):  # most reads are of this kind, so it has a short way
-                operands, place = (entry.source, operand, _ABSENT), (entry.place, key)
-                entry.read[key] = self.guard(dict.get, operands, _ABSENT, entry.name_of(key), place)
-                return
-            self._read(entry, key, dict.get, (operand, _ABSENT), entry.name_of(key))
-            if entry.style == "." and key in MODULE_TABLES and (table := self.entries.get(id(entry.get(key)))):
-                table.name, table.style = entry.name, "."
-
-    def member(self, entry: Entry, key: Any) -> None:
-        """Whether a dict or a set has `key`."""
-        if entry.whole or key in entry.read or key in entry.written:
-            return
-        if not isinstance(entry.value, dict):
-            found = access.has_member(entry.value, key)
-            name = f"whether {entry.name} has {key!r}" if type(key) in INERT else f"what {entry.name} has"
-            entry.read[key] = self.guard(access.has_member, (entry.source, self.operand(key)), Same(found), name)
-        elif dict.__contains__(entry.value, key):
-            entry.present.setdefault(key, self.line())
-        else:
-            self.item(entry, key)
-
-    def index(self, entry: Entry, index: int) -> None:
-        """One item of a list or a deque."""
-        length = access.length_of(entry.value)
-        first = length if entry.appended is None else entry.appended
-        if entry.whole or not -length <= index < first:
-            self.contents(entry)
-        elif (at := index % length) < first and (key := index if index >= 0 else at - first) not in entry.read:
-            if at in entry.replaced:  # by its other index, which only the length ties to this one
-                operator.index(self.length(entry))
-                return
-            x, operands = entry.get(at), (entry.source, Plain(key))
-            if (seen := self.observe(entry, key, access.item_at, operands, x, entry.name_of(key), True)) is not x:
-                entry.replace(at, seen)
-
-    def length(self, entry: Entry) -> Any:
-        """How many items a container has, which may be a run-time scalar."""
-        if entry.written:
-            self.contents(entry)
-        now = access.length_of(entry.value)
-        if entry.whole:
-            return now
-        first = now if entry.appended is None else entry.appended
-        if LENGTH not in entry.read:
-            name = f"the length of {entry.name}"
-            entry.length = self.observe(entry, LENGTH, access.length_of, (entry.source,), first, name, True)
-        return entry.length + (now - first) if now != first else entry.length
-
-    def truth(self, entry: Entry) -> None:
-        if entry.written:
-            self.contents(entry)
-        elif not entry.whole and _TRUTH not in entry.read:
-            filled = access.length_of(entry.value) if entry.appended is None else entry.appended
-            name = f"whether {entry.name} has items"
-            entry.read[_TRUTH] = self.guard(access.is_filled, (entry.source,), Same(filled > 0), name)
-
-    def contents(self, entry: Entry) -> None:
-        """All the items of a container. From here on, C code may do with it what it likes."""
-        x = entry.value
-        if entry.whole:
-            return
-        if isinstance(x, BUFFERS):
-            entry.whole, entry.before = True, copy.copy(x)
-            self.guard(access.bytes_of, (entry.source,), Plain(access.bytes_of(x)), f"the contents of {entry.name}")
-            return
-        if isinstance(x, set):
-            self.guard(frozenset, (entry.source,), Plain(frozenset(access.items_of(x))), f"the items of {entry.name}")
-        elif isinstance(x, dict):
-            self._all_items(entry)
-        elif isinstance(x, (list, deque)):
-            self._all_elements(entry)
-        else:
-            return
-        entry.whole, entry.before = True, copy_of(x)
-
-    def _all_items(self, entry: Entry) -> None:
-        x, written = entry.value, entry.written
-        keys = tuple([key for key in access.items_of(x) if written.get(key) is not ABSENT])
-        self.guard(access.items_of, (entry.source,), Plain(keys), f"the keys of {entry.name}")
-        for key in keys:
-            self.item(entry, key)
-
-    def _all_elements(self, entry: Entry) -> None:
-        x = entry.value
-        count = access.length_of(x) if entry.appended is None else entry.appended
-        self.guard(access.length_of, (entry.source,), Plain(count), f"the length of {entry.name}")
-        if isinstance(x, deque):
-            self.field(entry, Field("maxlen"), replaceable=False)
-        for at in range(count):
-            if at not in entry.read and at not in entry.replaced:
-                self._read(entry, at, access.item_at, (Plain(at),), entry.name_of(at))
 
     def everything(self, items: Iterable[Any], attributes: bool = False, seen: set[int] | None = None) -> None:
         """All that C code can reach from `items` through containers. With `attributes`, it may read those too."""
@@ -318,10 +60,10 @@ class Heap:
             if issubclass(kind, torch.Tensor):
                 self.inputs.use(x)
                 continue
-            entry = self.entries.get(id(x)) or (self.find(x) if kind is types.MappingProxyType else None)
+            entry = self.container(x)
             inside: list[Any] = []
             if entry is not None:
-                self.require_known(entry)
+                self.require_known(entry, is_inside=seen is not None)
                 self.contents(entry)
                 x, kind = entry.value, type(entry.value)
             if issubclass(kind, dict):
@@ -343,14 +85,11 @@ class Heap:
         table = access.attributes_of(x) if type(x).__dictoffset__ else {}
         return [*table.values(), *[access.field_of(x, name) for name in slots]]
 
-    def require_known(self, entry: Entry) -> None:
+    def require_known(self, entry: Entry, is_inside: bool = False) -> None:
         """C code is about to use the object, so it must hold no state that a guard cannot see."""
         x = entry.value
-        base = access.native_base(type(x))
-        if hasattr(base, "__next__") or base is memoryview or (base is numpy.ndarray and x.dtype.hasobject):
+        if values.hides_state(x, is_inside):
             raise Untraceable(f"the program uses {entry.name}, a {type(x).__name__} whose state cannot be followed")
-
-    # Attributes
 
     def class_attribute(self, kind: type, name: str, after: type | None = None) -> Any:
         """What the class, or the first of its bases that has it, holds under `name`."""
@@ -366,6 +105,14 @@ class Heap:
             self._lookups[kind, name] = found
         return found
 
+    def special_methods(self, kind: type) -> None:
+        if kind not in self._classes:
+            self._classes.add(kind)
+            if access.is_mutable_class(kind):
+                present = {name for base in kind.__mro__ if access.is_mutable_class(base) for name in vars(base)}
+                for name in (*_SPECIAL_METHODS[:3], *filter(present.__contains__, _SPECIAL_METHODS[3:])):
+                    self.class_attribute(kind, name)
+
     def attributes(self, entry: Entry) -> Entry:
         """The entry of the dict that holds an object's attributes."""
         if entry.attributes is None:
@@ -378,9 +125,7 @@ class Heap:
                 holder = entry
                 if isinstance(x, threading.local):  # each thread has a dict of its own
                     holder = Entry(x, entry.source, entry.name, entry.place, False, entry.rooted)
-                self.observe(
-                    holder, _ATTRIBUTES, access.attributes_of, (entry.source,), table, f"{entry.name}.__dict__"
-                )
+                self.observe(holder, ATTRIBUTES, access.attributes_of, (entry.source,), table, f"{entry.name}.__dict__")
             entry.attributes = found = self.entries[id(table)]
             if not known:
                 found.name, found.style = entry.name, "."
@@ -396,7 +141,10 @@ class Heap:
                     self.field(entry, Field(name))
             return
         found = self.class_attribute(kind, name)
+        self.special_methods(kind)
         entry = self.find(x)
+        if entry is not None and kind in weakref.ProxyTypes:
+            self.require_known(entry)
         if entry is None or (entry.copied and name != "__dict__"):
             return
         self.settled.add((id(x), name))
@@ -419,27 +167,18 @@ class Heap:
 
     def class_of(self, entry: Entry) -> None:
         x = entry.value
-        if _CLASS not in entry.read and type(entry.source) is Same and access.is_mutable_class(type(x)):
-            entry.read[_CLASS] = self.guard(type, (entry.source,), Same(type(x)), f"the class of {entry.name}")
+        if CLASS not in entry.read and type(entry.source) is Same and access.is_mutable_class(type(x)):
+            entry.read[CLASS] = self.guard(type, (entry.source,), Same(type(x)), f"the class of {entry.name}")
 
     def _has_attributes(self, x: Any) -> bool:
         return type(x).__dictoffset__ != 0 or isinstance(x, threading.local)
 
-    def field(self, entry: Entry, key: Field, replaceable: bool = True) -> None:
-        if key not in entry.read and key not in entry.written:
-            x, again = entry.get(key), entry.get(key)
-            if x is not again and not (values.is_value(x) or values.is_value_tuple(x)):
-                raise Untraceable(f"the program reads {entry.name}.{key}, which is another object each time")
-            name = entry.name if key == CONTENTS else f"{entry.name}.{key}"
-            replaceable = replaceable and (key == CONTENTS or access.is_mutable_class(type(entry.value)))
-            self._read(entry, key, access.field_of, (Plain(str(key)),), name, replaceable)
-
     def function(self, function: types.FunctionType, may_change: bool) -> None:
         """A function that the program did not make is starting."""
-        entry = self.pin(function, function.__qualname__)
-        if _STARTED in entry.read:
+        entry = self.entries.get(id(function)) or self.pin(function, function.__qualname__)
+        if STARTED in entry.read:
             return
-        entry.read[_STARTED] = None
+        entry.read[STARTED] = None
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             self.pin(cell, name)
         if not may_change:
@@ -447,37 +186,17 @@ class Heap:
         self.field(entry, Field("__code__"), replaceable=False)
         if function.__defaults__:
             self.field(entry, Field("__defaults__"), replaceable=False)
-        if defaults := function.__kwdefaults__:
+        if function.__kwdefaults__:
             self.field(entry, Field("__kwdefaults__"), replaceable=False)
-            table = self.entries[id(defaults)]
-            for key in defaults.keys() - table.read.keys():  # they have been passed already, so none can be replaced
-                self._read(table, key, dict.get, (Plain(key), _ABSENT), table.name_of(key), replaceable=False)
-
-    # Writes
-
-    def write(self, entry: Entry, key: Any, deleting: bool = False) -> None:
-        """The program is about to set or delete an item of a dict, or a field."""
-        if deleting:
-            self.field(entry, key) if type(key) is Field else self.contents(entry)
-        if key not in entry.written and (type(key) is Field or not entry.whole):
-            self.operand(key)
-            entry.written[key] = entry.get(key)
-        if entry.owner is not None:
-            self._lookups.clear()
-            self.settled.clear()
-
-    def append(self, entry: Entry) -> None:
-        """The program is about to add to the end of a list or a deque, which need not read what is there."""
-        if getattr(entry.value, "maxlen", None) is not None:
-            self.contents(entry)
-        elif not entry.whole and entry.appended is None:
-            entry.appended = access.length_of(entry.value)
+            self.keyword_defaults(function, replaceable=False)  # they have been passed already
 
     def set_attribute(self, x: Any, name: str, deleting: bool = False) -> None:
         found = self.class_attribute(type(x), name)
         entry = self.find(x)
         if entry is None:
             return
+        if type(x) in weakref.ProxyTypes:
+            self.require_known(entry)
         self.class_of(entry)
         if type(found) is types.MemberDescriptorType or (type(x) is types.CellType and name == "cell_contents"):
             self.write(entry, Field(name), deleting)
@@ -485,6 +204,9 @@ class Heap:
             raise Untraceable(f"the program assigns to {entry.name}.{name}")
         elif self._has_attributes(x) and not hasattr(type(found), "__set__"):
             self.write(self.attributes(entry), name, deleting)
+            if isinstance(x, type):
+                self._lookups.clear()
+                self.settled.clear()
 
     def undo(self) -> None:
         for entry in self.entries.values():
@@ -496,9 +218,9 @@ class Heap:
         vars(self).clear()
         self.guards, self.is_open = guards, False
 
-    def count_writes(self) -> int:
-        changed = [x for x in self.entries.values() if x.written or x.appended is not None or x.has_changed()]
-        return sum(1 + len(x.written) + (x.appended is not None and access.length_of(x.value)) for x in changed)
+    def pending(self) -> list[int]:
+        """What lies in the places that `undo` will put back, by identity."""
+        return [id(x.get(key)) for x in self.entries.values() for key in (*x.written, *x.replaced)]
 
     def finish(self) -> None:
         for entry in self.entries.values():
@@ -506,3 +228,10 @@ class Heap:
                 if key not in entry.read:
                     operands, name = (entry.source, self.operand(key)), f"whether there is {entry.name_of(key)}"
                     self.guards.append(Guard(access.has_member, operands, Same(True), name, line))
+
+    def count_writes(self) -> int:
+        """A number that grows with each write."""
+        return sum(
+            len(x.written) + len(x.deferred) + x.has_changed() + (x.appended is not None and 1 + len(x.value))
+            for x in self.entries.values()
+        )

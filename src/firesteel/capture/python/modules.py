@@ -5,12 +5,12 @@ from typing import Any
 
 from firesteel import torch_private
 from firesteel.capture.python.heap import Heap
+from firesteel.capture.python.objects import ABSENCE
 from firesteel.ir import access
-from firesteel.ir.access import ABSENT
 from firesteel.ir.signature import Guard, Plain, Same
 
 _HOOKS = [(name, Plain(name)) for name in torch_private.MODULE_HOOKS]
-_ABSENT, _FALSE = Same(ABSENT), Same(False)
+_FALSE = Same(False)
 
 
 class Shortcuts:
@@ -62,7 +62,7 @@ class Shortcuts:
             for (name, key), empty in zip(_HOOKS, map(Same, hooks), strict=True):
                 whole = f"{entry.name}.{name}"
                 heap.guards += (
-                    Guard(dict.get, (source, key, _ABSENT), empty, whole, line),
+                    Guard(dict.get, (source, key, ABSENCE), empty, whole, line),
                     Guard(access.is_filled, (empty,), _FALSE, f"whether {whole} has items", line),
                 )
         return True

@@ -8,10 +8,11 @@ import contextlib
 import contextvars
 import dis
 import functools
+import inspect
 import operator
 import sys
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from typing import Any, NoReturn
@@ -24,9 +25,11 @@ from firesteel.capture.bindings import Bindings
 from firesteel.capture.fast_paths import FUSED_FORWARDS
 from firesteel.capture.origin import line_of
 from firesteel.capture.python import calls, frames, scalars, values
+from firesteel.capture.python.arrays import Arrays
 from firesteel.capture.python.entry import CONTENTS, Entry, Field
 from firesteel.capture.python.frames import NULL, Stack
 from firesteel.capture.python.modules import Shortcuts
+from firesteel.capture.python.output import Output
 from firesteel.capture.python.scalars import concrete, scalar_of
 from firesteel.capture.python.settings import Settings
 from firesteel.capture.python.values import INERT
@@ -34,22 +37,25 @@ from firesteel.capture.result import Untraceable
 from firesteel.capture.symbols import SYMBOLIC_TYPES, node_of
 from firesteel.capture.tracer import Traced
 from firesteel.errors import first_line
+from firesteel.ir import access
 from firesteel.ir.access import ABSENT
-from firesteel.ir.signature import Same
+from firesteel.ir.signature import Plain, Same
 
 active: contextvars.ContextVar["Observer | None"] = contextvars.ContextVar("observer", default=None)
 
 # How a function is treated. One that is muted, with all that it calls, counts as pure: it reads its arguments.
-_OBSERVED, _MUTED, _SILENT, _PASSED = range(4)  # a silent one reads nothing; a passed one only calls another
+# A silent one reads nothing, a passed one only calls another, and one that is asked is called again as a guard.
+_OBSERVED, _MUTED, _SILENT, _PASSED, _ASKED = range(5)
 _SILENT_HOMES = ("logging.", "warnings.", "_py_warnings.", "importlib.", "_frozen_importlib", "firesteel.", "abc.")
-_MUTED_HOMES = ("inspect.", "typing.", "typing_extensions.", "re.", "enum.", "traceback.", "packaging.")
+_MUTED_HOMES = ("inspect.", "typing.", "typing_extensions.", "re.", "traceback.", "packaging.")
 _WEAK_HOMES, _CALLBACKS = ("weakref.", "_weakrefset.", "torch.utils.weak."), ("remove", "_remove", "__call__")
 _PASSED_HOMES = (f"{calls.__name__}.", f"{__name__}.")
 _OF_AUTOGRAD = frozenset({"grad", "_grad", "grad_fn", "is_leaf", "retains_grad", "_version", "_base"})
 _BUILTIN_CONTAINERS = frozenset({tuple, list, dict, set, torch.Size})
 _SUBSCRIPT, _ADD_IN_PLACE = 26, 13  # among the operators of BINARY_OP
-_GENERATOR = 0x20
+_VARARGS, _VARKEYWORDS, _GENERATOR = inspect.CO_VARARGS, inspect.CO_VARKEYWORDS, inspect.CO_GENERATOR
 _MODULE_CALL, _MODULE_ATTRIBUTE = torch_private.call_module.__code__, torch.nn.Module.__getattr__.__code__
+_INSPECT = vars(inspect)
 _FUSED = frozenset(map(id, FUSED_FORWARDS))
 
 
@@ -66,15 +72,22 @@ class _Refused:
     __call__ = __iter__ = __getattr__ = __setattr__ = __delattr__ = __getitem__ = __setitem__ = _raise  # type: ignore[assignment]
 
 
-class _Table:
-    """It takes the place of a sequence of numbers whose index is a run-time scalar."""
+class _Operand:
+    """It takes the place of a container, for one instruction that gets or sets an item."""
 
-    def __init__(self, items: Any, entry: Entry | None) -> None:
-        self.look_up = functools.partial(
-            scalars.computed, operator.getitem, items, held=entry.source if entry else None
-        )
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self.method = method
 
-    __getitem__ = property(operator.attrgetter("look_up"))
+    __getitem__ = __setitem__ = property(operator.attrgetter("method"))
+
+
+class _Posing:
+    """It takes the place of a stand-in whose `__class__` is read."""
+
+    def __init__(self, kind: type) -> None:
+        self.kind = kind
+
+    __class__ = property(operator.attrgetter("kind"))  # type: ignore[assignment]
 
 
 class Observer:
@@ -85,7 +98,7 @@ class Observer:
         self.custom_function: Callable[[Any], calls.Replacement] = lambda _: None
         self.has_followed = False  # Dynamo's graphs run no Python of the user's
         self.made_code: set[int] = set()  # of the functions that the program has made
-        self.printed: list[Callable[[], None]] = []  # kept back, as the program may be traced or run again
+        self.output, self.arrays = Output(self.tracer.refuse), Arrays(self.heap)
         self.suppressing: list[Any] = []  # the `contextlib.suppress` that are in force
         self.root: types.FrameType | None = None
         self._treatments: dict[int, tuple[int, types.CodeType]] = {}
@@ -97,9 +110,9 @@ class Observer:
         self.resume = functools.partial(frames.resume_tracing, self._thread)
 
     def close(self) -> None:
-        printed = self.printed
+        (output := self.output).close()
         vars(self).clear()
-        self.printed = printed
+        self.output = output
 
     # Running the program
 
@@ -108,10 +121,11 @@ class Observer:
             raise Untraceable(f"firesteel cannot follow Python {sys.version.split()[0]}")
         self._chained, self.root, on_call = sys.gettrace(), sys._getframe(), self._on_call
         self._own = on_call
+        self.settings.has_mapping = not self.paused(calls.runs_python)(self, function)
         token = active.set(self)
         frames.start_tracing(on_call)
         try:
-            return self._late(function, *args, **kwargs)
+            return self.call(function, *args, **kwargs)
         finally:
             replaced = sys.gettrace() is not on_call
             sys.settrace(sys.gettrace() or self._chained if replaced else self._chained)
@@ -124,7 +138,7 @@ class Observer:
     def inline(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Follow a call that firesteel makes on the program's behalf."""
         self.paused(self.heap.pin)(function, getattr(function, "__qualname__", type(function).__name__))
-        return self.follow(self._late, (function, *args), kwargs)
+        return self.follow(self.call, (function, *args), kwargs)
 
     def follow(self, function: Any, args: Any, kwargs: Any) -> Any:
         muted, self._muted = self._muted, False
@@ -133,7 +147,7 @@ class Observer:
         finally:
             self._muted = muted
 
-    def _late(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A call whose arguments were not on the stack one by one."""
         self.suspend()
         try:
@@ -161,11 +175,6 @@ class Observer:
         with torch_private.no_torch_function(), torch_private.no_torch_dispatch():
             return function(*arguments)
 
-    def print(self, *args: Any, file: Any = None, **kwargs: Any) -> None:
-        if file is not None and file is not sys.stdout and file is not sys.stderr:
-            raise self.tracer.refuse("the program prints to a file", line_of(self.heap.frame))
-        self.printed.append(functools.partial(print, *map(str, args), file=file or sys.stdout, **kwargs))
-
     # Frames
 
     def _treatment(self, frame: types.FrameType) -> int:
@@ -173,6 +182,9 @@ class Observer:
         home = f"{frame.f_globals.get('__name__')}."
         if home.startswith(_PASSED_HOMES) or code is torch_private.MODULE_CALL:
             treatment = _PASSED
+        elif home == "logging.":
+            self.output.hold_logging()
+            treatment = _ASKED if code.co_name in ("isEnabledFor", "getEffectiveLevel") else _SILENT
         elif home.startswith(_SILENT_HOMES) and not home.startswith("firesteel.bench."):  # which has programs
             treatment = _SILENT
         elif code.co_name == "__del__" or (home in _WEAK_HOMES and code.co_name in _CALLBACKS):
@@ -197,8 +209,8 @@ class Observer:
         try:
             if treatment == _OBSERVED:
                 return self._follow(frame)
-            if treatment == _MUTED:
-                self._read_arguments(frame)
+            if treatment != _SILENT:
+                self._read_arguments(frame, treatment == _ASKED)
         except Exception as error:
             self._refuse(error)
         frame.f_trace_lines, self._muted = False, True
@@ -209,11 +221,18 @@ class Observer:
             self._muted, frame.f_trace = False, None
         return None if event == "return" else self._until_return
 
-    def _read_arguments(self, frame: types.FrameType) -> None:
-        code, stack = frame.f_code, Stack(frame)
-        count = code.co_argcount + code.co_kwonlyargcount + (code.co_flags & 12).bit_count()
-        given = map(stack.variable, range(count))
-        self.heap.everything([_inside(x) for x in given] if code.co_cellvars else given)
+    def _read_arguments(self, frame: types.FrameType, is_asked: bool) -> None:
+        code, stack, heap = frame.f_code, Stack(frame), self.heap
+        given = _arguments(stack)
+        if is_asked:
+            function = stack.function()
+            heap.guard(function, tuple(map(Same, given)), Plain(function(*given)), f"{code.co_qualname}()")
+            return
+        heap.everything(given)
+        if frame.f_globals is _INSPECT:
+            for x in given:
+                if type(x := getattr(x, "__func__", x)) is types.FunctionType and id(x) in heap.entries:
+                    heap.function(x, may_change=True)
 
     def _follow(self, frame: types.FrameType) -> Any:
         code, stack, heap = frame.f_code, Stack(frame), self.heap
@@ -225,8 +244,11 @@ class Observer:
         function, instructions = stack.function(), code.co_code
         if id(code) not in self.made_code or id(function) in heap.entries:
             heap.function(function, may_change=not self.settings.in_torch())
-        if code.co_name.startswith("__") and code.co_argcount:
-            self._special_method(code, _inside(stack.variable(0)))
+        if code.co_argcount or code.co_flags & _VARARGS:
+            first = _inside(stack.variable(0 if code.co_argcount else code.co_kwonlyargcount))
+            self._special_method(code, first if code.co_argcount or type(first) is not tuple or not first else first[0])
+        if self.settings.keywords and not self.settings.has_mapping and not self.settings.in_torch():
+            self.settings.note_arguments(_arguments(stack))
         leaving = self._hide_function_mode(frame) if id(code) in _FUSED else None
         hands_over = code.co_flags & _GENERATOR or code.co_name == "<lambda>"  # perhaps to C code
         chained = self._chained and self._forward(self._chained, frame, "call", None)
@@ -267,9 +289,11 @@ class Observer:
         return following
 
     def _special_method(self, code: types.CodeType, instance: Any) -> None:
-        """CPython has looked it up by itself."""
-        if instance is not NULL:
-            self.heap.class_attribute(type(instance), code.co_name)
+        """The function may be one that CPython has looked up by itself, on the class of its first argument."""
+        if type(instance) not in INERT and not issubclass(type(instance), (torch.Tensor, *SYMBOLIC_TYPES)):
+            self.heap.special_methods(type(instance))
+            if code.co_name.startswith("__"):
+                self.heap.class_attribute(type(instance), code.co_name)
         if type(instance) is contextlib.suppress and code.co_name == "__enter__":
             self.suppressing.append(instance)
         elif type(instance) is contextlib.suppress and code.co_name == "__exit__":
@@ -342,6 +366,8 @@ class Observer:
         if issubclass(kind, torch.Tensor) and self.heap.inputs.is_stand_in(x):
             original = self.original(x)
             return torch.Tensor if original is None else type(original)
+        if kind not in INERT and (entry := self.heap.entries.get(id(x))):
+            self.heap.class_of(entry)
         return kind
 
     # Instructions. Each takes the stack and the instruction's own argument.
@@ -379,6 +405,11 @@ class Observer:
     def _store_global(self, stack: Stack, argument: int, deleting: bool = False) -> None:
         self.heap.write(self._variables(stack.frame.f_globals), stack.frame.f_code.co_names[argument], deleting)
 
+    def _import(self, stack: Stack, argument: int) -> None:
+        name = stack.frame.f_code.co_names[argument]
+        if stack.peek(2) == 0 and name in sys.modules:  # it is absolute
+            self.heap.item(self.heap.pin(sys.modules, "sys.modules"), name)
+
     def _load_cell(self, stack: Stack, argument: int) -> None:
         if entry := self.heap.entries.get(id(stack.variable(argument))):
             self.heap.field(entry, CONTENTS)
@@ -388,7 +419,10 @@ class Observer:
             self.heap.write(entry, CONTENTS, deleting)
 
     def _load_named(self, stack: Stack, argument: int) -> None:
-        self.attribute(stack.peek(), stack.frame.f_code.co_names[argument])
+        x, name = stack.peek(), stack.frame.f_code.co_names[argument]
+        if name == "__class__" and (kind := self.class_of(x)) is not type(x) and not self.settings.in_torch():
+            stack.replace(1, _Posing(kind))
+        self.attribute(x, name)
 
     def _load_attribute(self, stack: Stack, argument: int) -> None:
         self._load_named(stack, argument >> 1)
@@ -404,9 +438,13 @@ class Observer:
 
     def _load_item(self, stack: Stack, argument: int) -> None:
         heap, (x, key) = self.heap, stack.top(2)
-        entry = heap.find(x) if type(x) is types.MappingProxyType else heap.entries.get(id(x))
+        entry = heap.container(x)
         if scalar_of(key) and _is_table(x, entry):
-            stack.replace(2, _Table(x, entry))
+            stack.replace(2, _Operand(functools.partial(scalars.computed, operator.getitem, x, held=_source(entry))))
+        elif entry is not None and type(key) is int and _is_table(x, entry) and type(x) is numpy.ndarray:
+            if -len(x) <= key < len(x):
+                seen = heap.observe(entry, key, operator.getitem, (entry.source, Plain(key)), x[key], entry.name, True)
+                stack.replace(2, _Operand(functools.partial(calls.constant, seen)))
         elif entry is not None and isinstance(entry.value, dict):
             if _is_hashable(key := concrete(key)):
                 calls.touch_item(heap, entry, key, "__getitem__")
@@ -415,11 +453,17 @@ class Observer:
         elif entry is not None and isinstance(x, (list, deque)):
             heap.contents(entry)
         elif type(x) not in _BUILTIN_CONTAINERS:
-            heap.everything([x, key] if entry is not None and isinstance(x, values.BUFFERS) else [key])
+            self._checked(
+                stack, 2, heap.everything, [key] if entry is None or isinstance(x, torch.Tensor) else [x, key]
+            )
 
     def _store_item(self, stack: Stack, argument: int, how: str = "__setitem__") -> None:
         heap, (x, key) = self.heap, stack.top(2)
         entry = heap.entries.get(id(x))
+        if entry and scalar_of(key) and how == "__setitem__" and self._may_defer(entry, key):
+            stack.replace(2, _Operand(functools.partial(heap.defer, entry, access.set_item)))
+            return
+        entry = heap.container(x)
         if isinstance(x, (torch.Tensor, *values.BUFFERS)):
             heap.everything(stack.top(3 if how == "__setitem__" else 2))
         elif type(getattr(type(x), how, None)) is types.FunctionType:
@@ -432,9 +476,14 @@ class Observer:
         else:
             self._checked(stack, 2, heap.everything, [x, stack.peek(3)] if type(key) is slice else [x])
 
+    def _may_defer(self, entry: Entry, key: Any) -> bool:
+        if entry.whole or type(entry.value) is not list:
+            return not entry.whole and type(entry.value) in (dict, OrderedDict)
+        return entry.appended is None and -(length := self.heap.length(entry)) <= key < length
+
     def _contains(self, stack: Stack, argument: int) -> None:
         heap, (key, x) = self.heap, stack.top(2)
-        entry = heap.find(x) if type(x) is types.MappingProxyType else heap.entries.get(id(x))
+        entry = heap.container(x)
         if entry is not None and isinstance(entry.value, (dict, set)):
             if _is_hashable(key := concrete(key)):
                 heap.member(entry, key)
@@ -442,21 +491,27 @@ class Observer:
             self._checked(stack, 1, heap.everything, [key, x])
 
     def _test(self, stack: Stack, argument: int) -> None:
-        if entry := self.heap.entries.get(id(stack.peek())):
-            self.heap.truth(entry) if isinstance(entry.value, values.CONTAINERS) else self.heap.contents(entry)
+        x = stack.peek()
+        if type(x) not in INERT and (entry := self.heap.container(x)) and not isinstance(x, torch.Tensor):
+            self.heap.special_methods(type(x))
+            if isinstance(entry.value, values.CONTAINERS):
+                self.heap.truth(entry)
+            elif any(hasattr(access.native_base(type(x)), name) for name in ("__len__", "__bool__")):
+                self.heap.everything([x])
 
     def _unpack(self, stack: Stack, argument: int, depth: int = 1) -> None:
         x = stack.peek(depth)
-        if entry := self.heap.find(x) if type(x) is types.MappingProxyType else self.heap.entries.get(id(x)):
+        if entry := self.heap.container(x):
             self._checked(stack, depth, self.heap.require_known, entry)
             self.heap.contents(entry)
 
     def _iterate(self, stack: Stack, argument: int) -> None:
-        self.settings.note_order([stack.peek()])
+        self.settings.note_order([stack.peek()], depth=1)
         self._unpack(stack, argument)
 
     def _use(self, stack: Stack, argument: int, count: int, attributes: bool = False) -> None:
-        self.heap.everything(stack.top(count), attributes)
+        self.heap.everything(operands := stack.top(count), attributes)
+        self.settings.note_order(operands)
 
     def _format(self, stack: Stack, argument: int) -> None:
         self._use(stack, argument, 2 if argument & 4 else 1)
@@ -468,10 +523,11 @@ class Observer:
         left, right = operands = stack.top(2)
         if argument == _ADD_IN_PLACE and isinstance(left, (list, deque)):
             self._checked(stack, 1, self.heap.everything, [right])
-            if entry := self.heap.entries.get(id(left)):
+            if entry := self.heap.container(left):
                 self.heap.append(entry)
         else:
             self.heap.everything(operands)
+            self.settings.note_order([right] if type(left) is str else ())
 
     def _compare(self, stack: Stack, argument: int) -> None:
         left, right = operands = stack.top(2)
@@ -512,7 +568,14 @@ class Observer:
         depth = 3 + keywords if stack.peek(2 + keywords) is NULL else 2 + keywords
         self._unpack(stack, flags, 1 + keywords)
         if not calls.runs_python(self, function := stack.peek(depth)):
-            stack.replace(depth, functools.partial(self._late, function))
+            stack.replace(depth, functools.partial(self.call, function))
+
+
+def _arguments(stack: Stack) -> list[Any]:
+    code = stack.frame.f_code
+    count = code.co_argcount + code.co_kwonlyargcount + (code.co_flags & (_VARARGS | _VARKEYWORDS)).bit_count()
+    given = [*map(stack.variable, range(count))]
+    return [*map(_inside, given)] if code.co_cellvars else given
 
 
 def _inside(x: Any) -> Any:
@@ -531,6 +594,10 @@ def _is_hashable(key: Any) -> bool:
     return True
 
 
+def _source(entry: Entry | None) -> Any:
+    return None if entry is None else entry.source
+
+
 def _is_table(x: Any, entry: Entry | None) -> bool:
     if entry is None:
         return type(x) is tuple and all(map(values.is_number, x))
@@ -547,6 +614,7 @@ def _with(handler: Callable[..., None], **keywords: Any) -> Callable[..., None]:
 _BY_NAME: dict[str, Callable[..., None]] = {
     "LOAD_GLOBAL": Observer._load_global,
     "LOAD_NAME LOAD_FROM_DICT_OR_GLOBALS": Observer._load_name,
+    "IMPORT_NAME": Observer._import,
     "STORE_GLOBAL": Observer._store_global,
     "DELETE_GLOBAL": _with(Observer._store_global, deleting=True),
     "LOAD_DEREF LOAD_CLASSDEREF LOAD_FROM_DICT_OR_DEREF": Observer._load_cell,

@@ -14,7 +14,8 @@ import torch
 from firesteel import containers
 from firesteel.capture.python import values
 from firesteel.capture.python.entry import Entry, Field, copy_of
-from firesteel.capture.python.heap import LENGTH, Heap
+from firesteel.capture.python.heap import Heap
+from firesteel.capture.python.objects import LENGTH
 from firesteel.capture.python.scalars import concrete, scalar_of
 from firesteel.capture.result import Untraceable
 from firesteel.capture.symbols import node_of
@@ -57,6 +58,10 @@ class Outcome:
             if (guard := entry.read[key]) and type(guard.expected) in (Same, Plain)
             if _is_alike(guard.expected.value, new)  # type: ignore[union-attr]
         }
+
+    def keeps(self, x: Any) -> bool:
+        """Whether the call leaves behind this object, which the program has made."""
+        return id(x) in self._made
 
     def _do(self, operation: Any, *operands: Pattern) -> None:
         self.effects.append(Effect(operation, operands))
@@ -116,6 +121,8 @@ class Outcome:
             return self._make(x, copy.copy, Same(x))
         if issubclass(kind, tuple):
             made = self._make(x, access.new_object, Same(kind), self._all(x))
+        elif isinstance(x, BaseException) and x.__traceback__ is None:
+            made = self._make(x, access.new_object, Same(kind), *map(self.pattern, x.args))
         elif base in _COPIED_BASES and not kind.__module__.startswith(_CONSTANT_HOMES):
             if isinstance(x, torch.nn.Module) and id(x) not in self.heap.made:
                 return Same(x)
@@ -167,7 +174,7 @@ class Outcome:
 
     def _write(self, entry: Entry) -> bool:
         """Says whether the object has been written."""
-        if not (entry.written or entry.whole or entry.appended is not None):
+        if not (entry.written or entry.whole or entry.deferred or entry.appended is not None):
             return False
         x, count, changed = entry.value, len(self.effects), entry.has_changed()
         keys = list(entry.written)
@@ -198,6 +205,8 @@ class Outcome:
                 self._do(access.set_field, Same(entry.owner) if entry.owner else entry.source, Plain(str(key)), value)
             else:
                 self._do(access.set_item, entry.source, self.pattern(key), value)
+        for operation, *operands in entry.deferred:
+            self._do(operation, entry.source, *map(self.pattern, operands))
         return len(self.effects) > count
 
     def _note(self, entry: Entry, changes: list[tuple[Any, Any]]) -> None:

@@ -15,30 +15,33 @@ from firesteel.capture.python import values
 from firesteel.capture.symbols import Float, Node, node_of
 from firesteel.ir import access
 from firesteel.ir.index import SMALLEST_SYMBOL
-from firesteel.ir.signature import Known, Object, Pattern, Plain, Same, Size, Tensor
+from firesteel.ir.signature import Container, Known, Object, Pattern, Plain, Same, Size, Tensor
 from firesteel.torch_private import float_tensor, plain_eager
 
 if TYPE_CHECKING:
     from firesteel.capture.python.heap import Heap
     from firesteel.capture.tracer import Tracer
 
-_LARGEST_SIZE = 1 << 31  # beyond it, a product of two might overflow
+_LINEAR = (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod)
+_LARGEST_SCALE = 1 << 24  # sizes are computed in 64 bits
 
 
 class Scalar(Node):
     """The number in a register."""
 
-    __slots__ = ("_entered", "example", "heap", "is_decided", "name", "register", "tracer")
+    __slots__ = ("_entered", "example", "heap", "is_decided", "is_shared", "name", "register", "terms", "tracer")
 
     def __init__(self, tracer: "Tracer", heap: "Heap", register: int, example: Any, name: str) -> None:
         self.recorder, self.kind = tracer.recorder, int if hasattr(example, "__index__") else float
         self.tracer, self.heap, self.register, self.example, self.name = tracer, heap, register, example, name
         self.is_decided = False
+        self.is_shared = False  # whether, as a size, it is the symbol of any equal size
+        self.terms: tuple[Any, Any, Any, int] | None = None  # an int's operator, its operands, and how far it scales
         self._entered: Any = None
 
     @property
     def value(self) -> Any:
-        if self.is_decided or (self.kind is int and abs(self.example) > _LARGEST_SIZE):
+        if self.is_decided or (self.kind is int and not access.is_small(self.example)):
             return self.decided()
         if self._entered is None:
             self._require_current()
@@ -47,7 +50,11 @@ class Scalar(Node):
 
     def _as_size(self) -> Any:
         """A symbol is at least 2, so it stands for the number's distance from 0 if that is less."""
+        if self.terms:  # so that rules can see how it relates to other sizes
+            function, *operands, _ = self.terms
+            return function(*[x.value if type(x) is Scalar else x for x in operands])
         example, source = int(self.example), self.pattern()
+        self.heap.guard(access.is_small, (source,), Same(True), f"whether {self.name} is small enough for a size")
         if type(self.example) is not int:
             source = self._step(int, source)
         if example < 0:
@@ -56,7 +63,8 @@ class Scalar(Node):
             source, size = self._step(operator.add, source, Plain(SMALLEST_SYMBOL)), example + SMALLEST_SYMBOL
         else:
             size = example
-        symbol = self.tracer.symbols.new(size)
+        symbols = self.tracer.symbols
+        symbol = symbols.of(size) if self.is_shared and size == example else symbols.new(size)
         self.heap.guard(access.itself, (source,), Size(symbol), f"the sign or the size of {self.name}")
         return 1 - symbol if example < 0 else symbol + (example - size)
 
@@ -119,13 +127,33 @@ def computed(function: Callable[..., Any], *arguments: Any, held: Pattern | None
     operands[0] = held or operands[0]
     if values.is_number(result):
         heap.guard(function, tuple(operands), Object(type(result), register := heap.register(result)), live.name)
-        return Scalar(live.tracer, heap, register, result, live.name).wrapped()
+        made = Scalar(live.tracer, heap, register, result, live.name)
+        if function in _LINEAR and all(type(x) is int for x in examples):
+            made.terms = _terms(function, *[scalar or x for scalar, x in zip(scalars, examples, strict=True)])
+        return made.wrapped()
+    if type(result) is tuple and all(map(values.is_number, result)):
+        registers = [heap.register(x) for x in result]
+        parts = tuple([Object(type(x), register) for x, register in zip(result, registers, strict=True)])
+        heap.guard(function, tuple(operands), Container(tuple, parts), live.name)
+        return tuple([heap.inputs.scalar(at, x, live.name) for x, at in zip(result, registers, strict=True)])
     if values.is_value(result) or values.is_value_tuple(result):
         expected = Same(result) if type(result) is bool else Plain(result)
         names = [x.name if x else reprlib.repr(example) for x, example in zip(scalars, examples, strict=True)]
         heap.guard(function, tuple(operands), expected, f"{function.__name__}({', '.join(names)})")
         return result
     return function(*concrete(arguments))
+
+
+def _terms(function: Any, left: Any, right: Any) -> tuple[Any, Any, Any, int] | None:
+    """None unless it is linear in its scalars, or divides one by a constant, and so cannot overflow."""
+    scales = [abs(x) if type(x) is int else x.terms[3] if x.terms else 1 for x in (left, right)]
+    if function in (operator.add, operator.sub):
+        scale = sum(scales)
+    elif function is operator.mul:
+        scale = scales[0] * scales[1] if int in (type(left), type(right)) else 0
+    else:
+        scale = max(scales) if type(right) is int and right > 0 else 0
+    return (function, left, right, scale) if 0 < scale <= _LARGEST_SCALE else None
 
 
 def is_computable(x: Any) -> bool:

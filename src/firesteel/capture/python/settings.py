@@ -2,6 +2,7 @@
 
 import contextvars
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -21,9 +22,12 @@ GRAD_MODE = "grad mode"  # the name of its guard
 class Settings:
     def __init__(self, heap: Heap, keywords: Collection[str]) -> None:
         self.heap, self.keywords = heap, frozenset(keywords) if len(keywords) > 1 else frozenset()
+        self.has_mapping = False  # whether the program has had its keywords as a dict
         self.ordered = False
+        self.locks: dict[Any, int] = {}  # how often each has been acquired and not released
         self._read: dict[tuple[Any, ...], str] = {}  # a getter and its arguments, with the line that calls it
         self._changed: dict[tuple[Any, ...], tuple[Any, Any, str]] = {}  # likewise, with the setter and the old value
+        self._seen: dict[contextvars.ContextVar[Any], Any] = {}
         self._variables: dict[contextvars.ContextVar[Any], Any] = {}  # those that are set, with their old values
 
     def in_torch(self) -> bool:
@@ -33,10 +37,25 @@ class Settings:
     def in_user_code(self) -> bool:
         return self.heap.frame is not None and is_users(self.heap.frame)
 
-    def note_order(self, containers: Iterable[Any]) -> None:
-        """The program goes through these in order. One may be its `**kwargs`, or made from that."""
-        if self.keywords and not self.ordered:
-            self.ordered = any(isinstance(x, dict) and len(self.keywords.intersection(x)) > 1 for x in containers)
+    def _has_keywords(self, x: Any) -> bool:
+        return issubclass(type(x), dict) and sum(dict.__contains__(x, name) for name in self.keywords) > 1
+
+    def note_arguments(self, given: Iterable[Any]) -> None:
+        """The user's code has been given these. Named parameters keep no order."""
+        self.has_mapping = any(map(self._has_keywords, given))
+
+    def note_order(self, items: Iterable[Any], depth: int = 3) -> None:
+        """The program goes through these in order. One may be its `**kwargs`, or be made from that, or hold it."""
+        for x in items if self.has_mapping and depth else ():
+            self.ordered |= self._has_keywords(x)
+            if type(x) in (tuple, list, dict) and not self.ordered:
+                self.note_order(x.values() if type(x) is dict else x, depth - 1)
+
+    def lock(self, lock: Any, method: str) -> None:
+        """A call cannot repeat a lock's being left taken, or depend on who has it."""
+        if method == "locked" or (method == "release" and not self.locks.get(lock)):
+            raise Untraceable("the program depends on whether a lock is taken")
+        self.locks[lock] = self.locks.get(lock, 0) + (method == "acquire") - (method == "release")
 
     def read_grad_mode(self) -> None:
         self._read.setdefault((torch.is_grad_enabled,), self.heap.line())
@@ -58,17 +77,23 @@ class Settings:
             return NotImplemented
         return None
 
-    def variable(self, entry: Entry, method: str) -> None:
-        """A method of a context variable. The program runs in a copy of the context."""
+    def variable(self, entry: Entry, method: str) -> Any:
+        """A method of a context variable. Returns what `get` must give instead, or `ABSENT`.
+
+        The program runs in a copy of the context.
+        """
         variable = entry.value
         old = variable.get(ABSENT)
         if method == "set":
             self._variables.setdefault(variable, old)
-        elif method == "get" and self._variables.get(variable, old) is old and method not in entry.read:
-            operands = entry.source, Same(ABSENT)
-            self.heap.observe(entry, method, contextvars.ContextVar.get, operands, old, variable.name)
+        if method != "get" or self._variables.get(variable, old) is not old:
+            return ABSENT
+        if variable not in self._seen:
+            operands, get = (entry.source, Same(ABSENT)), contextvars.ContextVar.get
+            self._seen[variable] = self.heap.observe(entry, method, get, operands, old, variable.name, True)
             if old is ABSENT and not values.is_value(default := contextvars.Context().run(_default, variable)):
                 self.heap.pin(default, variable.name)
+        return self._seen[variable]
 
     def restore(self, context: contextvars.Context) -> Untraceable | None:
         """Put back what the program has left changed, which no variant can repeat."""
@@ -80,6 +105,11 @@ class Settings:
         for variable, old in self._variables.items():
             if context.get(variable, ABSENT) is not old:
                 refusal = Untraceable(f"the program sets the context variable {variable.name}")
+        for lock, count in self.locks.items():
+            for _ in range(count):
+                refusal = Untraceable("the program leaves a lock taken")
+                with suppress(RuntimeError):  # it had only tried to take it
+                    lock.release()
         return refusal
 
     def guards(self) -> list[Guard]:

@@ -6,8 +6,10 @@ import numbers
 import re
 import threading
 import types
+import weakref
 from array import array
 from collections import OrderedDict, defaultdict, deque
+from contextvars import ContextVar
 from typing import Any
 
 import numpy
@@ -26,7 +28,15 @@ BUFFERS = (numpy.ndarray, bytearray, array)
 # Guards can see all that these hold, so one instance will do as well as another.
 _TRANSPARENT = frozenset(
     {object, tuple, OrderedDict, defaultdict, types.SimpleNamespace, types.CellType, threading.local}
-    | {types.MethodType, functools.partial, *CONTAINERS, *BUFFERS, native_base(torch.Tensor)}
+    | {types.MethodType, types.FunctionType, functools.partial, *CONTAINERS, *BUFFERS, native_base(torch.Tensor)}
+)
+LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_HARMLESS = (tuple, types.ModuleType, types.CodeType, BaseException, property, classmethod, ContextVar, *LOCKS)
+_HARMLESS_HOMES = ("torch", "typing", "types")
+# They show another object.
+_WINDOWS = frozenset(
+    {memoryview, *weakref.ProxyTypes}
+    | {type(view) for x in ({}, OrderedDict()) for view in (x.keys(), x.values(), x.items())}  # type: ignore[var-annotated]
 )
 # Instances of exactly these have nothing in them or on their classes to guard.
 INERT = frozenset(
@@ -54,7 +64,18 @@ def has_identity(x: Any) -> bool:
     kind = type(x)
     if issubclass(kind, (torch.nn.Module, torch.nn.Parameter)):
         return True
+    if kind is types.FunctionType:  # only one that is defined inside another is made again and again
+        return "<l" not in x.__qualname__
     return native_base(kind) not in _TRANSPARENT and not issubclass(kind, tuple)
+
+
+def hides_state(x: Any, is_inside: bool) -> bool:
+    """Whether C code may find in it what no guard can see. One that `is_inside` a container is seldom used at all."""
+    base = native_base(type(x))
+    if hasattr(base, "__next__") or base in _WINDOWS or (base is numpy.ndarray and x.dtype.hasobject):
+        return True
+    harmless = base in _TRANSPARENT or issubclass(base, _HARMLESS) or base.__module__.startswith(_HARMLESS_HOMES)
+    return not (is_inside or harmless or callable(x) or is_value(x))
 
 
 def slots_of(kind: type) -> list[str]:
