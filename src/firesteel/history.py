@@ -50,6 +50,8 @@ def obstacle_in_modes() -> str:
     """Why nothing can be compiled here and now. Empty if it can."""
     if torch_private.in_dispatch_mode():
         return "a TorchDispatchMode is active, and must see each operator"
+    if torch.jit.is_tracing():
+        return "torch.jit.trace is running, and must see each operator"
     if not all(map(torch_private.sets_default_device, torch_private.function_modes())):
         return "a TorchFunctionMode is active, and must see each function"
     return "it is called inside a transform of torch.func" * torch_private.in_transform()

@@ -237,6 +237,11 @@ def in_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def in_fx_trace() -> bool:
+    """Whether `torch.fx.symbolic_trace` is running the caller."""
+    return torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+
+
 def hide_from_dynamo(function: Any) -> None:
     """After a graph break, Dynamo leaves its frame and all that it calls alone. This does not import Dynamo."""
     frames: Any = torch._C._dynamo.eval_frame
@@ -299,6 +304,8 @@ DISPATCH_MODES_SYMBOL = "_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv"
 FUNCTION_MODES_SYMBOL = "_ZN2at4impl22PythonTorchFunctionTLS9stack_lenEv"
 AUTOCAST_SYMBOL = "_ZN2at8autocast19is_autocast_enabledEN3c1010DeviceTypeE"
 AUTOCAST_DTYPE_SYMBOL = "_ZN2at8autocast18get_autocast_dtypeEN3c1010DeviceTypeE"
+KEY_INCLUDED_SYMBOL = "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE"  # this one takes a dispatch key
+JIT_TRACER_KEY = int(torch._C._dispatch_key_parse("Tracer"))  # type: ignore[arg-type,call-overload]
 
 empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 

@@ -150,8 +150,10 @@ def _offsets(names: tuple[str, ...], given: tuple[str, ...]) -> "array[int]":
 
 
 def check_modes(code: Assembler, modes: Modes) -> list[Guard]:
-    """No dispatch mode may be waiting for operators. Returns the guards that complete the check."""
+    """No dispatch mode or JIT tracer may be waiting for operators. Returns the guards that complete the check."""
     code.require(code.native(torch_private.DISPATCH_MODES_SYMBOL), code.zero)
+    tracer = code.number(torch_private.JIT_TRACER_KEY)
+    code.require(code.native(torch_private.KEY_INCLUDED_SYMBOL, tracer, mask=BYTE), code.zero)
     if modes.function_modes is not None:
         code.require(code.native(torch_private.FUNCTION_MODES_SYMBOL), code.number(modes.function_modes))
     expected = {

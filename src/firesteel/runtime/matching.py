@@ -181,6 +181,8 @@ class Matcher:
             yield Difference("forward-mode differentiation", "is " + ("on" if now.dual_level >= 0 else "off"))
         if torch_private.in_dispatch_mode() or then.function_modes not in (None, now.function_modes):
             yield Difference("a TorchDispatchMode or a TorchFunctionMode", "has begun or ended")
+        if torch.jit.is_tracing():
+            yield Difference("torch.jit.trace", "is running")
 
     def _guarded(self, found: Match, guards: Sequence[Guard]) -> Iterator[Difference]:
         for guard in guards:
