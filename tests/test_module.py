@@ -1,5 +1,6 @@
 """A compiled module can stand wherever the original can."""
 
+import abc
 import copy
 import gc
 import inspect
@@ -184,6 +185,42 @@ def test_it_can_be_handed_to(name, alone):
     torch.compiler.reset()
 
 
+@pytest.mark.parametrize("name", ["firesteel", "dynamo", "a whole graph", "fx"])
+def test_a_traced_parent_reads_its_attributes_and_calls_its_methods(name):
+    class Reading(Residual):
+        def forward(self, x):
+            return self.child.forward(x) + self.child.layer(x) * self.child.width + self.child(x) * self.child.scale
+
+    model = Net().eval()
+    assert_same(PARENTS[name](Reading(firesteel.compile(model, (X,), strict=True)))(X), Reading(model)(X))
+    torch.compiler.reset()
+
+
+def test_a_compiled_parent_follows_what_it_reads_and_writes_through_it():
+    class Own(Slotted):
+        pass
+
+    def program(child, x):
+        child.calls += 1
+        return child.forward(x) + child.layer(x) + child.shift
+
+    model = Own().eval()
+    model.calls, fast = 0, firesteel.compile(model)
+    outer = firesteel.compile(lambda x: program(fast, x), strict=True)
+    changes = [(model, "shift", 1.0), (model, "shift", 2.0), (model, "layer", nn.Tanh()), (fast, "shift", 3.0)]
+    changes += [(Own, "forward", lambda self, x: x), (model, "__class__", Slotted)]
+    for done, change in enumerate(changes):
+        setattr(*change)
+        assert_same([outer(X), outer(X)], [program(model, X), program(model, X)])
+        assert model.calls == 4 * (done + 1)
+
+
+def test_jit_trace_is_named_as_the_obstacle():
+    fast = firesteel.compile(Net().eval(), (X,), strict=True)
+    with pytest.raises(firesteel.UnsupportedError, match=r"torch\.jit\.trace is running"):
+        torch.jit.trace(Residual(fast), X)
+
+
 def test_a_parent_reaches_its_state():
     model = Net()
     parent, twin = nn.Sequential(firesteel.compile(model)), nn.Sequential(Net())
@@ -203,6 +240,46 @@ def test_a_parametrization_of_the_module_itself(when):
     if when != "before":
         parametrize.register_parametrization(model if "original" in when else fast, "weight", nn.Tanh())
     assert_same((fast(X), fast.weight), (twin(X), twin.weight))
+
+
+def test_a_write_reaches_a_parametrization_of_the_original():
+    model = nn.Linear(4, 4)
+    fast, rotation = firesteel.compile(model, (X,)), torch.eye(4).flip(0)
+    parametrizations.orthogonal(model)
+    fast.weight = rotation
+    assert_same((model.weight, fast(X)), (rotation, X @ rotation + model.bias))
+
+
+@pytest.mark.parametrize("through", ["the original", "the compiled"])
+def test_it_follows_a_new_class(through):
+    class Other(nn.Module):
+        width = 7
+
+        def forward(self, x):
+            return -x
+
+        def negated(self, x):
+            return self(x).tolist()
+
+    model = Net().eval()
+    fast = firesteel.compile(model, (X,))
+    (model if "original" in through else fast).__class__ = Other
+    assert_same((fast(X), fast.negated(X), fast.width), (-X, (-X).tolist(), 7))
+    assert type(model) is Other and not isinstance(fast, Net) and not hasattr(fast, "predict")
+
+
+def test_a_method_that_edits_its_class_edits_the_original_one():
+    class Counting(nn.Identity, abc.ABC):
+        count = 0
+
+        def tick(self):
+            type(self).count += 1
+
+    model = Counting()
+    fast = firesteel.compile(model)
+    for ours in (fast, model, fast):
+        ours.tick()
+    assert fast.count == Counting.count == 3
 
 
 def test_a_parametrization_can_be_removed():

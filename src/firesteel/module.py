@@ -1,14 +1,17 @@
 """A compiled module: an instance of a subclass of the original's class, whose attributes are the original's own."""
 
+import copy
 import functools
+import operator
 import os
 import types
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
 
+from firesteel import torch_private
 from firesteel.compiled import Compiled
 from firesteel.dispatch import inline, is_traced
 from firesteel.ir.access import native_base
@@ -16,7 +19,6 @@ from firesteel.options import Options
 from firesteel.report import Report
 
 _OWN_METHODS = ("report", "refresh", "wait", "save")
-_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()  # by the id of the original's class
 
 
 class CompiledModule:
@@ -24,17 +26,34 @@ class CompiledModule:
 
     __slots__ = ()
     _firesteel: Compiled
+    __wrapped__: Any
 
     def __init_subclass__(cls) -> None:
         """The original's class is not told, as it may keep a registry of its subclasses."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """Code that makes another `type(self)`, as a slice of a `Sequential` does, gets an ordinary one."""
-        return cls.__bases__[1](*args, **kwargs)
+        kind: Any = cls.__bases__[1] if isinstance(cls, _Mirror) else cls
+        return kind.__new__(kind, *args, **kwargs)
 
-    @property
-    def __wrapped__(self) -> Any:
-        return self._firesteel._program
+    def __del__(self) -> None:
+        """The state is the original's to finalize."""
+
+    # The original has the last word on attributes: it holds the slots, and its class may have been replaced.
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        _follow(self)
+        return _apply(getattr, self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        _apply(setattr, self.__wrapped__, name, value)
+        _follow(self)
+
+    def __delattr__(self, name: str) -> None:
+        _apply(delattr, self.__wrapped__, name)
 
     # As properties, these come before an attribute of the original's that has the same name.
 
@@ -57,29 +76,90 @@ class CompiledModule:
         forward = whole._modules.programs.get((id(self.__wrapped__), type(self.__wrapped__).forward))
         return (forward if forward and not (whole._variants or whole._building) else whole).save
 
+    # A copy has a copy of the original and the same options, and compiles for itself.
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A copy has the module and the options, and compiles for itself."""
         return compile_module, (self.__wrapped__, self._firesteel._options)
+
+    def __copy__(self) -> Any:
+        return compile_module(copy.copy(self.__wrapped__), self._firesteel._options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return compile_module(copy.deepcopy(self.__wrapped__, memo), self._firesteel._options)
 
     def _replicate_for_data_parallel(self) -> Any:
         return self.__wrapped__._replicate_for_data_parallel()
 
 
+class _Mirror(type):
+    """Code that uses `type(self)` means the original's class: to make another, or to keep something there."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.__bases__[1](*args, **kwargs)
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        if "__call__" in vars(cls):
+            _apply(setattr, cls.__bases__[1], name, value)
+        else:  # the original's metaclass is still setting it up
+            super().__setattr__(name, value)
+
+    def __delattr__(cls, name: str) -> None:
+        _apply(delattr, cls.__bases__[1], name)
+
+
+class _Call(property):
+    """As `__call__`, it leads to native code with no Python frame between. Dynamo calls it as a function."""
+
+    def __call__(self, module: CompiledModule, /, *args: Any, **kwargs: Any) -> Any:
+        return _apply(module.__wrapped__ if is_traced() else module._firesteel, *args, **kwargs)
+
+
+class _Whole(Compiled):
+    """The calls of a compiled module, with their hooks."""
+
+    _owner: "weakref.ref[Any]"
+
+    @property
+    def func(self) -> Any:
+        """Dynamo looks through a `partial` to this, and cannot follow native code."""
+        return self._program
+
+    def _answer(self, generation: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (owner := self._owner()) is not None:
+            _follow(owner)
+            if torch_private.in_fx_trace():  # it knows a child by identity, and has not met the original
+                return nn.Module.__call__(owner, *args, **kwargs)
+        return super()._answer(generation, args, kwargs)
+
+
 def compile_module(module: nn.Module, options: Options) -> Any:
     kind = type(module)
-    if (subclass := _classes.get(id(kind))) is None:
-        subclass = _classes[id(kind)] = _subclass_of(kind)
-    made = native_base(kind).__new__(subclass)
-    compiled = Compiled(module, options)
-    for name, value in (("__dict__", vars(module)), ("_firesteel", compiled), ("__call__", compiled)):
+    metaclass = type(type(kind).__name__, (_Mirror, type(kind)), {})
+    members = {"__slots__": ("_firesteel", "__wrapped__"), **_members(kind)}
+    subclass: Any = metaclass(kind.__name__, (CompiledModule, kind), members)
+    type.__setattr__(subclass, "__call__", _Call(operator.attrgetter("_firesteel")))
+    made, whole = native_base(kind).__new__(subclass), _Whole(module, options)
+    whole._owner = weakref.ref(made)
+    for name, value in (("__dict__", vars(module)), ("_firesteel", whole), ("__wrapped__", module)):
         object.__setattr__(made, name, value)
     return made
 
 
-def _subclass_of(kind: type) -> type:
-    """`__call__` is a slot, so that a call reaches native code with no Python frame between."""
-    members: dict[str, Any] = {"__slots__": ("__call__", "_firesteel"), "__doc__": kind.__doc__}
-    members |= {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+def _follow(module: CompiledModule) -> None:
+    """`parametrize` and lazy modules replace a module's class. Each compiled module has a subclass to itself."""
+    if is_traced():
+        return
+    subclass, kind = type(module), type(module.__wrapped__)
+    if (former := subclass.__bases__[1]) is not kind:
+        for name in _members(former).keys() & vars(subclass).keys() - _members(kind).keys():
+            type.__delattr__(subclass, name)
+        for name, x in {"__bases__": (CompiledModule, kind), "__name__": kind.__name__, **_members(kind)}.items():
+            type.__setattr__(subclass, name, x)
+
+
+def _members(kind: type) -> dict[str, Any]:
+    members: dict[str, Any] = {"__doc__": kind.__doc__, "__module__": kind.__module__}
+    members["__qualname__"] = kind.__qualname__
     inherited = {name: x for base in reversed(kind.__mro__) for name, x in vars(base).items()}
     for name, function in inherited.items():
         if type(function) is types.FunctionType and name == "forward":
@@ -88,15 +168,24 @@ def _subclass_of(kind: type) -> type:
             name[0] == "_" or name in _OWN_METHODS or hasattr(nn.Module, name)
         ):
             members[name] = functools.wraps(function)(_method(name))
-    return type(kind)(kind.__name__, (CompiledModule, kind), members)
+    return members
+
+
+def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Our tracer does not look into our own frames, so it must be shown what they do for the program."""
+    return inline(function, args, kwargs) if is_traced() else function(*args, **kwargs)
+
+
+def _function_of(original: nn.Module, name: str) -> Any:
+    return _apply(getattr, _apply(type, original), name)
 
 
 def _forward_method() -> Callable[..., Any]:
     def forward(self: CompiledModule, /, *args: Any, **kwargs: Any) -> Any:
         original = self.__wrapped__
-        function = type(original).forward
-        if is_traced():
-            return inline(function, (original, *args), kwargs)
+        function = _function_of(original, "forward")
+        if is_traced() or torch_private.in_fx_trace():
+            return _apply(function, original, *args, **kwargs)
         return self._firesteel._modules.program(original, function)(*args, **kwargs)
 
     return forward
@@ -107,10 +196,14 @@ def _method(name: str) -> Callable[..., Any]:
 
     def method(self: CompiledModule, /, *args: Any, **kwargs: Any) -> Any:
         original = self.__wrapped__
-        function = getattr(type(original), name)
+        function = _function_of(original, name)
         if is_traced():
             return inline(function, (original, *args), kwargs)
-        hides = any(hasattr(original, own) for own in _OWN_METHODS)  # then the method may mean the original's
+        if torch_private.in_fx_trace():
+            return function(self, *args, **kwargs)
+        _follow(self)
+        # The method may mean the original's own `save` or the like. A graph module reads and rewrites its `__call__`.
+        hides = isinstance(original, fx.GraphModule) or any(hasattr(original, own) for own in _OWN_METHODS)
         with self._firesteel._modules.compiled():
             result = function(original if hides else self, *args, **kwargs)
         return self if result is original else result
