@@ -153,6 +153,16 @@ def test_a_sequential_is_indexed_sliced_and_extended():
     assert_same(fast(X), model(X))
 
 
+def test_a_program_can_make_a_module_after_dynamo_has_run():
+    torch.compile(lambda x: x + 1, backend="eager")(X)  # it patches `nn.Module.__init__` for good
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+    fast = firesteel.compile(lambda x: model[:1](x), strict=True)
+    for _ in range(3):
+        assert_same(fast(X), model[0](X))
+        torch.compile(lambda x: x + 1, backend="eager")(X)
+    assert fast.report().variants == 1
+
+
 class Residual(nn.Module):
     def __init__(self, child):
         super().__init__()

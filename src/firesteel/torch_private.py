@@ -169,6 +169,8 @@ def is_pure_code(module: str, function: str) -> bool:
     """Whether a Python function of PyTorch's depends on its arguments alone. `module` ends with a dot."""
     if module == "torch.":
         return function.startswith(("Sym", "sym_", "_check"))
+    if module == "torch._dynamo.mutation_guard.":  # once Dynamo has run, it wraps `Module.__init__` and `__setstate__`
+        return not function.startswith("install_generation_tagging_init.")
     return module.startswith(_PURE_CODE) and not module.startswith(_CALLS_THE_USER)
 
 
