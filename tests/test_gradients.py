@@ -14,6 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
+from firesteel.runtime import wires
+from firesteel.torch_private import impl_address
 
 may_step_down = pytest.mark.filterwarnings("ignore::firesteel.FallbackWarning")
 
@@ -145,7 +147,16 @@ def partly_in_inference_mode(x, w):
     return x + scale.clone()
 
 
+def viewed_without_grad(x, w):
+    with torch.no_grad():
+        view = x[1:]
+    return view * w, x * w
+
+
 PROGRAMS = {
+    "a view under no_grad": viewed_without_grad,
+    "detach_": lambda x, w: (x * w).detach_() * x,
+    "a result that is written after use": lambda x, w: ((y := x * w) + 1, y[1:].mul_(2), y, y.sin()),
     "plain": product,
     "detach": lambda x, w: (x.detach() * w, (x * w).detach(), x.detach()),
     "data": lambda x, w: x.data * w + x,
@@ -214,7 +225,6 @@ AWKWARD = {
     "vmap": lambda x, w: torch.vmap(product, (0, None))(x, w),
     "a test of grad_fn": lambda x, w: x * 2 if (x * w).grad_fn is None else x * 3,
     "a test of is_leaf": lambda x, w: x * 2 if (x * w).is_leaf else x * 3,
-    "detach_": lambda x, w: (x * w).detach_() * x,
 }
 
 
@@ -635,7 +645,8 @@ def test_each_call_keeps_its_own_sizes_and_numbers():
     assert_like_eager(scenario, strict=True)
 
 
-def test_a_custom_function_keeps_the_setting_that_its_forward_saw():
+@pytest.mark.parametrize("read_before", [False, True])
+def test_a_custom_function_that_reads_a_setting_runs_as_python(read_before):
     settings = {"strength": 1.0}
 
     class Scheduled(torch.autograd.Function):
@@ -650,9 +661,123 @@ def test_a_custom_function_keeps_the_setting_that_its_forward_saw():
 
     def scenario(compile):
         settings["strength"], x = 2.0, leaf()
-        y = compile(lambda x: Scheduled.apply(x))(x)
+        y = compile(lambda x: Scheduled.apply(x * settings["strength"] if read_before else x))(x)
         settings["strength"] = 5.0
         return torch.autograd.grad(y.sum(), x)
+
+    with pytest.warns(firesteel.FallbackWarning, match="Scheduled cannot be applied again.*Python state"):
+        assert_like_eager(scenario)
+    with torch.no_grad():
+        firesteel.compile(lambda x: Scheduled.apply(x), strict=True)(leaf())
+
+
+@may_step_down
+def test_a_custom_function_under_autocast():
+    class Squared(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x @ x
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient * 7
+
+    def scenario(compile):
+        x = leaf(4, 4)
+        with torch.autocast("cpu"):
+            y = compile(lambda x: Squared.apply(x) @ x)(x)
+        return torch.autograd.grad(loss_of(y), x)
+
+    assert_like_eager(scenario, {"rtol": 0.03, "atol": 0.03})
+
+
+def branches(x, w):
+    """As in a decoder with a cache: results leave a trunk that is no result, and one weight serves throughout."""
+    results = []
+    for _ in range(3):
+        query, key = (x * w).chunk(2)
+        x = Counted.apply(x + torch.cat([functional.dropout(query, 0.3) * key, key.sin()]))
+        results.append(key)
+    return *results, x.tanh(), x.cos()
+
+
+class Counted(torch.autograd.Function):
+    passes = 0
+
+    @staticmethod
+    def forward(context, x):
+        context.set_materialize_grads(False)
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        Counted.passes += gradient is not None
+        return gradient
+
+
+@pytest.mark.parametrize("used", [[0], [2], [3], [1, 4], [0, 1, 2, 3, 4]], ids=str)
+@pytest.mark.parametrize("higher", [False, True])
+def test_a_shared_trunk_is_differentiated_once(used, higher):
+    def scenario(compile):
+        x, w, Counted.passes = leaf(2, 4), leaf(4), 0
+        results = compile(branches)(x, w)
+        results[0].register_hook(lambda gradient: gradient * (1 if higher else 2))
+        slopes = torch.autograd.grad(loss_of([results[at] for at in used]), (x, w, results[0]), create_graph=higher)
+        passes = Counted.passes
+        return slopes, passes, higher and torch.autograd.grad(loss_of(slopes[:2]), (x, w))
+
+    assert_like_eager(scenario)
+
+
+def test_one_rerun_serves_all_the_results():
+    fast = firesteel.compile(branches)
+    loss_of(fast(leaf(2, 4), leaf(4))).backward()
+    assert fast.report().eager_gradients == 1
+
+
+def test_a_second_backward_needs_a_retained_graph():
+    loss = firesteel.compile(product)(leaf(), leaf(4)).sum()
+    loss.backward()
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+
+
+def test_a_second_derivative_after_a_write_to_the_argument():
+    def scenario(compile):
+        x, w = leaf(), leaf(4)
+        hidden = x * w
+        hidden += compile(lambda x, w: (x + w).sin())(hidden, w)
+        return torch.autograd.grad(loss_of(torch.autograd.grad(loss_of(hidden), x, create_graph=True)), (x, w))
+
+    assert_like_eager(scenario)
+
+
+def test_a_write_to_a_large_buffer_before_backward_is_refused():
+    model = Wrapped(lambda m, x: (x + m.center).tanh(), center=torch.ones(5000))
+    y = firesteel.compile(model)(leaf(5000))
+    model.center.mul_(2)
+    with pytest.raises(RuntimeError, match="large weights and buffers"):
+        y.sum().backward()
+
+
+def test_a_call_in_grad_mode_trips_no_wire():
+    model = nn.Sequential(nn.Linear(4, 256), nn.Linear(256, 256))
+    fast, storages = firesteel.compile(model), [impl_address(x.untyped_storage()) for x in model.parameters()]
+    fast(leaf())
+    assert all(map(wires.arm, storages))
+    fast(leaf())
+    assert all(map(wires.is_armed, storages))
+
+
+@may_step_down
+def test_an_argument_that_is_detached_in_place():
+    def scenario(compile):
+        fast, results = compile(lambda x, w: x.detach_() * w), []
+        for recorded in (False, True):
+            x, w = leaf().requires_grad_(recorded) * 2, leaf(4)
+            loss_of(fast(x, w)).backward()
+            results.append((x, w.grad))
+        return results
 
     assert_like_eager(scenario)
 

@@ -214,6 +214,23 @@ def above_autograd() -> Iterator[None]:
         yield
 
 
+backward_number = torch._C._current_graph_task_id
+backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
+flattened = torch._C._nn.flatten_dense_tensors  # of a single tensor, a view
+
+
+def keep_during_backward(x: object) -> None:
+    """Until the backward pass that is under way ends or fails."""
+    torch.autograd.Variable._execution_engine.queue_callback(lambda: x)
+
+
+def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
+    try:
+        return [x._version for x in tensors]
+    except RuntimeError:
+        return [0 if x.is_inference() else x._version for x in tensors]
+
+
 def has_tangent(x: torch.Tensor) -> bool:
     return torch.autograd.forward_ad.unpack_dual(x).tangent is not None
 

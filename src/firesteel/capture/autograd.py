@@ -7,6 +7,7 @@ import torch
 
 from firesteel import torch_private
 from firesteel.capture.bindings import Bindings
+from firesteel.capture.functions import reads_state
 from firesteel.capture.handles import Held, recorded
 from firesteel.capture.operators import leaves, map_leaves
 from firesteel.capture.python import values
@@ -14,7 +15,7 @@ from firesteel.capture.python.calls import Replacement
 from firesteel.capture.python.entry import Field
 from firesteel.capture.python.observer import Observer
 from firesteel.capture.record import FUNCTION, Step
-from firesteel.capture.rerun import Rerun, copies_for
+from firesteel.capture.rerun import Rerun, copies_for, saving_nothing
 from firesteel.capture.result import Untraceable
 from firesteel.capture.symbols import node_of
 from firesteel.capture.tracer import Traced
@@ -56,7 +57,7 @@ class Autograd:
         """The steps so far, in eager PyTorch."""
         inputs = copies_for(self.assembly.tensors, self.assembly.written())
         rerun = Rerun(inputs, self.recorder.draft.hints, self.tracer.grad_mode)
-        with torch_private.above_autograd(), rerun.drawing():
+        with torch_private.above_autograd(), rerun.drawing(), saving_nothing():
             rerun.run(self.recorder.steps)
         return rerun
 
@@ -88,22 +89,29 @@ class Autograd:
         self.observer.paused(self._record)(apply.__self__, args, kwargs, result, writes)
         return result
 
-    def _record(self, function: type, args: Any, kwargs: Any, result: Any, writes: int) -> None:
+    def _record(self, function: Any, args: Any, kwargs: Any, result: Any, writes: int) -> None:
         def argument(x: Any) -> Any:
             if isinstance(x, torch.Tensor):
                 return recorded(self.bindings.handle(x))
             if node := node_of(x):
                 return recorded(found) if type(found := node.argument(may_vary=True)) is Held else found
-            entry = self.bindings.heap.entries.get(id(x))
-            if not values.is_value(x) and (entry is None or type(entry.source) is not Same):
+            # Another object may change, or lead to weights as a checkpointed layer does.
+            if not (values.is_value(x) or values.is_value_tuple(x)):
                 unknown.append(x)
             return Same(x)
 
         unknown: list[Any] = []
         given = map_leaves(argument, args)
-        if unknown or kwargs or writes != self.bindings.heap.count_writes():
+        obstacles = {
+            "takes keywords, or an object that is no tensor or plain value": unknown or kwargs,
+            "uses Python state": writes != self.bindings.heap.count_writes() or reads_state(function),
+            "runs under autocast": any(map(torch.is_autocast_enabled, ("cpu", "cuda"))),
+        }
+        if obstacle := next((text for text, found in obstacles.items() if found), None):
             if self._may_record():
-                raise Untraceable(f"grad mode is on, and {function.__name__} cannot be applied again for its gradient")
+                raise Untraceable(
+                    f"grad mode is on, and {function.__name__} cannot be applied again for its gradient: it {obstacle}"
+                )
             return
         parts = [self.bindings.handle(x).number if isinstance(x, torch.Tensor) else None for x in leaves(result)]
         step = Step(FUNCTION, (Same(function), *given), (), tuple(parts), None, self.recorder.place, self.recorder.grad)

@@ -1,10 +1,11 @@
 """Running a record's steps in eager PyTorch, where autograd sees them."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
+from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
 from firesteel import eager, torch_private
 from firesteel.capture.operators import describe, leaves
@@ -12,6 +13,15 @@ from firesteel.capture.record import ADOPT, FUNCTION, GUARD, INPUT, Ref, Step
 from firesteel.ir.calls import Named
 from firesteel.ir.index import Formula
 from firesteel.ir.signature import Same
+
+# A tensor at one moment: (INPUT, position), (OUTPUT, position), or a step's position and the number of its result.
+Point = tuple[str | int, int]
+OUTPUT = "output"
+
+
+def saving_nothing() -> AbstractContextManager[None]:
+    """For a graph that is only looked at. The caller's hooks, such as a checkpoint's, must not see its tensors."""
+    return saved_tensors_hooks(lambda _: None, lambda x: x)
 
 
 def copies_for(inputs: Sequence[torch.Tensor], written: Collection[int]) -> list[torch.Tensor]:
@@ -36,6 +46,7 @@ class Rerun:
     def __init__(self, inputs: Sequence[torch.Tensor], sizes: eager.Sizes, grad_mode: bool) -> None:
         self.inputs, self.sizes, self.grad_mode = inputs, sizes, grad_mode
         self.known: dict[int | None, Any] = {}
+        self.edges: dict[Point, GradientEdge] = {}  # of the tensors that require grad
 
     @contextmanager
     def drawing(self, state: dict[torch.Generator, torch.Tensor] | None = None) -> Iterator[None]:
@@ -49,17 +60,33 @@ class Rerun:
             for generator, words in before.items():
                 generator.set_state(words)
 
-    def run(self, steps: Sequence[Step], wanted: Collection[int] | None = None) -> None:
-        """With `wanted`, every other tensor is let go after its last use."""
+    def run(self, steps: Sequence[Step], wanted: Sequence[int] | None = None) -> None:
+        """With `wanted`, the outputs, every other tensor is let go after its last use."""
         steps = [x for x in steps if x.operator != GUARD and (x.grad is not None or x.operator == INPUT)]
         last_use = {} if wanted is None else {ref.number: at for at, x in enumerate(steps) for ref in _refs(x)}
+        for at, x in enumerate(self.inputs):
+            self._note((INPUT, at), x)
         with torch_private.no_autocast():
             for at, step in enumerate(steps):
                 with torch.set_grad_enabled(self.grad_mode == step.grad):
                     self.known.update(zip(step.results, self._perform(step), strict=False))
+                for number in step.results:
+                    if number is not None:
+                        self._note((at, number), self.known.get(number))
                 for ref in _refs(step) if wanted is not None else ():
                     if last_use[ref.number] == at and ref.number not in wanted:  # type: ignore[operator]
                         self.known.pop(ref.number, None)
+        given = {*map(id, self.inputs)}
+        for at, number in enumerate(wanted or ()):
+            if id(self.known[number]) not in given:
+                self._note((OUTPUT, at), self.known[number])
+
+    def _note(self, point: Point, x: Any) -> None:
+        if isinstance(x, torch.Tensor) and x.requires_grad:
+            with torch.enable_grad():
+                # A view that was made under `no_grad` claims to require grad, and has no edge.
+                if x.grad_fn is not None or torch_private.base_of(x) is None:
+                    self.edges[point] = get_gradient_edge(x)
 
     def _perform(self, step: Step) -> list[Any]:
         if step.operator == INPUT:

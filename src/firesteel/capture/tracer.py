@@ -272,6 +272,10 @@ class Tracer(torch_private.DispatchMode):
     def _change_layout(self, operator: Operator, tensor: torch.Tensor, args: Any, kwargs: dict[str, Any]) -> Any:
         handle = args[0]
         if operator.family == "aten.detach_":
+            given = self.assembly
+            if handle in given.handles and given.tensors[given.position_of(handle)].requires_grad:
+                raise Untraceable("the program detaches an argument or a weight in place")
+            self.recorder.apply(operator, args, kwargs)
             return tensor
         if operator.family in ("aten.resize_", "aten.resize_as_"):
             shape = args[1].view.shape if isinstance(args[1], Handle) else args[1]

@@ -1,0 +1,83 @@
+"""A call's inputs as they were. Unlike eager, `backward()` needs all of them, and the caller may well change some."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from firesteel import eager, torch_private
+from firesteel.ir.signature import InputSpec
+
+_SMALL_BYTES = 1 << 14
+
+
+class Copying(NamedTuple):
+    """Positions among a variant's inputs. Large weights are in neither."""
+
+    packs: list[list[int]]  # small weights, of which a network has too many to copy them one by one
+    others: list[int]
+
+    @staticmethod
+    def of(specs: Sequence[InputSpec], inputs: Sequence[torch.Tensor]) -> "Copying":
+        packs, others = defaultdict(list), []
+        for at, (spec, x) in enumerate(zip(specs, inputs, strict=True)):
+            if spec.weight and x.nbytes <= _SMALL_BYTES and x.is_contiguous():
+                packs[x.dtype, x.device, x.dim() == 1].append(at)
+            elif not spec.weight or x.nbytes <= _SMALL_BYTES:
+                others.append(at)
+        return Copying(list(packs.values()), others)
+
+
+class Kept:
+    def __init__(self, specs: Sequence[InputSpec], copying: Copying, inputs: Sequence[torch.Tensor]) -> None:
+        self._specs, self._inputs, self._versions = specs, inputs, torch_private.versions_of(inputs)
+        self._copies: dict[int, torch.Tensor] = {}
+        with torch.no_grad(), torch_private.no_autocast():
+            self._packs = [(pack, _joined([inputs[at] for at in pack])) for pack in copying.packs]
+            for at in copying.others:
+                x = inputs[at]
+                if not (x.requires_grad and x.is_leaf and x.nbytes > _SMALL_BYTES):  # a weight in all but name
+                    self._copies[at] = eager.copy_to(x, x.device)
+        with torch.enable_grad():  # a write would give these another history too
+            earlier = [at for at in self._copies if not inputs[at].is_leaf]
+            self._histories = {at: _StandIn.apply(inputs[at], [self._copies[at]]) for at in earlier}
+
+    def restored(self, differentiable: Sequence[bool], attached: bool) -> tuple[list[torch.Tensor], list[int]]:
+        """New tensors, with the inputs' histories if `attached`, and the positions of those written since."""
+        copies, versions = dict(self._copies), torch_private.versions_of(self._inputs)
+        for pack, joined in self._packs:
+            shapes: list[Any] = [self._specs[at].shape for at in pack]
+            parts = joined.split([torch.Size(shape).numel() for shape in shapes])
+            copies |= {at: x.view(shape).clone() for at, x, shape in zip(pack, parts, shapes, strict=True)}
+        changed = [at for at, version in enumerate(versions) if version != self._versions[at]]
+        if any(at not in copies for at in changed):
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace operation: "
+                "a compiled call needs its large weights and buffers as they were. Change them after backward()."
+            )
+        inputs = []
+        for at, x in enumerate(self._inputs):
+            value, source = copies[at].data if at in copies else x.detach(), self._histories.get(at, x)
+            if differentiable[at] and attached and source.requires_grad:
+                inputs.append(_StandIn.apply(source, [value]))
+            else:
+                inputs.append(value.requires_grad_() if differentiable[at] else value)
+        return inputs, changed
+
+
+def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:
+    return torch.cat(tensors) if tensors[0].dim() == 1 else torch_private.flattened([*tensors, tensors[0].new_empty(0)])
+
+
+class _StandIn(torch.autograd.Function):
+    """One tensor's history with another's value. That comes in a list, or the result would count as a view."""
+
+    @staticmethod
+    def forward(context: Any, source: torch.Tensor, value: list[torch.Tensor]) -> torch.Tensor:
+        context.set_materialize_grads(False)
+        return value[0].detach()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> tuple[Any, None]:
+        return gradients[0], None
