@@ -216,12 +216,13 @@ def above_autograd() -> Iterator[None]:
 
 backward_number = torch._C._current_graph_task_id
 backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
+const_address: Any = getattr(torch.Tensor, "const_data_ptr", None)  # it trips no wire
 flattened = torch._C._nn.flatten_dense_tensors  # of a single tensor, a view
 
 
 def keep_during_backward(x: object) -> None:
     """Until the backward pass that is under way ends or fails."""
-    torch.autograd.Variable._execution_engine.queue_callback(lambda: x)
+    torch.autograd.Variable._execution_engine.queue_callback(lambda _=x: None)  # type: ignore[misc]
 
 
 def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:

@@ -1,5 +1,6 @@
 """A call's inputs as they were. Unlike eager, `backward()` needs all of them, and the caller may well change some."""
 
+import ctypes
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,21 +13,40 @@ from firesteel.ir.signature import InputSpec
 _SMALL_BYTES = 1 << 14
 
 
+class _Pack:
+    """Small weights of one dtype and device. A network has too many to copy them one by one."""
+
+    def __init__(self, positions: list[int]) -> None:
+        self.positions = positions
+        self._memory: tuple[list[int], list[Any]] = [], []  # their addresses at the last call, and a buffer over each
+
+    def copy(self, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        tensors = [inputs[at] for at in self.positions]
+        if not (tensors[0].is_cpu and torch_private.const_address):
+            return torch_private.flattened([*tensors, tensors[0].new_empty(0)])
+        # `torch.cat` takes microseconds for each tensor, and wakes PyTorch's threads.
+        addresses, memory = [*map(torch_private.const_address, tensors)], self._memory
+        if addresses != memory[0]:
+            buffers = [(ctypes.c_char * x.nbytes).from_address(at) for x, at in zip(tensors, addresses, strict=True)]
+            memory = self._memory = addresses, buffers
+        return torch.frombuffer(bytearray().join(memory[1]), dtype=tensors[0].dtype)
+
+
 class Copying(NamedTuple):
     """Positions among a variant's inputs. Large weights are in neither."""
 
-    packs: list[list[int]]  # small weights, of which a network has too many to copy them one by one
+    packs: list[_Pack]
     others: list[int]
 
     @staticmethod
     def of(specs: Sequence[InputSpec], inputs: Sequence[torch.Tensor]) -> "Copying":
         packs, others = defaultdict(list), []
         for at, (spec, x) in enumerate(zip(specs, inputs, strict=True)):
-            if spec.weight and x.nbytes <= _SMALL_BYTES and x.is_contiguous():
-                packs[x.dtype, x.device, x.dim() == 1].append(at)
+            if spec.weight and 0 < x.nbytes <= _SMALL_BYTES and x.is_contiguous():
+                packs[x.dtype, x.device].append(at)
             elif not spec.weight or x.nbytes <= _SMALL_BYTES:
                 others.append(at)
-        return Copying(list(packs.values()), others)
+        return Copying([*map(_Pack, packs.values())], others)
 
 
 class Kept:
@@ -34,11 +54,11 @@ class Kept:
         self._specs, self._inputs, self._versions = specs, inputs, torch_private.versions_of(inputs)
         self._copies: dict[int, torch.Tensor] = {}
         with torch.no_grad(), torch_private.no_autocast():
-            self._packs = [(pack, _joined([inputs[at] for at in pack])) for pack in copying.packs]
+            self._packs = [(pack.positions, pack.copy(inputs)) for pack in copying.packs]
             for at in copying.others:
                 x = inputs[at]
                 if not (x.requires_grad and x.is_leaf and x.nbytes > _SMALL_BYTES):  # a weight in all but name
-                    self._copies[at] = eager.copy_to(x, x.device)
+                    self._copies[at] = x.clone() if x.is_contiguous() else eager.copy_to(x, x.device)
         with torch.enable_grad():  # a write would give these another history too
             earlier = [at for at in self._copies if not inputs[at].is_leaf]
             self._histories = {at: _StandIn.apply(inputs[at], [self._copies[at]]) for at in earlier}
@@ -64,10 +84,6 @@ class Kept:
             else:
                 inputs.append(value.requires_grad_() if differentiable[at] else value)
         return inputs, changed
-
-
-def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:
-    return torch.cat(tensors) if tensors[0].dim() == 1 else torch_private.flattened([*tensors, tensors[0].new_empty(0)])
 
 
 class _StandIn(torch.autograd.Function):
