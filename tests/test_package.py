@@ -24,6 +24,7 @@ MAY_ALSO_IMPORT = {  # beyond the folders that docs/architecture.md allows, `err
     "cuda": set(),
     "build": {"llvmlite", "triton", "platformdirs", "tqdm", "starlette", "prometheus_client"},
     "runtime": {"triton", "containers", *TORCH},
+    "gradients": TORCH,
     "tune": {"lightgbm", "distributed", "psutil", *COMPILING},
     "inspection": COMPILING,
     "saved": {"safetensors", "compilation", "compiled", "containers", "dispatch", "exclusion", "history", *COMPILING},
