@@ -135,6 +135,7 @@ def test_prints_come_in_order(compile_with_backend, capsys):
     assert outputs[1] == outputs[0]
 
 
+@pytest.mark.filterwarnings("ignore::firesteel.FallbackWarning")  # pytest's own message prints the tensor
 def test_failed_assert_keeps_earlier_writes_and_stops_later_ones(compile_with):
     def program(x, before, after):
         before.add_(1)

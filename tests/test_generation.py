@@ -30,7 +30,7 @@ def test_greedy_tokens_are_eagers_and_no_token_compiles(model, compile_with_back
     assert not report.fallbacks and not report.eager_calls
 
 
-def test_direct_path_refuses_the_cache_and_names_the_way_out(model):
-    model.forward = firesteel.compile(model.forward)
-    with pytest.raises(firesteel.UnsupportedError, match=r"(?s)Cache.*torch\.compile"):
-        greedy(model, 2)
+def test_the_direct_path_takes_the_cache(model):
+    want, fast = greedy(model, 24), firesteel.compile(model, strict=True)
+    assert torch.equal(greedy(fast, 24), want)
+    assert 0 < fast.report().variants <= 3 and not fast.report().eager_calls

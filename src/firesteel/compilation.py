@@ -44,7 +44,7 @@ class Source(NamedTuple):
         lines = list(dict.fromkeys(step.origin for step in self.branches()))[:_LINES_SHOWN]
         if lines:
             return f"a branch on a tensor's value goes another way ({'; '.join(lines)})"
-        return "a setting of the GPU's has changed, or which tensors require grad"
+        return "other tensors require grad"
 
 
 class Compilation:
@@ -66,7 +66,8 @@ class Compilation:
         from firesteel.runtime.matching import Matcher
 
         signature, _, inputs, modes, *_ = self.source
-        return Matcher(signature, inputs, self._written, None if self._trusted else modes, self.device)
+        own = getattr(self.variant, "matcher", None)  # by which a GPU's variant answers
+        return own or Matcher(signature, inputs, self._written, None if self._trusted else modes)
 
 
 def stand_in(spec: InputSpec, sizes: Sizes, parameter: bool) -> torch.Tensor:

@@ -75,7 +75,8 @@ def tensor_without_data(kind: type, dtype: torch.dtype, shape: Any, strides: Any
 
 
 def is_missing_data(error: Exception) -> bool:
-    return any(text in str(error) for text in ("Cannot access data pointer", "its data is not allocated yet"))
+    texts = ("Cannot access data pointer", "its data is not allocated yet")
+    return isinstance(error, RuntimeError) and any(text in str(error) for text in texts)
 
 
 def become(tensor: torch.Tensor, other: torch.Tensor) -> None:

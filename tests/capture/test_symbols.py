@@ -41,7 +41,9 @@ def test_strides_with_gaps_follow_the_sizes():
 
 def test_sizes_that_the_program_fixes_become_static():
     layer = torch.nn.Linear(6, 3)
-    signature = traced(lambda x, n: [layer(x) for _ in range(n)], torch.randn(5, 6), 2, symbolic=True).signature
+    signature = traced(
+        lambda x, n: [layer(x) for _ in range(n)], torch.randn(5, 6), 2, symbolic=True, are_sizes=True
+    ).signature
     batch, features = signature.inputs[0].shape
     assert (batch.op, features, signature.args[1], signature.conditions) == ("symbol", 6, Plain(2), ())
 

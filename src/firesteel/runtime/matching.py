@@ -5,7 +5,7 @@ It answers for a GPU's variants, and says for any variant how a call differs fro
 
 import math
 import reprlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from itertools import chain, islice
 from operator import attrgetter
@@ -91,7 +91,10 @@ class Match:
 
 
 class Matcher:
-    """With no `modes`, Dynamo has guarded them. `written` has the positions of the inputs that a call writes."""
+    """With no `modes`, Dynamo has guarded them. `written` has the positions of the inputs that a call writes.
+
+    `settings` says how those of a GPU differ.
+    """
 
     def __init__(
         self,
@@ -100,9 +103,11 @@ class Matcher:
         written: Collection[int],
         modes: Modes | None,
         device: str = "cpu",
+        settings: Callable[[], Iterable[Difference]] = tuple,
     ) -> None:
         specs, supplied = signature.inputs, signature.supplied()
         self._signature, self._modes, self._device = signature, modes, device
+        self._settings = settings
         self._held: list[Any] = [None if at in supplied else x for at, x in enumerate(examples)]
         self._kinds = [(type(x), torch.Tensor, torch.nn.Parameter) for x in examples]
         self._groups = [at if spec.anchor is None else spec.anchor[0] for at, spec in enumerate(specs)]
@@ -151,7 +156,7 @@ class Matcher:
                 weight=math.inf,
             )
             return
-        yield from self._in_modes()
+        yield from chain(self._in_modes(), self._settings())
         whole = True
         for difference in chain(self._arguments(found, args, kwargs), self._guarded(found, guards)):
             whole = False
@@ -211,7 +216,7 @@ class Matcher:
                 yield Difference(name, "is another object than the one that it has to be", guard)
         elif not (isinstance(x, torch.Tensor) if kind is Tensor else type(x) is getattr(expected, "kind", int)):
             wanted = "Tensor" if kind is Tensor else getattr(expected, "kind", int).__name__
-            yield Difference(name, f"is {_article(x)}, not a {wanted}", guard)
+            yield Difference(name, f"is {_article(x)}, not {_with_article(wanted)}", guard)
         elif kind is Tensor:
             if expected.position not in found.names:
                 found.inputs[expected.position], found.names[expected.position] = x, (name, guard)
@@ -352,8 +357,11 @@ def _shown(x: Any) -> str:
 
 
 def _article(x: Any) -> str:
-    name = type(x).__name__
-    return repr(x) if x is None or x is ABSENT else f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
+    return repr(x) if x is None or x is ABSENT else _with_article(type(x).__name__)
+
+
+def _with_article(name: str) -> str:
+    return f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
 
 
 @cache

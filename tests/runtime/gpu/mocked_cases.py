@@ -114,4 +114,4 @@ def test_another_current_device_gets_another_variant(x, monkeypatch):
     fast(x)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
     fast(x)
-    assert fast.report().recompiles == ("the current GPU is 1, and was 0",)
+    assert [x.partition(" (")[0] for x in fast.report().recompiles] == ["the current GPU is 1, not 0"]

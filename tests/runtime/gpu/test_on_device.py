@@ -387,7 +387,7 @@ def test_a_dropped_program_frees_its_graphs_with_no_collection():
     model, x = layers(), randn(16, 32)
     fast = firesteel.compile(model)
     fast(x)
-    variant = fast._variants[0].variant
+    variant = fast._firesteel._variants[0].variant
     kept = [*variant._replays._graphs.values(), *variant._replays._copies.values()]
     watched = [weakref.ref(x) for x in (variant, kept[0].graph, kept[1], *variant.weights.sets)]
     gc.disable()

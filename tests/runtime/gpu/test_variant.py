@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import types
 from collections import namedtuple
 
 import pytest
@@ -68,7 +69,7 @@ def test_a_stride_along_a_size_of_one_is_not_compared():
 
 def test_plain_values_are_compared_by_type_and_bits():
     x = torch.ones(4)
-    assert_variants(lambda x, k: 1 / (x * k), [(x, k) for k in (0.0, -0.0, 0, False, float("nan"))], 5)
+    assert_variants(lambda x, k: 1 / (x * k), [(x, k) for k in (0.0, -0.0, 0, False, float("nan"))], 4)
 
 
 def test_containers_and_their_keys_are_compared():
@@ -128,14 +129,28 @@ def test_a_tensor_that_has_lost_its_memory_is_not_read():
     fast, x = firesteel.compile(double), torch.randn(64)
     fast(x)
     x.untyped_storage().resize_(16)
-    assert fast._variants[0].variant._guards.match((x,), {}) is None
+    assert fast._variants[0].variant.matcher.match((x,), {}) is None
 
 
-def test_an_argument_that_requires_grad_is_refused():
-    fast = firesteel.compile(double)
-    fast(torch.randn(4))
-    with pytest.raises(UnsupportedError, match="requires grad"):
-        fast(torch.randn(4, requires_grad=True))
+def test_an_argument_that_requires_grad_gets_its_gradient():
+    fast, x = firesteel.compile(double, strict=True), torch.randn(4, requires_grad=True)
+    fast(x.detach())
+    fast(x).sum().backward()
+    assert x.grad.tolist() == [2] * 4 and fast.report().variants == 1
+
+
+def test_python_state_is_guarded_and_written():
+    state = types.SimpleNamespace(scale=2.0, total=torch.zeros(4), log=[], negate=False)
+
+    def program(x):
+        state.total = state.total + x * state.scale
+        state.scale += 1
+        state.log.append(len(state.log))
+        return -state.total if state.negate else state.total
+
+    fast = firesteel.compile(program, strict=True)
+    assert [fast(torch.ones(4))[0].item() for state.negate in (False, False, True, False)] == [2, 5, -9, 14]
+    assert (state.scale, state.log, fast.report().variants) == (6, [0, 1, 2, 3], 2)
 
 
 def test_a_dispatch_mode_sees_each_operator():

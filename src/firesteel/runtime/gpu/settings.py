@@ -1,5 +1,6 @@
 """The settings of PyTorch that a GPU's code depends on."""
 
+from collections.abc import Iterator
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 
 from firesteel.ir.signature import Modes
 from firesteel.ir.target import DETERMINISTIC, TF32_CONV, TF32_MATMUL, Target
+from firesteel.runtime.matching import Difference
 
 SETTINGS = (TF32_MATMUL, TF32_CONV, DETERMINISTIC)
 
@@ -30,6 +32,11 @@ class Surroundings(NamedTuple):
     device: torch.device
     thread: tuple[Any, ...] = ()  # `thread_settings()`, but for the interpreter
 
-    def hold(self) -> bool:
-        same_thread = not self.thread or thread_settings() == self.thread
-        return same_thread and settings_as_features() == tuple(filter(self.target.has, SETTINGS))
+    def differences(self) -> Iterator[Difference]:
+        if self.thread and (now := thread_settings()) != self.thread:
+            for name, value, old in zip(("the current GPU", "the CPU's autocast"), now, self.thread, strict=True):
+                yield from [Difference(name, f"is {value}, not {old}")] * (value != old)
+        features = settings_as_features()
+        for setting in SETTINGS:
+            if (setting in features) != self.target.has(setting):
+                yield Difference(f"the GPU's setting {setting[1:]}", "is on" if setting in features else "is off")

@@ -55,9 +55,10 @@ class GpuVariant:
         self.referee: Referee | None = None
         self.wants_referee = not target.has(INTERPRETED)
         self._plan, self._signature, self._name = plan, signature, "firesteel"
-        self._surroundings, self._gradients = surroundings, gradients
+        self._gradients = gradients
         self._device = device = Device(place) if target.has(INTERPRETED) else gpu_at(place)
-        self._guards = Matcher(signature, inputs, plan.written, surroundings.modes, place.type)
+        modes, settings = surroundings.modes, surroundings.differences
+        self.matcher = Matcher(signature, inputs, plan.written, modes, place.type, settings)
         self._staging = Staging(plan, signature, place)
         self._execution = Execution(plan, cubins, device)
         self.weights = Weights(plan, device, freeze)
@@ -92,7 +93,7 @@ class GpuVariant:
         if torch.compiler.is_dynamo_compiling():
             return self.on_miss(*args, **kwargs)
         with torch_private.no_torch_function():
-            match = self._guards.match(args, kwargs) if self._surroundings.hold() else None
+            match = self.matcher.match(args, kwargs)
         if match is None or (recording := self._begin_recording(match)) is False:
             return self.on_miss(*args, **kwargs)
         written = [match.inputs[position] for position in self._plan.written]
