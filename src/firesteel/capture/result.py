@@ -1,13 +1,13 @@
 """What tracing hands to the rest of the compiler."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from firesteel.capture.record import Record
 from firesteel.eager import CPU
+from firesteel.ir.frozen import frozen
 from firesteel.ir.graph import Graph
 from firesteel.ir.signature import Guard, Signature
 
@@ -30,7 +30,7 @@ class Fallback(NamedTuple):
         return f"{self.operator} ({self.origin})"
 
 
-@dataclass(frozen=True)
+@frozen
 class Capture:
     signature: Signature
     inputs: tuple[torch.Tensor, ...]  # the example's tensor at each position of `signature.inputs`

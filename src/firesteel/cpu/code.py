@@ -6,6 +6,8 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from firesteel.ir.frozen import frozen
+
 _BITS = {
     "i1": 1,
     "i8": 8,
@@ -21,7 +23,7 @@ _BITS = {
 _SUFFIXES = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Reg:
     """An SSA value or a constant. `depth` is that of the scope that defines it."""
 

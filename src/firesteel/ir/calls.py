@@ -1,14 +1,14 @@
 """Calls to PyTorch and the errors of a program, as plain data."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from firesteel.ir.dtypes import DType
+from firesteel.ir.frozen import frozen
 from firesteel.ir.index import Index, Shape
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Window:
     """A strided view of `source`: a value's number in a graph or a recipe, a buffer's in a plan's steps.
 
@@ -25,7 +25,7 @@ class Window:
     host: bool = False  # in a program on a GPU, whether the operator takes it as a CPU tensor
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Named:
     """A PyTorch object by its name. `kind` is dtype, device, layout, memory_format or complex."""
 
@@ -33,14 +33,14 @@ class Named:
     name: str
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Item:
     """The Python number that a 0-dim tensor holds."""
 
     window: Window
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class EagerCall:
     """`operator(*args, **kwargs)`.
 
@@ -58,7 +58,7 @@ class EagerCall:
     origin: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Failure:
     """What a failed check raises. With no `exception`, the call belongs to another variant.
 

@@ -1,12 +1,12 @@
 """What is built for a GPU. It travels as an `Image`, so the workers, the cache and the tuner need not know."""
 
 import linecache
-from dataclasses import dataclass
 from typing import Any
 
 from firesteel.ir import serial
 from firesteel.ir.calls import EagerCall
 from firesteel.ir.dtypes import DType
+from firesteel.ir.frozen import frozen
 from firesteel.ir.image import Image
 from firesteel.ir.index import Formula
 
@@ -14,7 +14,7 @@ FUNCTION = "kernel"  # its name in the source and in the binary
 ALIGNMENT = 16  # bytes, of every address that a kernel is given
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Cubin:
     """A kernel that is launched on a line of `Launch.tasks` blocks, each of `warps` warps.
 

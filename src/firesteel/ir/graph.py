@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from firesteel.ir.calls import EagerCall, Failure, Window
 from firesteel.ir.dtypes import DType
+from firesteel.ir.frozen import frozen
 from firesteel.ir.index import Formula, Index, Shape, axes_of
 from firesteel.ir.loop import Loop
 from firesteel.ir.node import walk
@@ -31,7 +32,7 @@ class Value:
         return f"v{self.number}"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Input:
     """The caller's tensor at `position`. A `weight` seldom changes, so it may be repacked."""
 
@@ -40,14 +41,14 @@ class Input:
     weight: bool
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Precomputed:
     """A value that depends on weights alone. Eager PyTorch computes it from `Graph.recipes`."""
 
     result: Value
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Map:
     """Each element is `body`, over `axes_of(result.shape)`."""
 
@@ -57,7 +58,7 @@ class Map:
     stored: bool = False  # whether to keep it in memory rather than compute it where it is read
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Write:
     """`base`, with `body` put at `coords` for each point of `axes_of(shape)`.
 
@@ -73,14 +74,14 @@ class Write:
     combiner: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Concat:
     result: Value
     axis: int
     pieces: tuple[Value, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Check:
     """The call stops with `failure` unless `holds` is true all over `result.shape`. Nothing reads it."""
 
@@ -90,7 +91,7 @@ class Check:
     failure: Failure
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Call:
     """An operator that PyTorch runs. Each pair in `written` is a value and what it becomes."""
 
@@ -103,7 +104,7 @@ class Call:
 GraphNode: TypeAlias = Input | Precomputed | Map | Write | Concat | Check | Call
 
 
-@dataclass(frozen=True)
+@frozen
 class Graph:
     nodes: tuple[GraphNode, ...]
     outputs: tuple[Window, ...]  # each names a value by its number

@@ -1,12 +1,11 @@
 """What is built, and what comes of it."""
 
-from dataclasses import dataclass
-
+from firesteel.ir.frozen import frozen
 from firesteel.ir.kernel import Kernel, Schedule
 from firesteel.ir.target import Target
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Job:
     """One kernel to build or, with no kernel, the entry point that every program shares."""
 
@@ -15,7 +14,7 @@ class Job:
     schedule: Schedule | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Image:
     """Linked machine code that runs at any address aligned to 64 bytes."""
 

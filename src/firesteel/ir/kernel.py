@@ -1,11 +1,12 @@
 """A kernel says what to compute, on numbered buffers; a schedule says how."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from firesteel.ir.dtypes import DType
+from firesteel.ir.frozen import frozen
 from firesteel.ir.index import Formula, Index, stride_along
 from firesteel.ir.node import Node, rewrite, walk
 from firesteel.ir.scalar import ANCHORS, BINDERS, TRUE, Scalar
@@ -13,7 +14,7 @@ from firesteel.ir.scalar import ANCHORS, BINDERS, TRUE, Scalar
 GPU_ALGORITHMS = ("tiles", "squares", "running", "in_order", "products", "flash", "library")
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Store:
     buffer: int
     address: Index
@@ -22,7 +23,7 @@ class Store:
     when: Scalar = TRUE
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Kernel:
     """For each point of `axes`, evaluate every store's value and then do the stores.
 
@@ -49,7 +50,7 @@ class Kernel:
         return _last_anchor(tuple(self.expressions))
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Schedule:
     """The choices that change a kernel's speed and never its meaning. Each algorithm reads its own.
 
@@ -79,7 +80,7 @@ class Schedule:
     fewest_points: int = 0  # of a parallel kernel's axes: a call with fewer does all the tasks on one thread
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Packing:
     """How to store a weight for a contraction.
 

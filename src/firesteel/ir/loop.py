@@ -4,15 +4,14 @@ The nodes are those of one turn. What a turn passes on to the next, or leaves fo
 writes in place to a value from before the loop. Loops do not nest, and hold no check and no call.
 """
 
-from dataclasses import dataclass
-
+from firesteel.ir.frozen import frozen
 from firesteel.ir.index import SMALLEST_SYMBOL, Index, symbol
 
 # Kernels get the count of turns as they get a size, so it starts from the least that a size may be.
 TURN, FIRST_TURN = symbol("turn"), SMALLEST_SYMBOL
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Loop:
     number: int  # tells it from its neighbours
     turns: Index  # at least 2

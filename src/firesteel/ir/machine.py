@@ -26,6 +26,8 @@ IMPL, DATA, LAST_BYTE, TENSOR_SLOTS = range(4)
 TYPE_WORD, LENGTH_WORD, ITEMS_WORD = 1, 2, 3
 DICT_TAG_WORD = 3
 
+WATCH_BLOCK = 8  # `Op.WATCH` reads this many words before it looks at any
+
 # A run under `Op.RUN`, whose launches follow. They are done in order, as many times as its first slot says.
 TURNS, LAUNCH_COUNT, FIRST_LAUNCH = range(3)
 # A launch. For each argument two slots follow, whose sum it is. The turn takes the place of one, or lies after them.
@@ -56,7 +58,7 @@ class Op(IntEnum):
     # Find the first (address, word) pair that no longer holds, or -1. A pair that stands for a dict's version tag has a
     # lookup: the dict, a count, and each entry as (key, value or 0, whether an equal value will do). If all those
     # are there, the pair takes the new tag. If one is not, and no other will do, the instruction fails.
-    WATCH = 16  # result, #count, #pairs, #lookups, #-1 if tags are useless else 0
+    WATCH = 16  # result, #blocks, #pairs, #lookups, #-1 if tags are useless else 0
     # Fail if one of the leading ranges meets a later one of another group. Both ends are inside.
     APART = 17  # #leading count, *(first, last, #group)
     # Find the first array in a list that names these tensors and whose watches and checks all hold.

@@ -1,25 +1,25 @@
 """A plan: the buffers of a program and the steps that one call takes. The runtime follows it."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import groupby
 from typing import TypeAlias
 
 from firesteel.ir.calls import EagerCall, Failure, Window
 from firesteel.ir.dtypes import DType
+from firesteel.ir.frozen import frozen
 from firesteel.ir.index import Formula, Index, Shape
 from firesteel.ir.kernel import Kernel, Packing, Schedule
 from firesteel.ir.loop import Loop
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class External:
     """The caller's tensor at `position` of the signature's inputs."""
 
     position: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Prepared:
     """Value number `value`, which is a weight or comes from `Plan.recipes`, repacked if asked."""
 
@@ -27,14 +27,14 @@ class Prepared:
     packing: Packing | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Scratch:
     """A part of the arena, `offset` bytes in. The arena is aligned to 64 bytes."""
 
     offset: Index
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Owned:
     """A tensor of its own, which `Allocate` or `Invoke` makes anew in each call."""
 
@@ -43,7 +43,7 @@ class Owned:
     strides: Shape
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Status:
     """Two int64 words, zero at first. A check that fails sets the first, with its detail in the second."""
 
@@ -51,7 +51,7 @@ class Status:
 Buffer: TypeAlias = External | Prepared | Scratch | Owned | Status
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Launch:
     """Run `tasks` tasks of a kernel. With a `failure`, look at the status afterwards."""
 
@@ -65,19 +65,19 @@ class Launch:
     loop: Loop | None = None  # the neighbours that share it are repeated together
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Allocate:
     buffer: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Invoke:
     """Call PyTorch. The windows name buffers that are tensors: external, prepared or owned."""
 
     call: EagerCall
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Release:
     """Drop an owned tensor that no later step uses."""
 
@@ -93,7 +93,7 @@ def runs_of(steps: Iterable[Step]) -> Iterator[tuple[Index, list[Step]]]:
         yield (loop.turns if loop else 1), list(run)
 
 
-@dataclass(frozen=True)
+@frozen
 class Plan:
     kernels: tuple[tuple[Kernel, Schedule], ...]  # the distinct ones
     buffers: tuple[Buffer, ...]

@@ -52,7 +52,7 @@ def graph_text(graph: "Graph") -> str:
     lines = []
     for node in graph.nodes:
         result = getattr(node, "result", None)
-        parts = [f"{name}={getattr(node, name)}" for name in node.__slots__ if name != "result"]
+        parts = [f"{name}={getattr(node, name)}" for name in node.__dataclass_fields__ if name != "result"]
         head = f"{result}: {result.dtype}{list(result.shape)} = " if result else ""
         lines.append(f"{head}{type(node).__name__}({', '.join(parts)})")
     return "\n".join([*lines, "return " + ", ".join(f"v{output.source}" for output in graph.outputs)])

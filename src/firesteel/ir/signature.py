@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from firesteel.ir.dtypes import DType
+from firesteel.ir.frozen import frozen
 from firesteel.ir.index import Index, Shape
 from firesteel.ir.scalar import Scalar
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class InputSpec:
     """A tensor that the program reads or writes.
 
@@ -28,7 +29,7 @@ class InputSpec:
     device: str = "cpu"  # or a GPU with its index, such as "cuda:0"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Tensor:
     """In arguments and guards, the input at `position`; where it occurs twice, the objects are one.
     In a result, the output at `position`; where it occurs twice, one object is returned twice."""
@@ -36,28 +37,28 @@ class Tensor:
     position: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Size:
     """A Python int."""
 
     value: Index
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Number:
     """In a result, the Python number that the 0-dim output at `position` holds."""
 
     position: int
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Plain:
     """A value of this very type, equal to this one. Floats are equal when their bits are."""
 
     value: Any
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Container:
     """An object of exactly the type `kind`.
 
@@ -78,7 +79,7 @@ class Same:
     value: Any
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Object:
     """Any object of exactly the type `kind`. It is kept in `register`, for later guards and effects."""
 
@@ -87,7 +88,7 @@ class Object:
     example: Any = field(default=None, compare=False)  # of a number
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Known:
     """The object in `register`."""
 
@@ -125,7 +126,7 @@ class Modes(NamedTuple):
     function_modes: int | None = None  # how many `TorchFunctionMode`s are active, if that matters
 
 
-@dataclass(frozen=True)
+@frozen
 class Signature:
     args: tuple[Pattern, ...]
     kwargs: tuple[tuple[str, Pattern], ...]

@@ -1,7 +1,8 @@
 """What the compiler knows about a machine."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+
+from firesteel.ir.frozen import frozen
 
 CUDA = "cuda"
 # The features of a GPU target.
@@ -11,7 +12,7 @@ DETERMINISTIC = "+deterministic"  # writes that may meet at one address take eff
 TF32_MATMUL, TF32_CONV = "+tf32-matmul", "+tf32-conv"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Target:
     name: str
     triple: str

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from firesteel.ir import scalar
 from firesteel.ir.calls import Window
 from firesteel.ir.dtypes import DType
+from firesteel.ir.frozen import frozen
 from firesteel.ir.graph import Value
 from firesteel.ir.index import Index, Shape, product
 from firesteel.ir.scalar import Scalar
@@ -63,7 +64,7 @@ class Array:
         return scalar.bitcast(self.value.read(place), self.dtype)
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Number:
     """A Python number that is known only at the call, such as the result of `item()`.
 

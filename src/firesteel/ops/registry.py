@@ -11,16 +11,17 @@ operator use the rule of its functional form.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+
+from firesteel.ir.frozen import frozen
 
 aten = torch.ops.aten
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-@dataclass(frozen=True, slots=True)
+@frozen
 class Rule:
     function: Callable[..., Any]
     is_view: bool

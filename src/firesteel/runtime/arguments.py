@@ -65,7 +65,11 @@ class Arguments:
         if watched.lookups:
             tables = code.address_of_words(watched.pairs), code.address_of_words(watched.lookups)
             code.emit(
-                Op.WATCH, changed := code.slot(), len(watched.lookups), *tables, 0 if watchpoints.DICT_TAGS else -1
+                Op.WATCH,
+                changed := code.slot(),
+                len(watched.lookups) // machine.WATCH_BLOCK,
+                *tables,
+                0 if watchpoints.DICT_TAGS else -1,
             )
             with code.when(changed, code.number(-1), equal=False):
                 code.require(holds := code.apply(watched.rearm, boxed := code.box(changed)), code.constant(True))

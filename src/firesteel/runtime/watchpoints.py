@@ -15,14 +15,15 @@ from typing import Any
 
 from firesteel.ir import access
 from firesteel.ir.access import ABSENT
-from firesteel.ir.machine import DICT_TAG_WORD, ITEMS_WORD, LENGTH_WORD, TYPE_WORD
+from firesteel.ir.machine import DICT_TAG_WORD, ITEMS_WORD, LENGTH_WORD, TYPE_WORD, WATCH_BLOCK
 from firesteel.ir.signature import Guard, Plain, is_fixed
 
-Words = list[tuple[int, int]]  # addresses, each with what it holds. Each proves that the next can be read.
+Words = list[tuple[int, int]]  # addresses, each with what it holds
 
 DICT_TAGS = sys.version_info < (3, 13)  # later, setting an attribute may leave its dict's tag as it was
 _NEVER = -1  # what no watched word holds
 _MANAGED_DICT_WORD = -3
+_OF_LISTS = (access.item_at, access.length_of, access.is_filled)
 _memory: Any = memoryview((ctypes.c_char * (1 << 60)).from_address(0)).cast("B").cast("q")
 
 
@@ -42,104 +43,120 @@ def _word(x: Any, at: int) -> tuple[int, int]:
     return id(x) + 8 * at, _memory[(id(x) >> 3) + at]
 
 
+class _Group:
+    """Guards that are looked at together, and the pairs that stand for them."""
+
+    __slots__ = ("guards", "kept", "lookup", "pairs")
+
+    def __init__(self, guards: list[Any]) -> None:
+        self.guards = guards
+        self.pairs: list[int] = []
+        self.kept: Any = None  # the objects whose addresses are compared
+        self.lookup: array[int] | None = None  # for a dict's items: its address, a count, and the entries
+
+    def words(self) -> tuple[Words, Words]:
+        """As they are now: those inside an object, and those that can be read only while the former are unchanged."""
+        guard = self.guards[0]
+        operation, x, key = guard.operation, guard.operands[0].value, guard.operands[-1].value
+        if operation is dict.get:
+            return [_word(x, DICT_TAG_WORD) if DICT_TAGS else (id(x) + 8 * TYPE_WORD, _NEVER)], []
+        if operation is type:
+            return [_word(x, TYPE_WORD)], []
+        if isinstance(x, list) and operation in _OF_LISTS:
+            return self._of_list(x)
+        if operation in (access.length_of, access.is_filled) and isinstance(x, (dict, deque)):
+            return [_word(x, LENGTH_WORD)], []
+        if operation is access.attributes_of and (offset := type(x).__dictoffset__):
+            word = _word(x, offset // 8 if offset > 0 else _MANAGED_DICT_WORD)
+            return [word] * (word[1] == id(guard.expected.value)), []
+        if operation in (access.items_of, access.has_member) and isinstance(x, dict) and DICT_TAGS:
+            reorders = operation is access.items_of and isinstance(x, OrderedDict) and len(x) > 1
+            return [_word(x, DICT_TAG_WORD)] * (not reorders), []
+        if operation is access.field_of and _is_stored(x, key):
+            self.kept = value = access.field_of(x, key)
+            inside = [_word(x, at) for at in range(2, type(x).__basicsize__ // 8)]
+            return [word for word in inside if word[1] == id(value)], []
+        return [], []
+
+    def _of_list(self, x: list[Any]) -> tuple[Words, Words]:
+        indices = [guard.operands[1].value for guard in self.guards if guard.operation is access.item_at]
+        length, items = _word(x, LENGTH_WORD), _word(x, ITEMS_WORD)
+        if not all(-length[1] <= at < length[1] for at in indices):
+            return [], []
+        self.kept = [access.item_at(x, at) for at in indices]
+        inside = [(items[1] + 8 * (at % length[1]), id(item)) for at, item in zip(indices, self.kept, strict=True)]
+        return [length, items] if inside else [length], inside
+
+    def entries(self, values: list[Any]) -> list[int]:
+        """Each key, its value or 0, and whether an equal value will do."""
+        self.kept = values
+        words: list[int] = []
+        for guard, value in zip(self.guards, values, strict=True):
+            words += id(guard.operands[1].value), 0 if value is ABSENT else id(value), type(guard.expected) is Plain
+        return words
+
+
 class Watchpoints:
     """`pairs` and `lookups` are what `Op.WATCH` reads. `others` are the guards that each call must evaluate."""
 
     def __init__(self, guards: Sequence[Guard]) -> None:
         self.others: list[Guard] = []
-        self._groups: list[tuple[int, list[Guard]]] = []  # for each pair: the first pair of its group, and its guards
-        self._kept: dict[int, Any] = {}  # by first pair, the objects whose addresses are compared
-        self._tables: dict[int, array[int]] = {}  # by pair, for a dict: its address, a count, and the entries
-        words: Words = []
-        by_dict: dict[int, list[Guard]] = {}
+        by_holder: dict[int, list[Guard]] = {}
+        sections: tuple[list[Any], list[Any]] = [], []  # each a word and its group
         for guard in guards:
-            if not is_fixed(guard):
+            holder = guard.operands[0].value if guard.operands and is_fixed(guard) else None  # type: ignore[union-attr]
+            if holder is None:
                 self.others.append(guard)
-            elif guard.operation is dict.get:
-                by_dict.setdefault(id(guard.operands[0].value), []).append(guard)  # type: ignore[union-attr]
-            elif found := self._words(guard, len(words)):
-                self._groups += [(len(words), [guard])] * len(found)
-                words += found
+            elif guard.operation is dict.get or (isinstance(holder, list) and guard.operation in _OF_LISTS):
+                by_holder.setdefault(id(holder), []).append(guard)
             else:
-                self.others.append(guard)
-        for address, group in by_dict.items():
-            self._tables[len(words)] = array("q", [address, len(group), *self._entries(group, len(words))])
-            self._groups.append((len(words), group))
-            words.append((address + 8 * DICT_TAG_WORD, _NEVER))
-        self.pairs = array("q", chain.from_iterable(words))
-        self.lookups = array("q", bytes(8 * len(words)))
-        for at, table in self._tables.items():
-            self.lookups[at] = table.buffer_info()[0]
-        self._indices = [address >> 3 for address, _ in words]
-        # Things may have changed since the trace, as during a build in the background.
-        for at in {first for first, _ in self._groups}.difference(self._tables):
-            if not holds(self._groups[at][1][0]):
-                self.pairs[2 * at + 1] = _NEVER
+                self._add(_Group([guard]), sections)
+        for shared in by_holder.values():
+            self._add(_Group(shared), sections)
+        filler = _word(None, TYPE_WORD), None
+        found = [pair for section in sections for pair in section + [filler] * (-len(section) % WATCH_BLOCK)]
+        self._groups: list[Any] = [group for _, group in found]
+        self.pairs = array("q", chain.from_iterable([word for word, _ in found]))
+        self.lookups = array("q", [x.lookup.buffer_info()[0] if x and x.lookup else 0 for x in self._groups])
+        self._indices = [address >> 3 for (address, _), _ in found]
+        for at, group in enumerate(self._groups):
+            if group:
+                group.pairs.append(at)
 
-    def _entries(self, group: list[Guard], first: int, now: bool = False) -> list[int]:
-        """Each key, its value or 0, and whether an equal value will do."""
-        operands: Any = [guard.operands for guard in group]
-        expected: Any = [guard.expected for guard in group]
-        found = [dict.get(x[0].value, x[1].value, ABSENT) for x in operands] if now else [x.value for x in expected]
-        self._kept[first] = found
-        return [
-            word
-            for (_, key, _), pattern, value in zip(operands, expected, found, strict=True)
-            for word in (id(key.value), 0 if value is ABSENT else id(value), type(pattern) is Plain)
-        ]
-
-    def _words(self, guard: Guard, first: int) -> Words:
-        """None at all if no words stand for the guard."""
-        if not guard.operands:
-            return []
-        operands: Any = guard.operands
-        operation, x, key = guard.operation, operands[0].value, operands[-1].value
-        if operation is type:
-            return [_word(x, TYPE_WORD)]
-        if operation in (access.length_of, access.is_filled) and isinstance(x, (dict, list, deque)):
-            return [_word(x, LENGTH_WORD)]
-        if operation is access.attributes_of:
-            offset = type(x).__dictoffset__
-            word = _word(x, offset // 8 if offset > 0 else _MANAGED_DICT_WORD) if offset else (0, 0)
-            return [word] if word[1] == id(guard.expected.value) else []  # type: ignore[union-attr]
-        if operation in (access.items_of, access.has_member) and isinstance(x, dict) and DICT_TAGS:
-            reorders = operation is access.items_of and isinstance(x, OrderedDict) and len(x) > 1
-            return [] if reorders else [_word(x, DICT_TAG_WORD)]
-        if operation is access.item_at and isinstance(x, list) and -len(x) <= key < len(x):
-            self._kept[first] = item = access.item_at(x, key)
-            length, items = _word(x, LENGTH_WORD), _word(x, ITEMS_WORD)
-            return [length, items, (items[1] + 8 * (key % length[1]), id(item))]
-        if operation is access.field_of and _is_stored(x, key):
-            self._kept[first] = value = access.field_of(x, key)
-            inside = [_word(x, at) for at in range(2, type(x).__basicsize__ // 8)]
-            return [word for word in inside if word[1] == id(value)]
-        return []
+    def _add(self, group: _Group, sections: tuple[list[Any], list[Any]]) -> None:
+        """No guard is taken on trust: things may have changed since the trace, as during a background build."""
+        inside, beyond = group.words()
+        if not inside:
+            self.others += group.guards
+            return
+        if is_dict := group.guards[0].operation is dict.get:
+            entries = group.entries([guard.expected.value for guard in group.guards])
+            group.lookup = array("q", [id(group.guards[0].operands[0].value), len(group.guards), *entries])
+        if is_dict or not all(map(holds, group.guards)):
+            inside[0] = inside[0][0], _NEVER
+        for section, words in zip(sections, (inside, beyond), strict=True):
+            section += [(word, group) for word in words]
 
     def rearm(self, at: int) -> bool:
         """A word has changed. If its guards still hold, watch the words as they are now."""
-        first, group = self._groups[at]
-        if first in self._tables:
-            tag = _memory[self._indices[first]]
-            if not all(map(holds, group)):
-                return False
-            self._tables[first][2:] = array("q", self._entries(group, first, now=True))
-            words = [(self.pairs[2 * first], tag if DICT_TAGS else _NEVER)]
-        else:
-            self.pairs[2 * first + 1] = _NEVER  # the objects that it compared with are let go
-            words = self._words(group[0], first)
-            if not holds(group[0]) or len(words) != sum(x[0] == first for x in self._groups[first : first + 8]):
-                return False
-        self.pairs[2 * first : 2 * (first + len(words))] = array("q", chain.from_iterable(words))
-        self._indices[first : first + len(words)] = [address >> 3 for address, _ in words]
+        group = self._groups[at]
+        self.pairs[2 * group.pairs[0] + 1] = _NEVER  # the objects that it compared with are let go
+        inside, beyond = group.words()
+        found = [guard.operation(*[x.value for x in guard.operands]) for guard in group.guards] if group.lookup else ()
+        if not all(map(holds, group.guards)) or len(inside + beyond) != len(group.pairs):
+            return False
+        if group.lookup:
+            group.lookup[2:] = array("q", group.entries(found))
+        for pair, (address, word) in reversed([*zip(group.pairs, inside + beyond, strict=True)]):
+            self.pairs[2 * pair], self.pairs[2 * pair + 1], self._indices[pair] = address, word, address >> 3
         return True
 
     def hold(self) -> bool:
         """What `Op.WATCH` does, in Python."""
         if all(map(operator.eq, map(_memory.__getitem__, self._indices), self.pairs[1::2])):
             return True
-        return all(
-            _memory[self._indices[at]] == self.pairs[2 * at + 1] or self.rearm(at) for at in range(len(self._groups))
-        )
+        pairs = range(len(self._groups))
+        return all(_memory[self._indices[at]] == self.pairs[2 * at + 1] or self.rearm(at) for at in pairs)
 
 
 def _is_stored(x: Any, name: str) -> bool:

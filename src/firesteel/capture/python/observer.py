@@ -9,6 +9,7 @@ import contextvars
 import dis
 import functools
 import inspect
+import itertools
 import operator
 import sys
 import types
@@ -189,6 +190,8 @@ class Observer:
             treatment = _SILENT
         elif code.co_name == "__del__" or (home in _WEAK_HOMES and code.co_name in _CALLBACKS):
             treatment = _SILENT  # it runs when some object goes, and is no part of the program
+        elif _handles_signal(frame):
+            treatment = _SILENT
         elif home.startswith(_MUTED_HOMES) or torch_private.is_pure_code(home, code.co_qualname):
             treatment = _MUTED
             if home == "torch.autograd.grad_mode.":
@@ -569,6 +572,12 @@ class Observer:
         self._unpack(stack, flags, 1 + keywords)
         if not calls.runs_python(self, function := stack.peek(depth)):
             stack.replace(depth, functools.partial(self.call, function))
+
+
+def _handles_signal(frame: types.FrameType) -> bool:
+    """A handler is given the signal's number and the frame that it interrupts."""
+    given = [y for x in _arguments(Stack(frame)) for y in (x if type(x) is tuple else [x])]
+    return any(type(number) is int and x is frame.f_back for number, x in itertools.pairwise(given))
 
 
 def _arguments(stack: Stack) -> list[Any]:

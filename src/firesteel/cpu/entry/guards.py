@@ -1,10 +1,12 @@
 """The instructions that look inside tensors and dicts. The runtime supplies where their fields lie."""
 
+from functools import partial, reduce
+
 from firesteel.cpu.code import Reg, constant
 from firesteel.cpu.entry.flow import Word
 from firesteel.cpu.entry.instruction import Instruction
 from firesteel.ir import machine
-from firesteel.ir.machine import ITEMS_WORD
+from firesteel.ir.machine import ITEMS_WORD, WATCH_BLOCK
 
 _INLINE_RANK = 5  # beyond it, sizes and strides lie behind a pointer
 
@@ -66,24 +68,37 @@ def _differs(x: Instruction, position: Reg, actual: Reg) -> Reg:
 
 def watch(x: Instruction) -> Word:
     code, done = x.code, x.code.new_label()
-    pairs, lookups = x.literal(3), x.literal(4)
-    with code.region(), code.loop(0, x.literal(2), maybe_empty=False) as each:
-        pair = code.at(pairs, code.times(each.counter, 2))
-        word = code.word(code.word(pair))
-        with code.when(code.compare("ne", word, code.word(pair, 1))):
-            x.put(1, each.counter)
-            lookup = code.word(lookups, each.counter)
-            code.jump_if(code.compare("eq", lookup, 0), done)
-            with code.loop(0, code.word(lookup, 1), maybe_empty=False) as loop:
-                entry = code.at(lookup, code.add(code.times(loop.counter, 3), 2))
-                found = code.c_call("PyDict_GetItem", code.word(lookup), code.word(entry))
-                with code.when(code.compare("ne", found, code.word(entry, 1))):
-                    x.fail_if("eq", code.word(entry, 2), 0)
-                    code.jump(done)
-            code.set_word(pair, 1, code.binary("or", word, x.literal(5)))
+    pairs = x.literal(3)
+    with code.region(), code.loop(0, x.literal(2), maybe_empty=False) as blocks:
+        first = code.times(blocks.counter, WATCH_BLOCK)
+        block = code.at(pairs, code.times(first, 2))
+        changes = [
+            code.binary("xor", code.word(code.word(block, 2 * at)), code.word(block, 2 * at + 1))
+            for at in range(WATCH_BLOCK)
+        ]
+        changed = code.compare("ne", reduce(partial(code.binary, "or"), changes), 0)
+        with code.when(changed), code.loop(0, WATCH_BLOCK, maybe_empty=False) as each:
+            _watch_one(x, code.add(first, each.counter), done)
     x.put(1, -1)
     code.place(done)
     return 6
+
+
+def _watch_one(x: Instruction, number: Reg, done: str) -> None:
+    code = x.code
+    pair = code.at(x.literal(3), code.times(number, 2))
+    word = code.word(code.word(pair))
+    with code.when(code.compare("ne", word, code.word(pair, 1))):
+        x.put(1, number)
+        lookup = code.word(x.literal(4), number)
+        code.jump_if(code.compare("eq", lookup, 0), done)
+        with code.loop(0, code.word(lookup, 1), maybe_empty=False) as loop:
+            entry = code.at(lookup, code.add(code.times(loop.counter, 3), 2))
+            found = code.c_call("PyDict_GetItem", code.word(lookup), code.word(entry))
+            with code.when(code.compare("ne", found, code.word(entry, 1))):
+                x.fail_if("eq", code.word(entry, 2), 0)
+                code.jump(done)
+        code.set_word(pair, 1, code.binary("or", word, x.literal(5)))
 
 
 def apart(x: Instruction) -> Word:

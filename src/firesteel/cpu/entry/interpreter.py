@@ -86,8 +86,9 @@ def _return_frame(code: Flow, program: Reg, slots: Reg) -> None:
 def _drop(x: Instruction, operand: int = 1) -> Word:
     slot = x.slot(operand)
     held = x.code.word(slot)
-    x.code.set_word(slot, 0, 0)
-    x.code.c_call("Py_DecRef", held)  # which accepts null
+    with x.code.when(x.code.compare("ne", held, 0)):  # most are for the rare ways through a program
+        x.code.set_word(slot, 0, 0)
+        x.code.c_call("Py_DecRef", held)
     return 2
 
 
