@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import operator
 import os
 import types
 import weakref
@@ -137,7 +136,7 @@ def compile_module(module: nn.Module, options: Options) -> Any:
     metaclass = type(type(kind).__name__, (_Mirror, type(kind)), {})
     members = {"__slots__": ("_firesteel", "__wrapped__"), **_members(kind)}
     subclass: Any = metaclass(kind.__name__, (CompiledModule, kind), members)
-    type.__setattr__(subclass, "__call__", _Call(operator.attrgetter("_firesteel")))
+    type.__setattr__(subclass, "__call__", _Call(vars(subclass)["_firesteel"].__get__))
     made, whole = native_base(kind).__new__(subclass), _Whole(module, options)
     whole._owner = weakref.ref(made)
     for name, value in (("__dict__", vars(module)), ("_firesteel", whole), ("__wrapped__", module)):

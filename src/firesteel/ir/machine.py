@@ -68,3 +68,4 @@ class Op(IntEnum):
     BUMP = 19  # *impls: count a write in their version counters, and trip the wires of their storages
     RUN = 20  # #words in all, whether to release the GIL, whether to use threads, #most arguments, *runs
     ASK = 21  # as APPLY, but an `Exception` is a miss
+    EXPECT = 22  # *(#C function, #argument, #mask of the result's bits, #result): fail unless each gives that

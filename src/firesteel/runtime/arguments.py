@@ -14,8 +14,9 @@ from firesteel.ir.index import Formula, Index
 from firesteel.ir.machine import Op
 from firesteel.ir.signature import Container, Guard, Known, Modes, Object, Pattern, Plain, Same, Signature, Size, Tensor
 from firesteel.runtime import watchpoints
-from firesteel.runtime.assembler import BYTE, C_INT, Assembler
+from firesteel.runtime.assembler import BYTE, C_INT, WHOLE, Assembler
 from firesteel.runtime.layout import dtype_code
+from firesteel.runtime.native import function_address
 
 _PY_EQ = 2
 
@@ -155,18 +156,18 @@ def _offsets(names: tuple[str, ...], given: tuple[str, ...]) -> "array[int]":
 
 def check_modes(code: Assembler, modes: Modes) -> list[Guard]:
     """No dispatch mode or JIT tracer may be waiting for operators. Returns the guards that complete the check."""
-    code.require(code.native(torch_private.DISPATCH_MODES_SYMBOL), code.zero)
-    tracer = code.number(torch_private.JIT_TRACER_KEY)
-    code.require(code.native(torch_private.KEY_INCLUDED_SYMBOL, tracer, mask=BYTE), code.zero)
+    expected = [
+        (torch_private.DISPATCH_MODES_SYMBOL, 0, WHOLE, 0),
+        (torch_private.KEY_INCLUDED_SYMBOL, torch_private.JIT_TRACER_KEY, BYTE, 0),
+        (torch_private.DEFAULT_DTYPE_SYMBOL, 0, BYTE, dtype_code(getattr(torch, modes.default_dtype))),
+        (torch_private.AUTOCAST_SYMBOL, 0, BYTE, modes.autocast is not None),
+    ]
     if modes.function_modes is not None:
-        code.require(code.native(torch_private.FUNCTION_MODES_SYMBOL), code.number(modes.function_modes))
-    expected = {
-        torch_private.DEFAULT_DTYPE_SYMBOL: dtype_code(getattr(torch, modes.default_dtype)),
-        torch_private.AUTOCAST_SYMBOL: int(modes.autocast is not None),
-    }
+        expected.append((torch_private.FUNCTION_MODES_SYMBOL, 0, WHOLE, modes.function_modes))
     if modes.autocast is not None:
-        expected[torch_private.AUTOCAST_DTYPE_SYMBOL] = dtype_code(getattr(torch, modes.autocast))
-    for symbol, value in expected.items():
-        code.require(code.native(symbol, mask=BYTE), code.number(value))
+        expected.append((torch_private.AUTOCAST_DTYPE_SYMBOL, 0, BYTE, dtype_code(getattr(torch, modes.autocast))))
+    code.emit(Op.EXPECT, len(expected))
+    for symbol, *rest in expected:
+        code.emit(function_address(symbol), *rest)
     table, level = torch_private.dual_level()
     return [Guard(dict.get, (Same(table), Plain(level), Same(access.ABSENT)), Plain(modes.dual_level))]

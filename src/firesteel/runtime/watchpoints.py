@@ -84,8 +84,8 @@ class _Group:
         if not all(-length[1] <= at < length[1] for at in indices):
             return [], []
         self.kept = [access.item_at(x, at) for at in indices]
-        inside = [(items[1] + 8 * (at % length[1]), id(item)) for at, item in zip(indices, self.kept, strict=True)]
-        return [length, items] if inside else [length], inside
+        inside = {items[1] + 8 * (at % length[1]): id(item) for at, item in zip(indices, self.kept, strict=True)}
+        return [length, items] if inside else [length], [*inside.items()]
 
     def entries(self, values: list[Any]) -> list[int]:
         """Each key, its value or 0, and whether an equal value will do."""

@@ -122,6 +122,15 @@ def _native(x: Instruction) -> Word:
     return 7
 
 
+def _expect(x: Instruction) -> Word:
+    code = x.code
+    with code.loop(0, x.literal(1), maybe_empty=False) as loop:
+        row = x.moved(2).moved(code.times(loop.counter, 4))
+        returned = code.call(code.address(row.literal(0)), "i64", row.literal(1))
+        x.fail_if("ne", code.binary("and", returned, row.literal(2)), row.literal(3))
+    return x.end_of(1, 4)
+
+
 def _keep(x: Instruction, made: Reg) -> None:
     x.put(1, made)
     x.fail_if("eq", made, 0)
@@ -166,6 +175,7 @@ _CASES: dict[int, Callable[[Instruction], Word]] = {
     Op.REQUIRE: _require,
     Op.JUMP: _jump,
     Op.NATIVE: _native,
+    Op.EXPECT: _expect,
     Op.APPLY: _apply,
     Op.ASK: partial(_apply, asking=True),
     Op.TUPLE: _tuple,
