@@ -1,6 +1,8 @@
 """Each call leaves the Python state that eager would leave, and takes and gives any object."""
 
+import signal
 import threading
+import time
 import types
 from collections import deque
 
@@ -328,3 +330,22 @@ def test_threads_lose_no_write(warm):
     for thread in threads:
         thread.join(60)
     assert (state.count, state.total.tolist(), state.log) == (100, [100.0] * 4, list(range(1, 101)))
+
+
+def test_a_signal_handler_that_interrupts_tracing_is_no_part_of_the_program():
+    seen = []
+
+    def program(x):
+        for _ in range(200_000):
+            pass
+        return x + 1
+
+    previous = signal.signal(signal.SIGVTALRM, lambda *_: seen.append(time.time()))
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.001, 0.001)
+    try:
+        fast = firesteel.compile(program, (torch.ones(2),), strict=True)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+    count = len(seen)
+    assert fast(torch.ones(2)).tolist() == [2, 2] and len(seen) == count > 0

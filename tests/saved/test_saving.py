@@ -16,7 +16,6 @@ from torch import nn
 import firesteel
 from firesteel.saved import file, loading
 
-FIXTURE = Path(__file__).with_name("format_1.firesteel")
 Pair = collections.namedtuple("Pair", "low high")
 
 
@@ -25,7 +24,7 @@ class Mode(enum.Enum):
 
 
 class Awkward(nn.Module):
-    """Tied, strided and written weights, a branch, a fallback and a keyword. The fixture was saved from it."""
+    """Tied, strided and written weights, a branch, a fallback and a keyword. The fixtures were saved from it."""
 
     def __init__(self):
         super().__init__()
@@ -78,10 +77,11 @@ def test_a_recurrent_layer_over_a_spectrogram_comes_back_for_any_length(reloaded
         assert_calls_match(loaded, program, torch.randn(shape))
 
 
-def test_a_file_of_format_1_opens_and_gives_its_numbers():
+@pytest.mark.parametrize("name", ["format_1.firesteel", "format_2.firesteel"])
+def test_a_file_of_each_released_format_opens_and_gives_its_numbers(name):
     model = Awkward()
     model.calls += 2
-    assert_answers_like(firesteel.load(FIXTURE), model)
+    assert_answers_like(firesteel.load(Path(__file__).with_name(name)), model)
 
 
 def test_every_variant_comes_back_with_its_own_copy_of_the_state(reloaded):
@@ -227,6 +227,26 @@ def test_a_bad_file_gets_a_clear_error(saved, change, reason):
     saved.write_bytes(change(saved.read_bytes()))
     with pytest.raises(firesteel.FormatError, match=reason):
         firesteel.load(saved)
+
+
+def test_a_flipped_bit_in_any_weight_is_found(saved):
+    data = saved.read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    weights = {name: x for name, x in json.loads(data[8:start]).items() if name.startswith("weights.")}
+    assert len(weights) == 2
+    for name, entry in weights.items():
+        for at in range(start + entry["data_offsets"][0], start + entry["data_offsets"][1], 5):
+            saved.write_bytes(data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :])
+            with pytest.raises(firesteel.FormatError, match=f"checksum of {name}"):
+                firesteel.load(saved)
+
+
+def test_weights_that_change_while_they_are_saved_leave_the_old_file(saved, monkeypatch):
+    layer, before, save_file = nn.Linear(4, 3), saved.read_bytes(), safetensors.torch.save_file
+    monkeypatch.setattr(safetensors.torch, "save_file", lambda *args: (layer.bias.data.add_(1), save_file(*args)))
+    with pytest.raises(firesteel.FiresteelError, match="wrote to the weights"):
+        firesteel.compile(layer, (torch.randn(2, 4),)).save(saved)
+    assert saved.read_bytes() == before
 
 
 def test_a_loaded_program_outlives_its_file(saved):

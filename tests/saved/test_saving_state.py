@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -330,3 +331,17 @@ def test_a_program_that_runs_as_python_says_why_it_cannot_be_saved(reloaded):
         fast(X)
     with pytest.raises(firesteel.FiresteelError, match="nonzero"):
         reloaded(fast)
+
+
+def with_an_object(batch, t):
+    """The fixture was saved from it."""
+    batch.log.append(t)
+    batch.total = batch.x.sum(0) * math.exp(-t)
+    return types.SimpleNamespace(y=batch.x / t, rows=batch.x.shape[0])
+
+
+def test_guards_and_effects_of_format_2_keep_their_meaning():
+    loaded = firesteel.load(Path(__file__).with_name("format_2_state.firesteel"))
+    got, want = (types.SimpleNamespace(x=torch.linspace(-1, 1, 20).reshape(5, 4), log=[1.0]) for _ in range(2))
+    assert_same(vars(loaded(got, 0.3)), vars(with_an_object(want, 0.3)))
+    assert_same(vars(got), vars(want))

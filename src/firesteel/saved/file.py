@@ -1,5 +1,6 @@
-"""The container: a safetensors file with a version and a checksum, written whole or not at all."""
+"""The container: a safetensors file with a version and checksums, written whole or not at all."""
 
+import ctypes
 import hashlib
 import json
 import os
@@ -8,13 +9,16 @@ import stat
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import safetensors
 import safetensors.torch
 import torch
 
-from firesteel.errors import FormatError
+from firesteel import torch_private
+from firesteel.errors import FiresteelError, FormatError
+from firesteel.runtime.crew import do_all
 
 VERSION = 2
 _MARK = "firesteel_format"
@@ -27,29 +31,33 @@ class Contents(NamedTuple):
 
 
 def write(path: str, contents: Contents) -> None:
-    text = json.dumps(contents.program, separators=(",", ":"), allow_nan=False)
-    parts = {name: zlib.compress(data, 1) for name, data in {"program": text.encode(), **contents.code}.items()}
+    sums = _weight_sums(contents.weights)
+    texts = {"program": contents.program, "crc32": sums}
+    plain = {name: json.dumps(x, separators=(",", ":"), allow_nan=False).encode() for name, x in texts.items()}
+    parts = {name: zlib.compress(data, 1) for name, data in {**plain, **contents.code}.items()}
     tensors = {name: torch.frombuffer(bytearray(data), dtype=torch.uint8) for name, data in parts.items()}
     metadata = {_MARK: str(VERSION), "sha256": _checksum(parts)}
     path = os.path.realpath(path)
     if os.path.exists(path) and not os.path.isfile(path):
         raise OSError(f"{path} cannot be replaced: it is not a regular file.")
-    partial = os.path.join(os.path.dirname(path), f".firesteel-{secrets.token_hex(8)}.partial")
+    temporary = os.path.join(os.path.dirname(path), f".firesteel-{secrets.token_hex(8)}.partial")
     try:
-        with open(partial, "xb"):
-            mode = os.stat(path if os.path.exists(path) else partial).st_mode
-        safetensors.torch.save_file({**tensors, **contents.weights}, partial, metadata)
-        with open(partial, "rb") as file:
+        with open(temporary, "xb"):
+            mode = os.stat(path if os.path.exists(path) else temporary).st_mode
+        safetensors.torch.save_file({**tensors, **contents.weights}, temporary, metadata)
+        if _weight_sums(contents.weights) != sums:
+            raise FiresteelError(f"{path} was not saved: another thread or process wrote to the weights meanwhile.")
+        with open(temporary, "rb") as file:
             os.fchmod(file.fileno(), stat.S_IMODE(mode))
             os.fsync(file.fileno())
-        os.replace(partial, path)
+        os.replace(temporary, path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
     except safetensors.SafetensorError as error:
         raise OSError(f"{path} could not be written: {error}") from None
     finally:
         with suppress(OSError):
-            os.unlink(partial)
+            os.unlink(temporary)
 
 
 def read(path: str) -> Contents:
@@ -66,7 +74,14 @@ def read(path: str) -> Contents:
                 raise FormatError(f"{path} is damaged: its checksum does not match.")
             code = {name: zlib.decompress(data) for name, data in parts.items()}
             program = json.loads(code.pop("program"))
-            return Contents(program, code, {name: file.get_tensor(name).clone() for name in weights})
+            sums = json.loads(code.pop("crc32")) if "crc32" in code else None  # format 1 has none
+            mapped = {name: file.get_tensor(name) for name in weights}
+            copies = {name: torch.empty_like(x) for name, x in mapped.items()}
+            do_all((partial(copies[name].copy_, x) for name, x in mapped.items()), torch.get_num_threads())
+            if sums is not None and (actual := _weight_sums(copies)) != sums:
+                damaged, _ = min(actual.items() ^ sums.items())
+                raise FormatError(f"{path} is damaged: the checksum of {damaged} does not match.")
+            return Contents(program, code, copies)
     except safetensors.SafetensorError as error:
         if _MARK.encode() in start:
             raise FormatError(f"{path} is truncated or damaged: {error}.") from None
@@ -84,6 +99,16 @@ def _check_version(path: str, version: str | None) -> None:
 
 def _bytes(tensor: torch.Tensor) -> bytes:
     return tensor.flatten().view(torch.uint8).numpy().tobytes()
+
+
+def _weight_sums(weights: Mapping[str, torch.Tensor]) -> dict[str, int]:
+    sums = dict.fromkeys(weights, 0)
+
+    def compute(name: str, x: torch.Tensor) -> None:
+        sums[name] = zlib.crc32((ctypes.c_char * x.nbytes).from_address(torch_private.read_address(x)))
+
+    do_all((partial(compute, name, x) for name, x in weights.items() if x.nbytes), torch.get_num_threads())
+    return sums
 
 
 def _checksum(parts: Mapping[str, bytes]) -> str:
