@@ -29,7 +29,7 @@ MAY_ALSO_IMPORT = {  # beyond the folders that docs/architecture.md allows, `err
     "inspection": COMPILING,
     "saved": {"safetensors", "compilation", "compiled", "containers", "dispatch", "exclusion", "history", *COMPILING},
     "bench": {
-        *("firesteel", "torch", "numpy", "torch_private", "psutil", "matplotlib", "charset_normalizer"),
+        *("firesteel", "torch", "numpy", "torch_private", "psutil", "matplotlib"),
         *("torchvision", "transformers", "onnxruntime", "openvino"),
     },
     "cli": {"firesteel", "compiled", "backend", "click", "tqdm", "matplotlib", "uvicorn", *COMPILING},

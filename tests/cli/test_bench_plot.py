@@ -75,7 +75,7 @@ def test_a_run_survives_its_file_and_a_spreadsheet(bench):
     assert [x["abs_latency"] for x in json.loads(bench("--from a.csv --json").stdout)["rows"]] == [
         x["abs_latency"] for x in RUN
     ]
-    Path("c.csv").write_text(Path("a.csv").read_text().replace(",", ";").replace(".", ","), encoding="utf-16")
+    Path("c.csv").write_text(Path("a.csv").read_text().replace(",", ";").replace(".", ","), encoding="utf-8-sig")
     assert read_csv(Path("c.csv")) == read_csv(Path("a.csv"))
 
 

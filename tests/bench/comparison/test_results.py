@@ -59,7 +59,6 @@ SAVED = {
     + "\n"
     + BODY,
     "BOM": TEXT.encode("utf-8-sig"),
-    "UTF-16": resaved("\t").encode("utf-16"),
     "CR": TEXT.replace("\n", "\r"),
     "empty rows": TEXT.replace("\n", "\n\n,,,\n"),
     "title and note": f"Nightly run, by name\n\n{TEXT}Exported on Friday\n",
@@ -94,6 +93,8 @@ def test_pytorch_accuracy_rows(read):
     ("content", "cause"),
     [
         ("", "is empty"),
+        ("name,speedup\na,2\n".encode("utf-16"), "not text in UTF-8"),
+        ("name,speedup\ncafé,2\n".encode("cp1252"), "not text in UTF-8"),
         ("name,speedup\n", "no results"),
         ("a,1.5\nb,2\n", "no header"),
         ("name,dev\na,cpu\n", "none of the columns"),

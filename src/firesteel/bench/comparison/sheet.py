@@ -8,8 +8,6 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import charset_normalizer
-
 _SEPARATORS = ",;\t|"
 _END = "\uffff"  # no character, so no file has it
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx and .ods; .xls
@@ -82,10 +80,10 @@ def _text(path: Path) -> str:
         raise ResultsError(f"{path} is a spreadsheet's workbook or an archive. Save the sheet as CSV.")
     if not data.strip():
         raise ResultsError(f"{path} is empty.")
-    decoded = charset_normalizer.from_bytes(data).best()
-    if decoded is None:
-        raise ResultsError(f"{path} is not text. Give a CSV file.")
-    return unicodedata.normalize("NFC", str(decoded))
+    try:
+        return unicodedata.normalize("NFC", data.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise ResultsError(f'{path} is not text in UTF-8. Save the sheet as "CSV UTF-8".') from None
 
 
 def _lines(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
