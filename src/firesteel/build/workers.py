@@ -7,6 +7,7 @@ import threading
 from binascii import a2b_base64
 from typing import TYPE_CHECKING, NamedTuple
 
+from firesteel.build.cores import usable_cores
 from firesteel.build.process import Worker, WorkerLost
 
 if TYPE_CHECKING:
@@ -185,7 +186,7 @@ class Pool:
 
 
 def _new_pool() -> Pool:
-    return Pool(Limits(workers=min(len(os.sched_getaffinity(0)), _MOST_WORKERS)))
+    return Pool(Limits(workers=min(usable_cores(), _MOST_WORKERS)))
 
 
 _pool = _new_pool()

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import click
 
+from firesteel.build.cores import usable_cores
 from firesteel.build.server.limits import Limits
 from firesteel.cli import BadInput
 from firesteel.cli.output import json_option, print_json, print_rows
@@ -55,7 +56,7 @@ def command(
     if key and not certificate:
         raise BadInput("--key needs --certificate.")
     token = os.environ.pop("FIRESTEEL_SERVER_TOKEN", "").strip()  # workers have no need to inherit it
-    limits = Limits(workers or len(os.sched_getaffinity(0)), queue, seconds)
+    limits = Limits(workers or usable_cores(), queue, seconds)
     config = uvicorn.Config(
         application(limits, token),
         ssl_certfile=certificate,

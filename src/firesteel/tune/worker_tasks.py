@@ -70,12 +70,13 @@ def _runner() -> "Runner":
 def _description() -> dict[str, Any]:
     import psutil
 
+    from firesteel.build.cores import usable_cores
     from firesteel.host import resolve_target, runnable_targets
     from firesteel.ir import serial
 
     sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_LIMIT))
     # Not PyTorch's thread count, which Dask sets to 1 in its workers.
-    processors = len(os.sched_getaffinity(0))
+    processors = usable_cores()
     cores = min(processors, psutil.cpu_count(logical=False) or processors)
     targets = tuple(resolve_target(name, cores) for name in runnable_targets())
     return {"release": release(), "host": _host(), "targets": serial.dumps(targets), "processors": processors}
