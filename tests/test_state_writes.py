@@ -349,3 +349,24 @@ def test_a_signal_handler_that_interrupts_tracing_is_no_part_of_the_program():
         signal.signal(signal.SIGVTALRM, previous)
     count = len(seen)
     assert fast(torch.ones(2)).tolist() == [2, 2] and len(seen) == count > 0
+
+
+def nested(x, depth, wrap):
+    for _ in range(depth):
+        x = wrap(x)
+    return x
+
+
+@pytest.mark.parametrize("wrap", [lambda x: [x], lambda x: (x,), lambda x: {0: x}], ids=["list", "tuple", "dict"])
+def test_arguments_may_be_nested_to_the_stated_depth(wrap):
+    def innermost(x):
+        return x + 1 if isinstance(x, torch.Tensor) else innermost(x[0])
+
+    fast = firesteel.compile(innermost, strict=True)
+    for size in (2, 3):
+        assert fast(nested(torch.ones(size), 200, wrap)).tolist() == [2] * size
+    loop = []
+    loop.append(wrap(loop))
+    for argument in (nested(torch.ones(2), 201, wrap), nested(torch.ones(2), 5000, wrap), loop):
+        with pytest.raises(firesteel.UnsupportedError, match="nested more than 200"):
+            fast(argument)

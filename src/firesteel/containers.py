@@ -8,6 +8,8 @@ import torch
 from firesteel.errors import UnsupportedError
 from firesteel.torch_private import pytree_node
 
+DEEPEST = 200  # containers inside one another
+
 
 def parts_of(x: Any) -> tuple[Sequence[Any], Any] | None:
     """The children of a container, and its keys or context."""
@@ -20,9 +22,20 @@ def parts_of(x: Any) -> tuple[Sequence[Any], Any] | None:
     return None if node is None else node.flatten_fn(x)
 
 
-def leaves_of(x: Any) -> list[Any]:
-    parts = parts_of(x)
-    return [x] if parts is None else [leaf for child in parts[0] for leaf in leaves_of(child)]
+def leaves_of(*values: Any) -> list[Any]:
+    leaves, pending = [], [(x, 0) for x in reversed(values)]
+    while pending:
+        x, depth = pending.pop()
+        if (parts := parts_of(x)) is None:
+            leaves.append(x)
+        elif depth >= DEEPEST:
+            raise UnsupportedError(
+                f"A value is nested more than {DEEPEST} containers deep, or contains itself. "
+                "Pass its tensors in a flat list."
+            )
+        else:
+            pending += [(child, depth + 1) for child in reversed(parts[0])]
+    return leaves
 
 
 def children_of(kind: type, keys: Any, x: Any) -> tuple[Any, ...] | None:

@@ -1,13 +1,19 @@
 """The interpreter's settings while compiling."""
 
+import contextvars
+import ctypes
 import gc
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _RECURSION_LIMIT = 20_000  # expressions are rewritten recursively
+_SMALL_STACK_BYTES, _LARGE_STACK_BYTES = 4 << 20, 16 << 20
 
 _limits: dict[object, int] = {}  # for each compilation under way, the recursion limit from before the first
 _limit_lock = threading.RLock()
@@ -35,3 +41,28 @@ def room_to_compile(collect: bool = False) -> Iterator[None]:
                 sys.setrecursionlimit(limit)
         if pausing:
             gc.enable()
+
+
+def on_a_large_stack(function: Callable[[], T]) -> T:
+    """Call it in another thread if this one's stack could not take the recursion."""
+    if threading.current_thread() is threading.main_thread() or _stack_bytes() >= _SMALL_STACK_BYTES:
+        return function()
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1, "firesteel-compile") as executor:
+        with _limit_lock:
+            usual = threading.stack_size(_LARGE_STACK_BYTES)
+            try:
+                outcome = executor.submit(contextvars.copy_context().run, function)
+            finally:
+                threading.stack_size(usual)
+        return outcome.result()
+
+
+def _stack_bytes() -> int:
+    libc: Any = ctypes.CDLL(None)
+    attributes, size = (ctypes.c_int64 * 16)(), ctypes.c_size_t(_SMALL_STACK_BYTES)
+    if not libc.pthread_getattr_np(ctypes.c_ulong(threading.get_ident()), attributes):
+        libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
+        libc.pthread_attr_destroy(attributes)
+    return size.value

@@ -27,7 +27,7 @@ class Call:
 
     def __init__(self, program: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self.program, self.args, self.kwargs = program, args, kwargs
-        self.leaves = leaves_of((args, *kwargs.values()))
+        self.leaves = leaves_of(*args, *kwargs.values())
         autocast = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
         modes = obstacle_in_modes(), autocast, torch.is_grad_enabled(), torch_private.in_dual_level()
         # Equal for calls that differ only in sizes and numbers, which seldom decide whether a program traces.

@@ -15,6 +15,7 @@ from firesteel.compilation import Compilation, Source, fits, stand_in
 from firesteel.containers import leaves_of
 from firesteel.eager import CPU
 from firesteel.errors import BuildError, LaunchError, UnsupportedError, first_line
+from firesteel.headroom import on_a_large_stack
 from firesteel.host import resolve_gpu, resolve_target
 from firesteel.ir import serial
 from firesteel.ir.image import Image, Job
@@ -101,7 +102,8 @@ def trace_variant(
 
 def _gpu_among(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> torch.device | None:
     """Where the arguments suggest that a program runs. Only tracing can tell for sure."""
-    return next((x.device for x in leaves_of((args, dict(kwargs))) if isinstance(x, torch.Tensor) and x.is_cuda), None)
+    leaves = leaves_of(*args, *kwargs.values())
+    return next((x.device for x in leaves if isinstance(x, torch.Tensor) and x.is_cuda), None)
 
 
 def build_variant(
@@ -109,7 +111,7 @@ def build_variant(
 ) -> Compilation:
     """Any thread may do this. `checkpoint` is called now and then, and may raise to end the work."""
     try:
-        return _build_variant(traced, options, ledger, checkpoint)
+        return on_a_large_stack(lambda: _build_variant(traced, options, ledger, checkpoint))
     except (BuildError, LaunchError) as error:
         if not traced.target.is_gpu or traced.target.has(INTERPRETED):
             raise

@@ -1,5 +1,6 @@
 """What a variant that writes Python state needs around it."""
 
+import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -54,6 +55,12 @@ def _miss(*args: Any, **kwargs: Any) -> Any:
     return _MISS
 
 
+def _is_a_signals(error: Any) -> bool:
+    """Native code calls none of the user's functions but a signal's handler, between two kernels."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_globals is not globals()]
+    return bool(frames) and not frames[0].f_globals.get("__name__", "").startswith("firesteel.")
+
+
 def _call(function: Any, following: Any, owner: Any, lock: Any, is_random: bool, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():
         return following(*args, **kwargs)
@@ -61,8 +68,8 @@ def _call(function: Any, following: Any, owner: Any, lock: Any, is_random: bool,
     try:
         with lock:
             result = function(*args, **kwargs)
-    except Exception:
-        if owner is None:
+    except Exception as error:
+        if owner is None or _is_a_signals(error):
             raise
     else:
         return following(*args, **kwargs) if result is _MISS else result

@@ -69,3 +69,5 @@ class Op(IntEnum):
     RUN = 20  # #words in all, whether to release the GIL, whether to use threads, #most arguments, *runs
     ASK = 21  # as APPLY, but an `Exception` is a miss
     EXPECT = 22  # *(#C function, #argument, #mask of the result's bits, #result): fail unless each gives that
+    # Unless the result is there already, make it a tuple of the tensors' storages. No other thread runs meanwhile.
+    PIN = 23  # owned result, #`Tensor.untyped_storage`, *tensors

@@ -26,10 +26,12 @@ class Inputs:
         self.supplied = arguments.tensors.keys()
         self.objects = [arguments.tensors.get(at) or code.constant(example) for at, example in enumerate(examples)]
         self.found = [code.slot(TENSOR_SLOTS) for _ in examples]
+        self._checked: Sequence[int] = ()
+        self._pinned = code.owned()
         self._pending: list[tuple[int, Index, Index]] = []  # a slot, its value, and a size that excuses it if 1
 
     def check(self, positions: Sequence[int], written: Collection[int]) -> None:
-        code, start = self._code, len(self._code.words)
+        code, start, self._checked = self._code, len(self._code.words), positions
         for slot, value in self._arguments.sizes:
             self._pending.append((slot, value, 0))
         for position in positions:
@@ -110,6 +112,15 @@ class Inputs:
     def _apart(self, leading: int, ranges: Sequence[tuple[int, int, int]]) -> None:
         if leading and len(ranges) > 1:
             self._code.emit(Op.APART, leading, len(ranges), *(word for one in ranges for word in one))
+
+    def pin(self) -> None:
+        """Keep the memory that the checks found until the call ends, whatever another thread assigns to `data`.
+
+        It must come before anything that runs Python code or releases the GIL.
+        """
+        code = self._code
+        code.emit(Op.PIN, self._pinned, code.address_of(torch.Tensor.untyped_storage), len(self._checked))
+        code.emit(*(self.objects[position] for position in self._checked))
 
     def require_distinct(self) -> None:
         """The traced code may have asked whether two arguments are one object."""

@@ -14,7 +14,7 @@ from firesteel.errors import UnsupportedError
 from firesteel.ir import machine
 from firesteel.torch_private import dispatch_keys, empty_strided_cpu, impl_address
 
-_IMPL_WORDS, _STORAGE_WORDS = 22, 10  # how far to look
+_IMPL_WORDS, _STORAGE_WORDS, _OBJECT_WORDS = 22, 10, 13  # how far to look
 
 
 class Layout(NamedTuple):
@@ -34,6 +34,7 @@ class Layout(NamedTuple):
     storage_deleter: int
     storage_context: int  # what the deleter is given
     storage_bytes: int
+    storage_object: int  # its `UntypedStorage`, once that has been asked for
     counter_version: int
     dense_keys: int
     optional_keys: int  # those that an inference tensor lacks
@@ -104,6 +105,7 @@ def _probe() -> Layout:
         storage_deleter=data + 8,
         storage_context=data + 16,
         storage_bytes=_offset(stored, 4036, "a storage's size"),
+        storage_object=_offset(_words(storage, _OBJECT_WORDS), id(base.untyped_storage()), "a storage's object"),
         counter_version=8 + _offset(versions[1:], torch_private.version_of(base), "a tensor's version"),
         dense_keys=dispatch_keys(base),
         optional_keys=dispatch_keys(base) ^ dispatch_keys(inference),

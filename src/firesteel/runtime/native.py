@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -17,10 +18,11 @@ from firesteel.runtime.loader import Loaded, load
 
 _FAST_CALL_WITH_KEYWORDS = 0x80 | 0x02
 
+_OMP_PAUSE_SOFT = 1
+
 # The barrier between launches needs shares to run at the same time, which only OpenMP promises.
-# Its threads do not survive a fork.
 _threads_usable = ctypes.c_int64(torch.backends.openmp.is_available())
-os.register_at_fork(after_in_child=lambda: setattr(_threads_usable, "value", 0))
+_forking = threading.local()
 
 
 class _MethodDef(ctypes.Structure):
@@ -69,6 +71,28 @@ def keep_to_this_thread() -> None:
             _torch_library()[name](1)
 
 
+def _end_pool() -> None:
+    """A forked child would wait for ever for OpenMP's threads. Once they have ended, each process starts its own."""
+    pause = getattr(_torch_library(), "omp_pause_resource_all", None)
+    _forking.ended_pool = pause is not None and pause(_OMP_PAUSE_SOFT) == 0
+
+
+def _start_child() -> None:
+    if not _forking.ended_pool:
+        _threads_usable.value = 0
+
+
+os.register_at_fork(before=_end_pool, after_in_child=_start_child)
+
+
+def _stack_key() -> int:
+    """The key under which each thread keeps the stack that kernels run on. It is freed when the thread ends."""
+    libc, key = ctypes.CDLL(None), ctypes.c_uint()
+    if error := libc.pthread_key_create(ctypes.byref(key), libc.free):
+        raise OSError(error, os.strerror(error))
+    return key.value
+
+
 @cache
 def _definition(entry: Image) -> tuple[_MethodDef, Loaded]:
     symbols = {name: function_address(name) for _, name in entry.imports if name.startswith(("Py", "torch_"))}
@@ -80,6 +104,7 @@ def _definition(entry: Image) -> tuple[_MethodDef, Loaded]:
         "storage_materializer": wires.materializer_offset(),
         "armed_wire": wires.ARMED,
         "tuple_items": tuple.__basicsize__,
+        "stack_key": _stack_key(),
         "threads_usable": ctypes.addressof(_threads_usable),
     }
     loaded = load([entry], symbols)

@@ -36,6 +36,12 @@ class Steps:
                 self.addresses[number] = inputs.found[buffer.position] + machine.DATA
                 self.tensors[number] = inputs.objects[buffer.position]
 
+    def pin_inputs(self) -> None:
+        """Where the steps will let other threads run."""
+        code, invokes = self._code, any(isinstance(step, Invoke) for step in self._plan.steps)
+        with code.when(code.size(1 if invokes else self._long), code.zero, equal=False):
+            self._inputs.pin()
+
     def write(self) -> None:
         """Between two calls to PyTorch, allocations come first and releases last, so the launches are one run."""
         steps = self._plan.steps

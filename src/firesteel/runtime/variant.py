@@ -92,11 +92,13 @@ class Variant:
         given.require_writable(plan.written)
         if not trusted:
             given.require_distinct()
+        steps = Steps(code, plan, given, kernels.addresses, sum(x.numel() for x in inputs) >= _LONG_CALL_ELEMENTS)
+        steps.pin_inputs()
         recording = None if trusted else _begin_recording(code, given, gradients)
         with code.when(code.native(torch_private.PROFILING_SYMBOL, mask=BYTE), code.zero, equal=False):
+            given.pin()
             code.apply(partial(_open_range, self._range_name))  # the call's end drops it, however that comes
 
-        steps = Steps(code, plan, given, kernels.addresses, sum(x.numel() for x in inputs) >= _LONG_CALL_ELEMENTS)
         if self._weights.buffers:
             code.mark("weight checks")
             _find_prepared(code, plan, self._weights, given, steps, assumed)
@@ -104,6 +106,7 @@ class Variant:
             code.mark("allocation")
             needed = code.size(plan.arena_bytes)
             with code.when(code.compute(Op.LEAST, needed, machine.ARENA_BYTES), needed, equal=False):
+                given.pin()
                 code.apply(frames.grow_arena, code.box(machine.FRAME), code.box(needed))
         steps.write()
         code.mark("result")
@@ -178,6 +181,7 @@ def _begin_recording(code: Assembler, given: Inputs, gradients: History | None) 
             if gradients is None:
                 code.miss()
             else:
+                given.pin()
                 begun = code.apply(gradients.begin, *map(code.boxed_size, gradients.symbols), *given.objects)
                 with code.when(begun, code.constant(False)):
                     code.miss()
@@ -219,6 +223,7 @@ def _find_prepared(
     impls = [given.found[position] + machine.IMPL for position in weights.positions if position not in assumed]
     code.emit(Op.FIND, found, code.address_of(weights.sets), len(impls), *impls)
     with code.when(found, code.zero):
+        given.pin()
         for position in assumed:
             given.check_tensor(position)
         made = code.apply(weights.prepare_from, *(given.objects[position] for position in weights.positions))

@@ -97,7 +97,8 @@ class Loaded(dispatch.Dispatcher):
 def _difference(compilation: Compilation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     if differences := compilation.matcher.differences(args, kwargs):
         return str(differences[0])
-    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in leaves_of((args, kwargs))):
+    leaves = leaves_of(*args, *kwargs.values())
+    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in leaves):
         return "an argument requires grad, and a saved program is for inference"
     return compilation.source.other_branch()
 

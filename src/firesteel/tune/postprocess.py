@@ -12,7 +12,7 @@ from firesteel.ir.node import walk
 from firesteel.ir.tiling import attention_of, crossing_loads, task_grid
 from firesteel.tune.space import Space
 
-STACK_BYTES = 832 << 10  # of blocks; a thread may have only 1 MB, and spills need some
+STACK_BYTES = 832 << 10  # of blocks, which with the spills then stay under 1 MB
 
 
 def postprocess(space: Space, schedule: Schedule) -> Schedule | None:

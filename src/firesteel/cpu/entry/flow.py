@@ -53,6 +53,10 @@ class Flow(Code):
         yield self.here("ptr", 1, f"alloca i64, {words}, align 8")
         self.statement(self._declared("stackrestore.p0", "void", [mark]))
 
+    def switch_stack(self, top: Reg) -> None:
+        """Go on below `top` until the function returns. It must then allocate by a size that is no constant."""
+        self.statement(self._declared("stackrestore.p0", "void", [self.address(top)]))
+
     # Jumps
 
     def new_label(self) -> str:

@@ -160,6 +160,26 @@ def _tuple(x: Instruction) -> Word:
     return x.end_of(2)
 
 
+def _pin(x: Instruction) -> Word:
+    code, done = x.code, x.code.new_label()
+    with code.when(code.compare("eq", x.get(1), 0)):
+        collecting = code.binary("and", code.c_call("PyGC_Disable"), 1)  # a finalizer would let other threads in
+        x.put(1, made := code.c_call("PyTuple_New", x.literal(3)))
+        with code.when(code.compare("ne", made, 0)), x.each(3) as (at, tensor):
+            storage = code.word(code.field(code.word(code.field(tensor.get(0), "tensor_impl")), "impl_storage"))
+            known, item = code.word(code.field(storage, "storage_object")), code.at(code.field(made, "tuple_items"), at)
+            with code.when(code.compare("ne", known, 0)):
+                code.set_word(item, 0, code.c_call("Py_NewRef", known))
+            with code.when(code.compare("eq", known, 0)):
+                code.set_word(item, 0, asked := code.c_call("PyObject_CallOneArg", x.literal(2), tensor.get(0)))
+                code.jump_if(code.compare("eq", asked, 0), done)
+        code.place(done)
+        with code.when(code.compare("ne", collecting, 0)):
+            code.c_call("PyGC_Enable")
+        x.fail_if("ne", code.c_call("PyErr_Occurred"), 0)
+    return x.end_of(3)
+
+
 def _make_with(function: str, x: Instruction) -> Word:
     _keep(x, x.code.c_call(function, x.get(2)))
     return 3
@@ -181,6 +201,7 @@ _CASES: dict[int, Callable[[Instruction], Word]] = {
     Op.TUPLE: _tuple,
     Op.BOX: partial(_make_with, "PyLong_FromLongLong"),
     Op.HOLD: partial(_make_with, "Py_NewRef"),
+    Op.PIN: _pin,
     Op.DROP: _drop,
     Op.TENSOR: guards.tensor,
     Op.WATCH: guards.watch,
