@@ -1,6 +1,8 @@
 """Each call leaves the Python state that eager would leave, and takes and gives any object."""
 
+import gc
 import signal
+import sys
 import threading
 import time
 import types
@@ -9,6 +11,7 @@ from collections import deque
 import numpy as np
 import pytest
 import torch
+from plans import graph_of
 from test_state_reads import at_most_one_fallback, cases, example, namespace
 
 import firesteel
@@ -349,6 +352,42 @@ def test_a_signal_handler_that_interrupts_tracing_is_no_part_of_the_program():
         signal.signal(signal.SIGVTALRM, previous)
     count = len(seen)
     assert fast(torch.ones(2)).tolist() == [2, 2] and len(seen) == count > 0
+
+
+def test_the_collectors_callbacks_are_no_part_of_the_program():
+    seen = []
+
+    def program(x):
+        return x + len([[] for _ in range(5000)])
+
+    gc.callbacks.append(lambda phase, figures: seen.append(time.time()))
+    try:
+        assert graph_of(program, torch.ones(2)).outputs  # unlike `compile`, this leaves the collector on
+    finally:
+        gc.callbacks.pop()
+    assert seen
+
+
+def test_the_first_use_of_an_operators_name_changes_no_state():
+    library = torch.library.Library("firesteel_first_use", "DEF")
+    library.define("twice(Tensor x) -> Tensor")
+    library.impl("twice", lambda x: x * 2, "CompositeImplicitAutograd")
+    vars(torch.ops).pop("firesteel_first_use", None)
+    fast = firesteel.compile(lambda x: torch.ops.firesteel_first_use.twice.default(x), (torch.ones(2),), strict=True)
+    assert fast(torch.ones(2)).tolist() == [2, 2] and fast.report().variants == 1
+
+
+def test_an_import_may_set_up_what_the_program_has_read(tmp_path, monkeypatch):
+    package = types.ModuleType("lazy_package")
+    package.__path__ = [str(tmp_path)]
+    (tmp_path / "part.py").write_text("SCALE = 3")
+    monkeypatch.setitem(sys.modules, "lazy_package", package)
+    exec("import importlib\ndef __getattr__(name): return importlib.import_module(f'{__name__}.{name}')", vars(package))
+    fast = firesteel.compile(lambda x: x * package.part.SCALE, strict=True)
+    try:
+        assert [fast(torch.ones(1)).item() for _ in range(2)] == [3, 3] and fast.report().variants == 1
+    finally:
+        del sys.modules["lazy_package.part"]
 
 
 def nested(x, depth, wrap):

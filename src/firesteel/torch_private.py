@@ -138,6 +138,8 @@ _PURE_CODE = tuple(
     for name in """nn.functional functional _tensor _tensor_str overrides _ops _VF fx.experimental _library library
     autograd.grad_mode autograd.profiler profiler _dynamo cuda""".split()
 )
+# Each looks an operator up at the first use of its name, and then keeps it as an attribute.
+OPERATOR_TABLES = frozenset({type(torch.ops), type(torch.ops.aten), torch._ops.OpOverloadPacket})
 _CALLS_THE_USER = ("torch._dynamo.eval_frame.", "torch._dynamo.external_utils.", "torch._dynamo.decorators.")
 _GETTERS = {
     "_set_sdp_use_flash": "_get_flash_sdp_enabled",

@@ -72,7 +72,7 @@ def test_explain_lists_what_was_fused_and_what_fell_back(firesteel):
 def test_explain_says_why_a_further_call_recompiles(firesteel):
     facts = json.loads(firesteel("explain nets.py:mixed --then batch=8 --then batch=20 --json").stdout)
     assert [call["outcome"] for call in facts["calls"]] == ["reuses a variant", "recompiles"]
-    assert facts["calls"][1]["reason"] == "the shape of argument 'x' is [20, 32], and was [8, 32]"
+    assert facts["calls"][1]["reason"] == "argument 'x' has shape [20, 32], not [8, 32]"
 
 
 def test_explain_says_why_a_whole_call_runs_in_pytorch(firesteel):

@@ -77,20 +77,19 @@ def test_copying_forms_own_their_memory():
 
 
 def random_chain(rng):
-    seed = rng.random()
+    x, steps = torch.empty(4, 6, 10), []
+    for _ in range(5):
+        axis = rng.randrange(x.dim())
+        factor = rng.choice([n for n in (1, 2, 3, 4) if x.numel() % n == 0])
+        cut = (slice(None),) * axis + (slice(x.shape[axis] // 3, None, rng.choice([1, 2])),)
+        options = {"permute": rng.sample(range(x.dim()), x.dim()), "__getitem__": cut}
+        options |= {"reshape": rng.sample([factor, -1], 2), "unsqueeze": axis}
+        steps.append(step := rng.choice(list(options.items())))
+        x = getattr(x, step[0])(step[1])
 
     def chain(x):
-        choices = random.Random(seed)
-        for _ in range(5):
-            axis = choices.randrange(x.dim())
-            factor = choices.choice([n for n in (1, 2, 3, 4) if x.numel() % n == 0])
-            step = choices.choice(["permute", "slice", "reshape", "unsqueeze"])
-            if step == "permute":
-                x = x.permute(choices.sample(range(x.dim()), x.dim()))
-            elif step == "slice":
-                x = x[(slice(None),) * axis + (slice(x.shape[axis] // 3, None, choices.choice([1, 2])),)]
-            else:
-                x = x.reshape(choices.sample([factor, -1], 2)) if step == "reshape" else x.unsqueeze(axis)
+        for method, argument in steps:
+            x = getattr(x, method)(argument)
         return x
 
     return read(chain)

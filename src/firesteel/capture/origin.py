@@ -11,6 +11,8 @@ import torch
 
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen")
 _STANDARD = os.path.dirname(os.__file__) + os.sep
+_COMMANDS = os.path.join(_LIBRARIES[1], "cli", "")  # above these there is only the command line's parser
+UNKNOWN = "an unknown line"
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
 
@@ -39,9 +41,9 @@ def user_line() -> str:
 
 def line_of(frame: FrameType | None) -> str:
     """The user's line that `frame` is at, or was called from."""
-    while frame is not None:
+    while frame is not None and not frame.f_code.co_filename.startswith(_COMMANDS):
         code = frame.f_code
         if name := _user_file(code.co_filename):
             return f"{name}:{frame.f_lineno}, in {code.co_qualname}"
         frame = frame.f_back
-    return "an unknown line"
+    return UNKNOWN

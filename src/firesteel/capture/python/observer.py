@@ -8,14 +8,15 @@ import contextlib
 import contextvars
 import dis
 import functools
+import gc
 import inspect
-import itertools
 import operator
 import sys
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
+from itertools import pairwise
 from typing import Any, NoReturn
 
 import numpy
@@ -190,7 +191,7 @@ class Observer:
             treatment = _SILENT
         elif code.co_name == "__del__" or (home in _WEAK_HOMES and code.co_name in _CALLBACKS):
             treatment = _SILENT  # it runs when some object goes, and is no part of the program
-        elif _handles_signal(frame):
+        elif _handles_signal(frame) or _is_collectors(frame):
             treatment = _SILENT
         elif home.startswith(_MUTED_HOMES) or torch_private.is_pure_code(home, code.co_qualname):
             treatment = _MUTED
@@ -332,6 +333,8 @@ class Observer:
             return
         if (kind is Traced and name in self._of_any_tensor) or issubclass(kind, SYMBOLIC_TYPES):
             return
+        if kind in torch_private.OPERATOR_TABLES:
+            getattr(x, name, None)
         if issubclass(kind, torch.Tensor):
             self._of_tensor(x, name)
         else:
@@ -576,8 +579,17 @@ class Observer:
 
 def _handles_signal(frame: types.FrameType) -> bool:
     """A handler is given the signal's number and the frame that it interrupts."""
-    given = [y for x in _arguments(Stack(frame)) for y in (x if type(x) is tuple else [x])]
-    return any(type(number) is int and x is frame.f_back for number, x in itertools.pairwise(given))
+    return any(type(number) is int and x is frame.f_back for number, x in pairwise(_spread_arguments(frame)))
+
+
+def _is_collectors(frame: types.FrameType) -> bool:
+    """Whether it is one of `gc.callbacks`, which are given a phase and the collector's figures."""
+    given = _spread_arguments(frame) if gc.callbacks else []
+    return any(type(phase) is str and type(x) is dict and "uncollectable" in x for phase, x in pairwise(given))
+
+
+def _spread_arguments(frame: types.FrameType) -> list[Any]:
+    return [y for x in _arguments(Stack(frame)) for y in (x if type(x) is tuple else [x])]
 
 
 def _arguments(stack: Stack) -> list[Any]:
