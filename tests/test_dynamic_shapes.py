@@ -1,9 +1,16 @@
 """Whole models take any batch and length with a few variants."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from support import assert_calls_match
 
 import firesteel
+from firesteel.capture.trace import capture
+from firesteel.ir.index import symbol
+from firesteel.ir.target import TARGETS
+from firesteel.passes.optimize import optimize
 
 LONGEST = 512
 SHAPES = [(4, 4), (1, LONGEST), (8, 2), (1, 2), (3, 17), (2, LONGEST), (7, 129), (1, 64), (5, 511), (2, 2)]
@@ -64,3 +71,46 @@ def test_resnet_takes_any_batch(compile_with):
         torch._dynamo.mark_dynamic(x, 0)
         torch.testing.assert_close(compiled(x), model(x), rtol=2e-4, atol=5e-5)
     assert variants_of(compiled) == 1
+
+
+def test_sizes_that_move_far_get_one_more_plan_and_a_file_gets_the_largest(tmp_path):
+    def program(x):
+        return (x.sin() * 2).softmax(-1)
+
+    fast = firesteel.compile(program, dynamic=True, strict=True)
+    for rows, replans in ((3, 0), (40, 0), (5000, 1), (4, 1), (20_000, 1), (1000, 1)):
+        assert_calls_match(fast, program, torch.randn(rows, 300))
+        assert (fast.report().variants, fast.report().replans, fast.report().recompiles) == (1, replans, ())
+    fast.save(tmp_path / "program")
+    loaded = firesteel.load(tmp_path / "program")
+    assert loaded.report().variants == 1 and dict(loaded._variants[0].source.record.hints)[symbol("s0")] == 5000
+    for rows in (2, 9000):
+        assert_calls_match(loaded, program, torch.randn(rows, 300))
+
+
+def test_a_small_call_after_a_large_one_gets_its_own_plan():
+    fast = firesteel.compile(torch.nn.Softmax(-1), (torch.randn(5000, 300),), dynamic=True)
+    assert_calls_match(fast, torch.nn.Softmax(-1), torch.randn(3, 5))
+    assert fast.report().replans == 1
+
+
+def test_a_branch_on_a_number_cannot_pass_for_plans_without_end():
+    fast = firesteel.compile(lambda x, n: x * 2 if [0] * int(n) else x, dynamic=True)
+    fast(torch.ones(3), torch.tensor(1))
+    with pytest.warns(firesteel.FallbackWarning, match="limit"):
+        for n in range(1, 20):
+            fast(torch.ones(200_000), torch.tensor(n))
+    assert fast.report().replans == 1
+
+
+def test_attention_over_symbolic_sizes_is_tiled_and_may_use_threads():
+    def program(x):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+    x = torch.randn(1, 2, 3, 16)
+    graph = capture(program, (x,), {}, symbolic=lambda *_: True, strict=True).lower()
+    plan = optimize(graph, replace(TARGETS["avx2"], threads=2))
+    assert [(schedule.algorithm, schedule.parallel) for _, schedule in plan.kernels] == [("attention", True)]
+    fast = firesteel.compile(program, (x,), dynamic=True)
+    for shape in ((1, 4, 70, 16), (1, 2, 9, 24)):
+        assert_calls_match(fast, program, torch.randn(shape))

@@ -59,6 +59,7 @@ class Compilation:
             inputs: Any = [None if at in supplied else x for at, x in enumerate(source.inputs)]
             source = source._replace(inputs=tuple(inputs), code=None)
         self.variant, self.source, self.device = variant, source, device
+        self.is_replan = False  # whether an earlier variant differs from it only in the sizes that it is planned for
         self._written, self._trusted = written, trusted
 
     @cached_property

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 
 from firesteel import exclusion
-from firesteel.capture.origin import is_users, line_of
+from firesteel.capture.origin import UNKNOWN, is_users, line_of
 from firesteel.capture.result import Untraceable
 from firesteel.compilation import Compilation
 from firesteel.eager import dtype_name
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 VARIANT_LIMIT = 16
 _DIFFERENCES_SHOWN = 3
-_RETRIED, _COMPILED = 1, 2  # what has been done for a call that comes round again
+_RETRIED, _COMPILED, _COMPILED_TWICE = 1, 2, 3  # what has been done for a call that comes round again
 
 # One for the process: programs may share modules, and compiling changes the interpreter's settings.
 _compiling = threading.RLock()
@@ -165,7 +165,13 @@ class Dispatcher(functools.partial[Any]):
             compared = [(x, x.matcher.differences(call.args, call.kwargs)) for x in self._variants]
             if not done and any(not differences and not x.source.branches() for x, differences in compared):
                 return _RETRIED  # it may have met the stand-ins of another thread's trace
-            if done == _COMPILED:
+            if done == _COMPILED and any(x.guard for x in compared[-1][1]):
+                # Code that is not followed, such as an import, has set up what the program reads.
+                self._variants, compared = self._variants[:-1], compared[:-1]
+                self._ledger.counts["variants"] -= 1
+                self._link()
+                return _COMPILED_TWICE if self._add_variant(call, compared) else 0
+            if done >= _COMPILED:
                 differences = compared[-1][1]
                 reason = f"{differences[0]} right after it was traced" if differences else "no variant takes the call"
                 self._give_up(call, call.with_names(reason), None)
@@ -187,8 +193,9 @@ class Dispatcher(functools.partial[Any]):
         self._history.learn(call, [x for _, differences in compared for x in differences])
         outdated = [x for x, differences in compared if any(map(_is_replaced, differences))]
         nearest, differences = min(reversed(compared), key=lambda x: sum(y.weight for y in x[1]), default=(None, []))
-        reason = call.with_names(_why_another(nearest, differences)) if nearest else ""
-        if len(compared) - len(outdated) >= VARIANT_LIMIT:
+        is_replan = all(x for _, x in compared) and any(_is_out_of_reach(x) for _, x in compared)
+        reason = call.with_names(_why_another(nearest, differences)) if nearest and not is_replan else ""
+        if not is_replan and sum(not x.is_replan for x, _ in compared if x not in outdated) >= VARIANT_LIMIT:
             cause = f"{differences[0].name} keeps changing{_at(differences[0])}" if differences else reason
             self._give_up(
                 call, f"it has reached the limit of {VARIANT_LIMIT} variants, as {call.with_names(cause)}", None
@@ -198,6 +205,8 @@ class Dispatcher(functools.partial[Any]):
             with room_to_compile():
                 if (traced := self._trace_alone(call)) is None:
                     return False
+                # Otherwise a call that has code would wait for minutes, or run in PyTorch.
+                traced = traced._replace(replans=not (self._options.search_space or self._options.background))
                 added = None if self._options.background else build_variant(traced, self._options, self._ledger)
         except Untraceable as error:
             self._give_up(call, call.with_names(str(error).rstrip(".")), error.guards, error.stops_modules)
@@ -218,6 +227,8 @@ class Dispatcher(functools.partial[Any]):
                 functools.partial(_build_aside, traced, self._options, self._ledger), call.described()
             )
         else:
+            added.is_replan = is_replan
+            self._ledger.counts.update(variants=-is_replan, replans=+is_replan)
             self._keep(added)
         return True
 
@@ -316,7 +327,14 @@ def _is_bound_at(guard: Guard | None, places: set[Hashable]) -> bool:
 
 def _at(difference: "Difference") -> str:
     """Where the value is read, or for an argument where it is passed."""
-    return f" ({difference.guard.line if difference.guard else line_of(sys._getframe())})"
+    line = difference.guard.line if difference.guard else line_of(sys._getframe())
+    return f" ({line})" * (line != UNKNOWN)
+
+
+def _is_out_of_reach(differences: list["Difference"]) -> bool:
+    from firesteel.runtime.matching import OUT_OF_REACH
+
+    return len(differences) == 1 and differences[0] is OUT_OF_REACH
 
 
 def _why_another(nearest: Compilation, differences: list["Difference"]) -> str:

@@ -43,6 +43,7 @@ class Traced(NamedTuple):
     early_entry: "build.Batch | None" = None
     example: Capture | None = None  # with the arguments themselves, for tuning to run
     beside_gpu: tuple[Any, ...] = ()  # the tracing thread's settings, for a program on a GPU
+    replans: bool = False  # whether calls of far other sizes can get another plan
 
 
 def target_for(options: Options, device: torch.device | None = None) -> Target:
@@ -140,7 +141,12 @@ def _build_variant(
         checkpoint()
     assert capture.record is not None
     fallbacks = tuple(map(str, capture.fallbacks))
-    source = Source(capture.signature, capture.record, capture.inputs, traced.modes, fallbacks, code)
+    signature = capture.signature
+    if traced.replans and capture.record.hints and not target.is_gpu:
+        from firesteel.passes.reach import reach_of
+
+        signature = replace(signature, reach=reach_of(plan, signature, dict(capture.record.hints)))
+    source = Source(signature, capture.record, capture.inputs, traced.modes, fallbacks, code)
     variant: Variant | GpuVariant
     gradients = None
     if not traced.trusted and capture.grad_mode is not None:

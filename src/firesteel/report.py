@@ -21,11 +21,13 @@ class Report(NamedTuple):
     recompiles: tuple[str, ...] = ()  # for each variant after a program's first, why the earlier ones would not do
     library_calls: tuple[str, ...] = ()  # the contractions on a GPU that cuBLAS or cuDNN computes
     eager_gradients: int = 0  # backward passes and tangents of compiled calls, which PyTorch has computed
+    replans: int = 0  # how often a variant was compiled again, for sizes far from those that it was planned for
 
     def __repr__(self) -> str:
         stages = ", ".join(f"{name} {seconds:.2f}" for name, seconds in self.stage_seconds.items())
         rows = [
             ("variants", f"{self.variants}" + f" ({self.cached_variants} from the cache)" * bool(self.cached_variants)),
+            *[("replans", f"{self.replans}")] * bool(self.replans),
             ("kernels", f"{self.kernels}"),
             ("compile time", f"{self.compile_seconds:.2f} s" + f" ({stages})" * bool(stages)),
             ("fallbacks", f"{len(self.fallbacks) or 'none'}"),
@@ -88,6 +90,7 @@ class Ledger:
             eager_calls=self.counts["eager_calls"],
             notes=(*self.notes, *[f"Nothing has been compiled: {self.idle}."] * (not self.counts["variants"])),
             eager_gradients=self.counts["eager_gradients"],
+            replans=self.counts["replans"],
             recompiles=tuple(self.recompiles),
             library_calls=tuple(self.library_calls),
         )

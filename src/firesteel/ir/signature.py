@@ -127,6 +127,15 @@ class Modes(NamedTuple):
 
 
 @frozen
+class Reach:
+    """The calls that a variant's plan suits. It would answer others rightly, but they get a plan of their own."""
+
+    footprint: Index  # in bytes
+    least: int
+    most: int
+
+
+@frozen
 class Signature:
     args: tuple[Pattern, ...]
     kwargs: tuple[tuple[str, Pattern], ...]
@@ -140,6 +149,7 @@ class Signature:
     lock: Any = None  # of the program's own, which it holds around its writes
     # Whether a call in which an operator raises is run again as Python, which then does what comes before and after.
     repeats_errors: bool = False
+    reach: Reach | None = None
 
     def expectations(self) -> list[Pattern]:
         """What the arguments and the guards must match."""

@@ -124,6 +124,10 @@ def attend(a: Attention, layout: Shape | None) -> Array:
         )
         return compute(shape, a.q.dtype, lambda *at: mixed.at(*at) / total.at(*at[:-1]), layout)
 
+    # The tiled kernels hold a head in registers and blocks of fixed size, and a model's heads never change.
+    draft.fixed(depth)
+    draft.fixed(features)
+
     def body(*coords: Index) -> Scalar:
         key, d = draft.loops((keys, depth))
         pair = (*coords[:-1], key)

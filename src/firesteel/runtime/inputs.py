@@ -41,6 +41,10 @@ class Inputs:
         self._check_sizes()
         for condition in self._signature.conditions:
             code.require_at_least(code.margin(condition), code.zero)
+        if reach := self._signature.reach:
+            footprint = code.size(reach.footprint)
+            code.require(code.compute(Op.LEAST, footprint, code.number(reach.most)), footprint)
+            code.require_at_least(footprint, code.number(reach.least))
         self._check_overlap(positions, written)
 
     def check_tensor(self, position: int) -> None:

@@ -50,6 +50,9 @@ class Difference(NamedTuple):
         return f"{self.name} {self.text}" + (f" ({self.guard.line})" if self.guard and self.guard.line else "")
 
 
+OUT_OF_REACH = Difference("the sizes", "are far from those that it was planned for")
+
+
 def current_modes(device: str = "cpu") -> Modes:
     autocast = dtype_name(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None
     table, level = torch_private.dual_level()
@@ -318,6 +321,8 @@ class Matcher:
             yield Difference("one tensor", "is given twice, where the variant takes different ones")
         if not self._lie_apart(found.inputs):
             yield Difference("a tensor that is written", "overlaps the others in another way")
+        if (reach := self._signature.reach) and not reach.least <= sizes.of(reach.footprint) <= reach.most:
+            yield OUT_OF_REACH
 
     def _lie_apart(self, inputs: Sequence[torch.Tensor]) -> bool:
         """Whether what is written overlaps just what it did in the trace."""

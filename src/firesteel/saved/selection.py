@@ -1,6 +1,7 @@
 """Which variants a file gets. A loaded program has no source to trace, so what it may need is traced now."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -26,7 +27,7 @@ def variants_to_save(program: "Compiled") -> list[Source]:
     """Those that hold as the program's state is now, and the other side of each of their branches on a tensor."""
     with exclusion.stepping_aside(), compiling(), room_to_compile():
         sources: list[Source] = []
-        for compilation in program._variants:
+        for compilation in sorted(program._variants, key=_largest_first):
             source = frozen(compilation, program._name())
             if source is None and compilation.source.signature.effects:  # its own first call may have filled a cache
                 source = _traced_again(program, compilation.source, _outcomes(compilation.source))
@@ -45,6 +46,12 @@ def variants_to_save(program: "Compiled") -> list[Source]:
                     attempts += 1
                     sources += filter(None, [_traced_again(program, source, outcomes)])
         return sources
+
+
+def _largest_first(compilation: Compilation) -> float:
+    """Of a variant's plans, a file gets one, which answers all sizes."""
+    reach = compilation.source.signature.reach
+    return -reach.most if reach else -math.inf
 
 
 def _outcomes(source: Source) -> tuple[bool, ...]:

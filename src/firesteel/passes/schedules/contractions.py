@@ -186,14 +186,15 @@ def attention_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedule
     key_block = min(KEY_BLOCK, STACK_BYTES // 2 // row_bytes)
     if isinstance(key.extent, int):
         key_block = ceil(key.extent, ceil(key.extent, key_block))
-    parallel = target.threads > 1 and points([*kernel.axes, key], hints) * 2 > WORTH_THREADS * lanes
+    large = points([*kernel.axes, key], hints) * 2 > WORTH_THREADS * lanes
+    parallel = target.threads > 1 and (large or may_grow(kernel))
+    fewest = ceil(WORTH_THREADS * lanes, 2 * max(guess(key.extent, hints), TYPICAL_SIZE)) * (parallel and not large)
     rows = 4 if vectors == 4 else 6
     unroll = _unrolling(target, points([*kernel.axes, key], hints) // lanes)
     tallest = min(QUERY_BLOCKS, STACK_BYTES // (2 * row_bytes * lanes * vectors))
     row_block = _query_blocks(parts, lanes * vectors, tallest, target.threads if parallel else 1, hints)
-    return Schedule(
-        "attention", -1, lanes, rows, vectors, row_block, widest, key_block, parallel=parallel, unroll=unroll
-    )
+    schedule = Schedule("attention", -1, lanes, rows, vectors, row_block, widest, key_block, unroll=unroll)
+    return replace(schedule, parallel=parallel, fewest_points=fewest)
 
 
 def _query_blocks(parts: Attention, width: int, tallest: int, threads: int, hints: Hints) -> int:
