@@ -519,3 +519,22 @@ def test_value_that_uses_up_the_variants_is_named():
         for state.label in "abcdefghijklmnopqrst":
             assert_same(compiled(example()), (example() * 2, state.label))
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("indices", [range(7), (0, 1, 3, 4, 5), (1, -5), (-2, -1)], ids=str)
+def test_each_item_of_a_list_is_watched_wherever_it_lies(indices):
+    def program(x):
+        return x + sum(len(words[at]) for at in indices)
+
+    for change in (*range(7), "append", "insert"):
+        words = ["a" * size for size in range(7)]
+        fast = firesteel.compile(program, (torch.zeros(2),), strict=True)
+        for _ in range(2):
+            words[:] = [*words, "", "", "", "", "", "", "", ""]  # this moves the items
+            del words[7:]
+            assert torch.equal(fast(torch.zeros(2)), program(torch.zeros(2)))
+        if isinstance(change, int):
+            words[change] = "b" * 20
+        else:
+            words.insert(0 if change == "insert" else 7, "b" * 20)
+        assert torch.equal(fast(torch.zeros(2)), program(torch.zeros(2)))

@@ -35,7 +35,8 @@ class CompiledModule:
         return kind.__new__(kind, *args, **kwargs)
 
     def __del__(self) -> None:
-        """The state is the original's to finalize."""
+        """The state is the original's to finalize. The class lasts until a collection, and must not keep the code."""
+        type.__delattr__(type(self), "__call__")
 
     # The original has the last word on attributes: it holds the slots, and its class may have been replaced.
 
@@ -96,6 +97,11 @@ class _Mirror(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         return cls.__bases__[1](*args, **kwargs)
 
+    def __getattribute__(cls, name: str) -> Any:
+        """Through the class, `__call__` takes the module first."""
+        found = super().__getattribute__(name)
+        return vars(cls).get(name, found) if name == "__call__" else found
+
     def __setattr__(cls, name: str, value: Any) -> None:
         if "__call__" in vars(cls):
             _apply(setattr, cls.__bases__[1], name, value)
@@ -106,7 +112,7 @@ class _Mirror(type):
         _apply(delattr, cls.__bases__[1], name)
 
 
-class _Call(property):
+class _Call(staticmethod):  # type: ignore[type-arg]
     """As `__call__`, it leads to native code with no Python frame between. Dynamo calls it as a function."""
 
     def __call__(self, module: CompiledModule, /, *args: Any, **kwargs: Any) -> Any:
@@ -136,9 +142,9 @@ def compile_module(module: nn.Module, options: Options) -> Any:
     metaclass = type(type(kind).__name__, (_Mirror, type(kind)), {})
     members = {"__slots__": ("_firesteel", "__wrapped__"), **_members(kind)}
     subclass: Any = metaclass(kind.__name__, (CompiledModule, kind), members)
-    type.__setattr__(subclass, "__call__", _Call(vars(subclass)["_firesteel"].__get__))
     made, whole = native_base(kind).__new__(subclass), _Whole(module, options)
     whole._owner = weakref.ref(made)
+    type.__setattr__(subclass, "__call__", _Call(whole))
     for name, value in (("__dict__", vars(module)), ("_firesteel", whole), ("__wrapped__", module)):
         object.__setattr__(made, name, value)
     return made

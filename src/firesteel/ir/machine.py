@@ -58,7 +58,8 @@ class Op(IntEnum):
     # Find the first (address, word) pair that no longer holds, or -1. A pair that stands for a dict's version tag has a
     # lookup: the dict, a count, and each entry as (key, value or 0, whether an equal value will do). If all those
     # are there, the pair takes the new tag. If one is not, and no other will do, the instruction fails.
-    WATCH = 16  # result, #blocks, #pairs, #lookups, #-1 if tags are useless else 0
+    # In some blocks the pairs are twins: every second address follows the one before, so one load reads both words.
+    WATCH = 16  # result, #blocks, #pairs, #lookups, #-1 if tags are useless else 0, #first block of twins, #their end
     # Fail if one of the leading ranges meets a later one of another group. Both ends are inside.
     APART = 17  # #leading count, *(first, last, #group)
     # Find the first array in a list that names these tensors and whose watches and checks all hold.

@@ -71,6 +71,7 @@ class Arguments:
                 len(watched.lookups) // machine.WATCH_BLOCK,
                 *tables,
                 0 if watchpoints.DICT_TAGS else -1,
+                *(at // machine.WATCH_BLOCK for at in (watched.twins.start, watched.twins.stop)),
             )
             with code.when(changed, code.number(-1), equal=False):
                 code.require(holds := code.apply(watched.rearm, boxed := code.box(changed)), code.constant(True))

@@ -23,6 +23,7 @@ Words = list[tuple[int, int]]  # addresses, each with what it holds
 DICT_TAGS = sys.version_info < (3, 13)  # later, setting an attribute may leave its dict's tag as it was
 _NEVER = -1  # what no watched word holds
 _MANAGED_DICT_WORD = -3
+_FILLER = ()  # whose words never change
 _OF_LISTS = (access.item_at, access.length_of, access.is_filled)
 _memory: Any = memoryview((ctypes.c_char * (1 << 60)).from_address(0)).cast("B").cast("q")
 
@@ -85,7 +86,7 @@ class _Group:
             return [], []
         self.kept = [access.item_at(x, at) for at in indices]
         inside = {items[1] + 8 * (at % length[1]): id(item) for at, item in zip(indices, self.kept, strict=True)}
-        return [length, items] if inside else [length], [*inside.items()]
+        return [length, items] if inside else [length], sorted(inside.items())
 
     def entries(self, values: list[Any]) -> list[int]:
         """Each key, its value or 0, and whether an equal value will do."""
@@ -102,7 +103,8 @@ class Watchpoints:
     def __init__(self, guards: Sequence[Guard]) -> None:
         self.others: list[Guard] = []
         by_holder: dict[int, list[Guard]] = {}
-        sections: tuple[list[Any], list[Any]] = [], []  # each a word and its group
+        # Each a word and its group. Inside objects: single words, then twins. Beyond them: twins, then single words.
+        sections: list[list[Any]] = [[], [], [], []]
         for guard in guards:
             holder = guard.operands[0].value if guard.operands and is_fixed(guard) else None  # type: ignore[union-attr]
             if holder is None:
@@ -113,8 +115,11 @@ class Watchpoints:
                 self._add(_Group([guard]), sections)
         for shared in by_holder.values():
             self._add(_Group(shared), sections)
-        filler = _word(None, TYPE_WORD), None
-        found = [pair for section in sections for pair in section + [filler] * (-len(section) % WATCH_BLOCK)]
+        filler = [(_word(_FILLER, at), None) for at in (TYPE_WORD, LENGTH_WORD)] * WATCH_BLOCK
+        for section in sections:
+            section += filler[: -len(section) % WATCH_BLOCK]
+        found = [*chain.from_iterable(sections)]
+        self.twins = range(len(sections[0]), len(found) - len(sections[-1]))
         self._groups: list[Any] = [group for _, group in found]
         self.pairs = array("q", chain.from_iterable([word for word, _ in found]))
         self.lookups = array("q", [x.lookup.buffer_info()[0] if x and x.lookup else 0 for x in self._groups])
@@ -123,7 +128,7 @@ class Watchpoints:
             if group:
                 group.pairs.append(at)
 
-    def _add(self, group: _Group, sections: tuple[list[Any], list[Any]]) -> None:
+    def _add(self, group: _Group, sections: list[list[Any]]) -> None:
         """No guard is taken on trust: things may have changed since the trace, as during a background build."""
         inside, beyond = group.words()
         if not inside:
@@ -134,20 +139,23 @@ class Watchpoints:
             group.lookup = array("q", [id(group.guards[0].operands[0].value), len(group.guards), *entries])
         if is_dict or not all(map(holds, group.guards)):
             inside[0] = inside[0][0], _NEVER
-        for section, words in zip(sections, (inside, beyond), strict=True):
+        for section, words in zip(sections, _by_section(inside, beyond), strict=True):
             section += [(word, group) for word in words]
 
     def rearm(self, at: int) -> bool:
         """A word has changed. If its guards still hold, watch the words as they are now."""
         group = self._groups[at]
         self.pairs[2 * group.pairs[0] + 1] = _NEVER  # the objects that it compared with are let go
-        inside, beyond = group.words()
+        sections = _by_section(*group.words())
+        words, twins = [*chain.from_iterable(sections)], len(sections[1] + sections[2])
         found = [guard.operation(*[x.value for x in guard.operands]) for guard in group.guards] if group.lookup else ()
-        if not all(map(holds, group.guards)) or len(inside + beyond) != len(group.pairs):
+        if not all(map(holds, group.guards)) or len(words) != len(group.pairs):
+            return False
+        if twins != sum(pair in self.twins for pair in group.pairs):
             return False
         if group.lookup:
             group.lookup[2:] = array("q", group.entries(found))
-        for pair, (address, word) in reversed([*zip(group.pairs, inside + beyond, strict=True)]):
+        for pair, (address, word) in reversed([*zip(group.pairs, words, strict=True)]):
             self.pairs[2 * pair], self.pairs[2 * pair + 1], self._indices[pair] = address, word, address >> 3
         return True
 
@@ -157,6 +165,19 @@ class Watchpoints:
             return True
         pairs = range(len(self._groups))
         return all(_memory[self._indices[at]] == self.pairs[2 * at + 1] or self.rearm(at) for at in pairs)
+
+
+def _by_section(inside: Words, beyond: Words) -> list[Words]:
+    near, far = _leading_twins(inside), _leading_twins(beyond)
+    return [inside[near:], inside[:near], beyond[:far], beyond[far:]]
+
+
+def _leading_twins(words: Words) -> int:
+    """How many of the first words can be read two at a time."""
+    count = 0
+    while count + 1 < len(words) and words[count][0] + 8 == words[count + 1][0]:
+        count += 2
+    return count
 
 
 def _is_stored(x: Any, name: str) -> bool:

@@ -1,9 +1,10 @@
 """The instructions that look inside tensors and dicts. The runtime supplies where their fields lie."""
 
 from functools import partial, reduce
+from itertools import pairwise
 
 from firesteel.cpu.code import Reg, constant
-from firesteel.cpu.entry.flow import Word
+from firesteel.cpu.entry.flow import Flow, Word
 from firesteel.cpu.entry.instruction import Instruction
 from firesteel.ir import machine
 from firesteel.ir.machine import ITEMS_WORD, WATCH_BLOCK
@@ -68,20 +69,32 @@ def _differs(x: Instruction, position: Reg, actual: Reg) -> Reg:
 
 def watch(x: Instruction) -> Word:
     code, done = x.code, x.code.new_label()
-    pairs = x.literal(3)
-    with code.region(), code.loop(0, x.literal(2), maybe_empty=False) as blocks:
-        first = code.times(blocks.counter, WATCH_BLOCK)
-        block = code.at(pairs, code.times(first, 2))
-        changes = [
-            code.binary("xor", code.word(code.word(block, 2 * at)), code.word(block, 2 * at + 1))
-            for at in range(WATCH_BLOCK)
-        ]
-        changed = code.compare("ne", reduce(partial(code.binary, "or"), changes), 0)
-        with code.when(changed), code.loop(0, WATCH_BLOCK, maybe_empty=False) as each:
-            _watch_one(x, code.add(first, each.counter), done)
+    bounds = [constant(0), x.literal(6), x.literal(7), x.literal(2)]
+    for (start, end), changes in zip(pairwise(bounds), (_changes, _twin_changes, _changes), strict=True):
+        with code.region(), code.loop(start, end) as blocks:
+            first = code.times(blocks.counter, WATCH_BLOCK)
+            changed = code.compare("ne", changes(code, code.at(x.literal(3), code.times(first, 2))), 0)
+            with code.when(changed), code.loop(0, WATCH_BLOCK, maybe_empty=False) as each:
+                _watch_one(x, code.add(first, each.counter), done)
     x.put(1, -1)
     code.place(done)
-    return 6
+    return 8
+
+
+def _changes(code: Flow, block: Reg) -> Reg:
+    """Zero if each word of the block is as it was."""
+    words = [(code.word(code.word(block, 2 * at)), code.word(block, 2 * at + 1)) for at in range(WATCH_BLOCK)]
+    return reduce(partial(code.binary, "or"), [code.binary("xor", *pair) for pair in words])
+
+
+def _twin_changes(code: Flow, block: Reg) -> Reg:
+    changes = []
+    for at in range(0, 2 * WATCH_BLOCK, 4):
+        one, other = (code.load(code.at(block, at + row), "i64", 2) for row in (0, 2))
+        now = code.load(code.address(code.word(block, at)), "i64", 2)
+        changes.append(code.binary("xor", now, code.shuffle(one, other, [1, 3])))
+    both = reduce(partial(code.binary, "or"), changes)
+    return code.binary("or", code.lane(both, 0), code.lane(both, 1))
 
 
 def _watch_one(x: Instruction, number: Reg, done: str) -> None:
