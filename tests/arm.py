@@ -6,13 +6,13 @@ import subprocess
 
 import torch
 
-from firesteel import eager
 from firesteel.build.codegen import build_image
 from firesteel.capture.trace import capture
 from firesteel.ir.image import Job
 from firesteel.ir.plan import External, Launch, Owned, Scratch
 from firesteel.ir.target import TARGETS
 from firesteel.passes.optimize import optimize
+from firesteel.pytorch import eager
 from firesteel.runtime.weights import Weights
 
 BASE = 0x400000

@@ -14,8 +14,8 @@ import simulated_gpu
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from firesteel import torch_private
 from firesteel.ir.cubin import Cubin
+from firesteel.pytorch import torch_private
 from firesteel.runtime.gpu import launcher
 
 INVALID_VALUE, INVALID_IMAGE, INVALID_CONTEXT, NOT_FOUND = 1, 200, 201, 500

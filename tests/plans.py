@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from firesteel.capture.trace import capture
-from firesteel.host import resolve_target
+from firesteel.driver.host import resolve_target
 from firesteel.ir.plan import Launch
 from firesteel.ir.target import TARGETS
 from firesteel.passes.optimize import optimize

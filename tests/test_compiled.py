@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import firesteel
-from firesteel.dispatch import VARIANT_LIMIT
+from firesteel.driver.dispatch import VARIANT_LIMIT
 
 pytestmark = pytest.mark.filterwarnings("error::firesteel.FallbackWarning")
 Pair = collections.namedtuple("Pair", "low high")
@@ -315,3 +315,13 @@ def test_report_counts_and_prints():
     assert (report.kernels, report.variants, report.fallbacks) == (1, 1, ())
     assert report.compile_seconds == sum(report.stage_seconds.values()) > 0
     assert [line.split()[0] for line in str(report).splitlines()] == ["variants", "kernels", "compile", "fallbacks"]
+
+
+def test_a_pickle_from_the_first_release_opens():
+    stored = (
+        b"cfiresteel.compiled\nCompiled\n(c__builtin__\ngetattr\n(ctorch._C\n_VariableFunctionsClass\nVrelu\ntR"
+        b"ccopy_reg\n_reconstructor\n(cfiresteel.options\nOptions\nc__builtin__\nobject\nNtR(dVdynamic\nNsVstrict\n"
+        b"I01\nsVfreeze\nI00\nsVtarget\nNsVwinograd\nI01\nsVsearch_space\nI0\nsVbackground\nI00\nsbtR."
+    )
+    fast = pickle.loads(stored)
+    assert fast(torch.tensor([-1.0, 2.0])).tolist() == [0, 2] and fast.report().variants == 1

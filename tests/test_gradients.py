@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
+from firesteel.pytorch.torch_private import impl_address
 from firesteel.runtime import wires
-from firesteel.torch_private import impl_address
 
 may_step_down = pytest.mark.filterwarnings("ignore::firesteel.FallbackWarning")
 

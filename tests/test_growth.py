@@ -10,8 +10,8 @@ from large_programs import SHAPES
 from support import assert_matches_eager
 
 import firesteel
-from firesteel import pipeline
 from firesteel.build import cache
+from firesteel.driver import pipeline
 from firesteel.ir import serial
 
 SIZE = 120

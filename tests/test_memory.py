@@ -22,7 +22,7 @@ def mappings(monkeypatch):
     """The live memory that firesteel has mapped, by its kind. The entry point, which programs share, is not in it."""
     firesteel.compile(torch.neg)(torch.ones(1))
     found = {"code": weakref.WeakSet(), "arena": weakref.WeakSet(), "weights": weakref.WeakSet()}
-    make_block, make_code = memory.Block.__init__, loader.Loaded.__init__
+    make_block, make_code = memory.Block.__init__, loader.LoadedCode.__init__
 
     def block(self, size, huge_pages=True):
         make_block(self, size, huge_pages)
@@ -33,7 +33,7 @@ def mappings(monkeypatch):
         found["code"].add(pages)
 
     monkeypatch.setattr(memory.Block, "__init__", block)
-    monkeypatch.setattr(loader.Loaded, "__init__", code)
+    monkeypatch.setattr(loader.LoadedCode, "__init__", code)
     return lambda: {kind for kind, live in found.items() if live}
 
 

@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import json
 import os
 import re
@@ -13,23 +14,25 @@ import pytest
 ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "src" / "firesteel"
 
-TORCH = {"torch", "numpy", "torch_private", "eager"}
-COMPILING = {"pipeline", "options", "report", "host", "headroom", *TORCH}
+TORCH = {"torch", "numpy"}
+COMPILING = {"options", "report", *TORCH}
 MAY_ALSO_IMPORT = {  # beyond the folders that docs/architecture.md allows, `errors` and the standard library
     "ir": set(),
+    "pytorch": TORCH,
     "ops": TORCH,
-    "capture": {"containers", *TORCH},
+    "capture": TORCH,
     "passes": set(),
     "cpu": set(),
     "cuda": set(),
     "build": {"llvmlite", "triton", "platformdirs", "tqdm", "starlette", "prometheus_client"},
-    "runtime": {"triton", "containers", *TORCH},
+    "runtime": {"triton", *TORCH},
     "gradients": TORCH,
+    "driver": {"triton", *COMPILING},
     "tune": {"lightgbm", "distributed", "psutil", *COMPILING},
     "inspection": COMPILING,
-    "saved": {"safetensors", "compilation", "compiled", "containers", "dispatch", "exclusion", "history", *COMPILING},
+    "saved": {"safetensors", "compiled", *COMPILING},
     "bench": {
-        *("firesteel", "torch", "numpy", "torch_private", "psutil", "matplotlib"),
+        *("firesteel", "torch", "numpy", "psutil", "matplotlib"),
         *("torchvision", "transformers", "onnxruntime", "openvino"),
     },
     "cli": {"firesteel", "compiled", "backend", "click", "tqdm", "matplotlib", "uvicorn", *COMPILING},
@@ -79,9 +82,29 @@ def test_imports_point_one_way():
     assert all(order.index(below) < order.index(folder) for folder in order for below in FOLDERS_BELOW[folder])
 
 
+def modules_imported(node, modules):
+    """At any depth, so inside functions too, but not those for the type checker alone."""
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        for alias in node.names:
+            name = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
+            yield from modules & {name if name in modules else name.rpartition(".")[0]}
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from modules_imported(child, modules)
+
+
+def test_no_modules_import_each_other():
+    paths = {".".join(x.relative_to(SOURCE.parent).with_suffix("").parts): x for x in SOURCE.rglob("*.py")}
+    paths = {name.removesuffix(".__init__"): path for name, path in paths.items()}
+    imports = {name: {*modules_imported(ast.parse(x.read_text()), paths.keys())} - {name} for name, x in paths.items()}
+    imports["firesteel.ir.index"].remove("firesteel.ir.scalar")  # one grammar, whose two sorts hold each other
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(paths)
+
+
 def test_the_architecture_names_every_folder_and_module():
     assert {path.parent.name for path in SOURCE.glob("*/__init__.py")} == set(FOLDERS_BELOW) == set(MAY_ALSO_IMPORT)
-    assert [path.name for path in SOURCE.glob("[!_]*.py") if f"`{path.name}`" not in ARCHITECTURE] == []
+    paths = [*SOURCE.glob("[!_]*.py"), *SOURCE.glob("driver/[!_]*.py")]
+    assert [path.name for path in paths if f"`{path.name}`" not in ARCHITECTURE] == []
 
 
 def test_the_dependencies_are_what_the_source_imports():

@@ -12,7 +12,7 @@ from random_programs import random_program
 from support import assert_same, threads
 
 import firesteel
-from firesteel.host import runnable_targets
+from firesteel.driver.host import runnable_targets
 
 SEEDS = range(*map(int, os.environ.get("RANDOM_PROGRAMS", "0:80").split(":")))
 

@@ -5,7 +5,7 @@ from math import log2
 import torch
 from plans import graph_of
 
-from firesteel.host import resolve_target
+from firesteel.driver.host import resolve_target
 from firesteel.passes.optimize import optimize
 from firesteel.tune.session import tasks_of
 from firesteel.tune.trials import Outcome

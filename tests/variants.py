@@ -4,7 +4,7 @@ import torch
 
 from firesteel import build
 from firesteel.capture.trace import capture
-from firesteel.host import resolve_target
+from firesteel.driver.host import resolve_target
 from firesteel.ir.image import Job
 from firesteel.passes.optimize import optimize
 from firesteel.runtime.variant import Variant

@@ -17,8 +17,8 @@ from firesteel.bench.suite import expand_groups
 from firesteel.capture.trace import capture
 from firesteel.cli import BadInput
 from firesteel.cli.output import print_table
+from firesteel.driver.interpreter import compile_settings
 from firesteel.errors import BuildError
-from firesteel.headroom import room_to_compile
 from firesteel.ir.cubin import Cubin
 from firesteel.ir.image import Job
 from firesteel.ir.plan import Launch, Plan
@@ -51,12 +51,12 @@ def faults(built: Built) -> list[str]:
 
 
 def _plan(target: Target, model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Plan:
-    with torch.no_grad(), room_to_compile():
+    with torch.no_grad(), compile_settings():
         return optimize(capture(model, args, kwargs, symbolic=lambda *_: False, strict=True).lower(), target)
 
 
 def _build(plan: Plan, target: Target) -> Built:
-    with room_to_compile():
+    with compile_settings():
         images = build_uncached([Job(target, *pair) for pair in plan.kernels])
     cubins = []
     for at, image in enumerate(images):

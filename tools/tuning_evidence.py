@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from firesteel.capture.trace import capture
-from firesteel.host import resolve_target
+from firesteel.driver.host import resolve_target
 from firesteel.passes.optimize import optimize
 from firesteel.tune import search
 from firesteel.tune.cost_model import CostModel

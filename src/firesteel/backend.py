@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
-from firesteel import torch_private
 from firesteel.capture.origin import recorded_stack
 from firesteel.capture.result import Untraceable
-from firesteel.dispatch import Dispatcher, inline
-from firesteel.history import Call
+from firesteel.driver.dispatch import Dispatcher, inline
+from firesteel.driver.pipeline import TracedVariant, trace_variant
+from firesteel.driver.specialization import Invocation
 from firesteel.options import Options, resolve_options
-from firesteel.pipeline import Traced, trace_variant
+from firesteel.pytorch import torch_private
 from firesteel.report import Ledger, Report
+from firesteel.tune.source import tuned_schedules
 
 _MODES = (None, "default", "reduce-overhead")
 _INPUT_TYPES = (torch.Tensor, int, float, torch.SymInt, torch.SymFloat, torch.SymBool, type(None))
@@ -64,13 +65,13 @@ class _Graph(Dispatcher):
     def _name(self) -> str:
         return "A graph of torch.compile"
 
-    def _trace(self, call: Call) -> Traced:
+    def _trace(self, call: Invocation) -> TracedVariant:
         if self._obstacle:
             raise Untraceable(self._obstacle)
         return trace_variant(
             functools.partial(_interpret, self._program), call.args, {}, self._options, self._ledger,
             symbolic=lambda leaf, axis, _: (leaf, axis) in self._symbolic, weights=self._weights, trusted=True,
-            changing=self._history.changing,
+            changing=self._specializer.changing, schedules=tuned_schedules,
         )  # fmt: skip
 
 

@@ -11,15 +11,16 @@ from typing import Any
 
 from torch import nn
 
-from firesteel import torch_private
 from firesteel.capture.result import Untraceable
-from firesteel.dispatch import Dispatcher, is_traced
+from firesteel.driver.dispatch import Dispatcher, is_traced
+from firesteel.driver.interception import Lease, intercepting
+from firesteel.driver.pipeline import TracedVariant, trace_variant
+from firesteel.driver.specialization import Invocation, obstacle_in_modes
 from firesteel.errors import FiresteelError
-from firesteel.history import Call, obstacle_in_modes
-from firesteel.interception import Lease, intercepting
 from firesteel.options import Options
-from firesteel.pipeline import Traced, trace_variant
+from firesteel.pytorch import torch_private
 from firesteel.report import Ledger, Report
+from firesteel.tune.source import tuned_schedules
 
 _UNUSED = "it has not been called, other than from another program while that was traced"
 
@@ -68,19 +69,22 @@ class Compiled(Dispatcher):
             raise FiresteelError(f"{self._name()} cannot be saved: nothing has been compiled yet as a whole. {advice}")
         save(path, self._name(), variants_to_save(self), self._options)
 
-    def _trace(self, call: Call, ledger: Ledger | None = None, outcomes: Sequence[bool] | None = None) -> Traced:
+    def _trace(
+        self, call: Invocation, ledger: Ledger | None = None, outcomes: Sequence[bool] | None = None
+    ) -> TracedVariant:
         if obstacle := obstacle_in_modes():
             refusal = Untraceable(obstacle)
             refusal.stops_modules = True
             raise refusal
-        history = self._history
+        specializer = self._specializer
         with intercepting(None):
             return trace_variant(
-                call.program, call.args, call.kwargs, self._options, ledger or self._ledger,
-                symbolic=functools.partial(history.is_symbolic, call), changing=history.changing, outcomes=outcomes,
+                call.program, call.args, call.kwargs, self._options, ledger or self._ledger, schedules=tuned_schedules,
+                symbolic=functools.partial(specializer.is_symbolic, call),
+                changing=specializer.changing, outcomes=outcomes,
             )  # fmt: skip
 
-    def _step_down(self, call: Call) -> Any:
+    def _step_down(self, call: Invocation) -> Any:
         with self._modules.compiled(but=call.program):
             return call.program(*call.args, **call.kwargs)
 

@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import fx, nn
 
-from firesteel import torch_private
 from firesteel.compiled import Compiled
-from firesteel.dispatch import inline, is_traced
+from firesteel.driver.dispatch import inline, is_traced
 from firesteel.ir.access import native_base
 from firesteel.options import Options
+from firesteel.pytorch import torch_private
 from firesteel.report import Report
 
 _OWN_METHODS = ("report", "refresh", "wait", "save")

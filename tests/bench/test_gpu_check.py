@@ -11,7 +11,7 @@ import torch
 from click.testing import CliRunner
 
 from firesteel.bench.measure import completed
-from firesteel.bench.models import Sizes, load_model
+from firesteel.bench.models import InputSizes, load_model
 from firesteel.bench.result_file import COLUMNS
 from firesteel.bench.runner import Settings
 from firesteel.bench.suite import GROUPS
@@ -102,7 +102,7 @@ def test_each_search_space_is_measured_from_an_empty_database(monkeypatch, tmp_p
 
 @pytest.mark.parametrize("name", GROUPS["gpu"])
 def test_the_models_are_float16_with_channels_last(name):
-    workload = load_model(name, Sizes(shape=(8, 8)), device="meta")
+    workload = load_model(name, InputSizes(shape=(8, 8)), device="meta")
     (images,), weight = workload.args, next(workload.model.parameters())
     assert len(images) == 128 and name not in GROUPS["all"]
     for x in (images, weight):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from firesteel.bench.models import ModelError, Sizes, describe_inputs, load_model
+from firesteel.bench.models import InputSizes, ModelError, describe_inputs, load_model
 
 transformers = pytest.importorskip("transformers")
 
@@ -36,7 +36,7 @@ def saved(tmp_path):
     ],
 )
 def test_each_kind_of_model_gets_inputs_that_it_runs_on(saved, name, inputs):
-    workload = load_model(saved(name), Sizes(batch=2), torch.float64)
+    workload = load_model(saved(name), InputSizes(batch=2), torch.float64)
     assert type(workload.model).__name__ == name and not workload.model.training
     assert inputs in describe_inputs(workload)
     assert workload.model(**workload.kwargs)[0].dtype == torch.float64
@@ -44,7 +44,7 @@ def test_each_kind_of_model_gets_inputs_that_it_runs_on(saved, name, inputs):
 
 def test_text_is_padded_and_seeded(saved):
     folder = saved("BertModel")
-    first, second = (load_model(folder, Sizes(batch=2, length=16)).kwargs for _ in range(2))
+    first, second = (load_model(folder, InputSizes(batch=2, length=16)).kwargs for _ in range(2))
     assert first["attention_mask"].sum(1).tolist() == [14, 12]
     assert torch.equal(first["input_ids"] != 0, first["attention_mask"].bool())
     assert torch.equal(first["input_ids"], second["input_ids"])
@@ -53,9 +53,9 @@ def test_text_is_padded_and_seeded(saved):
 @pytest.mark.parametrize(
     ("name", "sizes", "message"),
     [
-        ("BertModel", Sizes(shape=(8, 8)), "--shape does not apply"),
-        ("ViTModel", Sizes(length=8), "--length does not apply"),
-        ("ViTModel", Sizes(shape=(1, 3, 32, 32)), "HEIGHTxWIDTH"),
+        ("BertModel", InputSizes(shape=(8, 8)), "--shape does not apply"),
+        ("ViTModel", InputSizes(length=8), "--length does not apply"),
+        ("ViTModel", InputSizes(shape=(1, 3, 32, 32)), "HEIGHTxWIDTH"),
     ],
 )
 def test_a_size_that_does_not_fit_the_model_is_refused(saved, name, sizes, message):

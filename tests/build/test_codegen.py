@@ -11,7 +11,7 @@ from firesteel import BuildError
 from firesteel.build.codegen import assembly_from_text, image_from_text
 from firesteel.build.linker import link
 from firesteel.cpu.code import Code, constants
-from firesteel.host import resolve_target, runnable_targets
+from firesteel.driver.host import resolve_target, runnable_targets
 from firesteel.ir.target import TARGETS
 from firesteel.runtime.loader import load
 

@@ -17,7 +17,7 @@ import torch
 
 from firesteel import BuildError
 from firesteel.build import batch, build, cache, start_workers, submit, workers
-from firesteel.host import resolve_target
+from firesteel.driver.host import resolve_target
 from firesteel.ir.image import Job
 from firesteel.runtime.loader import load
 

@@ -11,12 +11,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tracing import seen_by, traced
 
 import firesteel
-from firesteel import dispatch, eager, pipeline
 from firesteel.capture.result import Untraceable
-from firesteel.compilation import Source, fits, stand_in
+from firesteel.driver import dispatch, pipeline
+from firesteel.driver.compilation import Source, fits, stand_in
 from firesteel.ir.graph import Call as CallNode
 from firesteel.ir.target import gpu_target
 from firesteel.options import Options
+from firesteel.pytorch import eager
 from firesteel.report import Ledger
 from firesteel.runtime.matching import Matcher, current_modes
 from firesteel.saved.saving import save
@@ -43,7 +44,7 @@ def run_graph(capture, *args):
     signature = replace(capture.signature, inputs=specs)
     moved = replace(capture, signature=signature, inputs=on_cpu(capture.inputs), device=eager.CPU)
     options = Options()
-    job = pipeline.Traced(moved, current_modes(), pipeline.target_for(options))
+    job = pipeline.TracedVariant(moved, current_modes(), pipeline.target_for(options))
     return pipeline.build_variant(job, options, Ledger()).variant.function(*on_cpu(args))
 
 

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from firesteel.bench import engines, results
 from firesteel.bench.models import Workload
-from firesteel.bench.runner import Runner, Settings
+from firesteel.bench.runner import EngineRunner, Settings
 from firesteel.cli import main
 
 PYTORCH_COLUMNS = (
@@ -90,7 +90,7 @@ def test_the_dynamic_engine_serves_another_size_with_one_variant():
 
 
 def test_an_engine_that_hangs_is_killed(bench, tmp_path):
-    with closing(Runner("models.py:writes", "hangs", Settings(), str(tmp_path))) as runner:
+    with closing(EngineRunner("models.py:writes", "hangs", Settings(), str(tmp_path))) as runner:
         runner.load()
         runner._timeout = 0.01
         runner.first_call()

@@ -13,8 +13,8 @@ import torch
 from click.testing import CliRunner
 
 import firesteel
-from firesteel import pipeline
 from firesteel.cli import main
+from firesteel.driver import pipeline
 from firesteel.tune.database import Database
 from firesteel.tune.trials import Outcome
 

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from jobs import scaling
 
 import firesteel
-from firesteel import build, host
+from firesteel import build
 from firesteel.cpu.emit import ALGORITHMS
+from firesteel.driver import host
 from firesteel.ir import serial, verify
 from firesteel.ir.image import Job
 from firesteel.ir.verify import InvalidJob, verified_job

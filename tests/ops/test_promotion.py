@@ -3,11 +3,11 @@ import itertools
 import torch
 from operands import DTYPES, assert_each_matches, compile_together, sample
 
-from firesteel.eager import dtype_name
 from firesteel.ir.graph import Value
 from firesteel.ir.index import dense_strides
 from firesteel.ops.array import Array
 from firesteel.ops.promotion import result_type
+from firesteel.pytorch.eager import dtype_name
 
 
 def as_operand(x):

@@ -5,13 +5,13 @@ import pytest
 import torch
 from support import assert_matches_eager, threads
 
-from firesteel.runtime.crew import do_all
+from firesteel.runtime.threads import run_jobs
 
 
 def test_each_job_runs_once_with_pytorch_on_one_thread():
     seen = []
     with threads(2):
-        do_all((partial(lambda at: seen.append((at, torch.get_num_threads())), at) for at in range(50)), 3)
+        run_jobs((partial(lambda at: seen.append((at, torch.get_num_threads())), at) for at in range(50)), 3)
         later = threading.Thread(target=lambda: seen.append((50, torch.get_num_threads())))
         later.start()
         later.join()
@@ -22,7 +22,7 @@ def test_each_job_runs_once_with_pytorch_on_one_thread():
 def test_an_error_is_raised_once_every_thread_has_ended():
     before = threading.active_count()
     with pytest.raises(ZeroDivisionError):
-        do_all([lambda: 1 / 0] * 10, 2)
+        run_jobs([lambda: 1 / 0] * 10, 2)
     assert threading.active_count() <= before
 
 
@@ -32,7 +32,7 @@ def test_the_caller_does_the_jobs_if_no_thread_starts(monkeypatch):
 
     monkeypatch.setattr(threading.Thread, "start", refuse)
     seen = []
-    do_all([lambda: seen.append(threading.current_thread())], 2)
+    run_jobs([lambda: seen.append(threading.current_thread())], 2)
     assert seen == [threading.current_thread()]
 
 

@@ -1,6 +1,7 @@
 import pytest
 
-from firesteel import UnsupportedError, torch_private
+from firesteel import UnsupportedError
+from firesteel.pytorch import torch_private
 from firesteel.runtime.layout import layout
 
 

@@ -13,7 +13,7 @@ from tuning import only_task
 from firesteel.bench import worker
 from firesteel.bench.runner import Settings
 from firesteel.cli import main
-from firesteel.host import resolve_gpu
+from firesteel.driver.host import resolve_gpu
 from firesteel.ir.grid import LIBRARY
 from firesteel.runtime.gpu.devices import gpu_at
 from firesteel.tune import builder, session

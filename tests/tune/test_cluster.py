@@ -14,7 +14,7 @@ from click.testing import CliRunner
 from loopback import DASK
 
 from firesteel.cli import main
-from firesteel.host import resolve_target
+from firesteel.driver.host import resolve_target
 from firesteel.ir.dtypes import F32
 from firesteel.ir.index import var
 from firesteel.ir.kernel import Kernel, Schedule, Store

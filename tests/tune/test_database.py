@@ -15,8 +15,8 @@ import torch
 from click.testing import CliRunner
 
 import firesteel
-from firesteel import pipeline
 from firesteel.cli import main
+from firesteel.driver import pipeline
 from firesteel.ir.dtypes import F32
 from firesteel.ir.index import var
 from firesteel.ir.kernel import Kernel, Schedule, Store
@@ -162,7 +162,7 @@ def test_a_record_that_this_release_cannot_use_is_passed_over(database, linear, 
 def test_a_choice_that_does_not_build_gives_way_to_the_default(database, linear, planned, monkeypatch):
     model, x, target, kernel, default = linear
     database.choose(kernel, target, replace(default, algorithm="retired"))
-    monkeypatch.setattr("firesteel.tune.choices.is_usable", lambda *_: True)
+    monkeypatch.setattr("firesteel.tune.database.is_usable", lambda *_: True)
     with pytest.warns(RuntimeWarning, match="did not build"):
         assert planned(model, x)[2] == default
 

@@ -10,7 +10,7 @@ from torch import nn
 from tuning import only_task
 
 import firesteel
-from firesteel.host import resolve_gpu
+from firesteel.driver.host import resolve_gpu
 from firesteel.ir.cubin import Cubin
 from firesteel.ir.grid import LIBRARY
 from firesteel.ir.kernel import Schedule

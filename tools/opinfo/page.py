@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 import torch
 
-from firesteel.host import resolve_target
+from firesteel.driver.host import resolve_target
 
 from .check import DTYPES, FAILED, IN_PLACE_SAMPLES, NO_SAMPLES, OURS, PARTLY, PYTORCH, UNINITIALISED, Outcome
 from .compare import TOLERANCES

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from firesteel.bench.measure import median_interval
-from firesteel.bench.runner import Runner, Settings, take_turns
+from firesteel.bench.runner import EngineRunner, Settings, take_turns
 from firesteel.errors import FiresteelError
 
 Turns = list[tuple[float, float]]  # seconds a call for the good commit and for the other, side by side
@@ -34,7 +34,7 @@ class DoesNotRun(Exception):
         self.tree = tree
 
 
-class Step(NamedTuple):
+class Probe(NamedTuple):
     commit: str
     subject: str
     verdict: str  # good, bad or skip
@@ -43,9 +43,9 @@ class Step(NamedTuple):
     reason: str = ""
 
 
-class Outcome(NamedTuple):
+class Bisection(NamedTuple):
     suspects: list[str]  # more than one if skipped commits hide the first bad one
-    steps: list[Step]
+    steps: list[Probe]
 
 
 def _run_git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[str]:
@@ -117,18 +117,18 @@ def _worktrees(root: Path, commit: str) -> Iterator[tuple[Path, Path]]:
 
 
 def bisect(
-    root: Path, good: str, bad: str, measure: Measure, threshold: float, report: Callable[[Step], None]
-) -> Outcome:
+    root: Path, good: str, bad: str, measure: Measure, threshold: float, report: Callable[[Probe], None]
+) -> Bisection:
     """`bad` must be slower than `good` by the fraction `threshold`. A commit is bad if it is nearer to that."""
     first, last = resolve(root, good), resolve(root, bad)
     if first == last:
         raise CannotBisect(f"{good} and {bad} are the same commit.")
     if _run_git(root, "merge-base", "--is-ancestor", first, last).returncode:
         raise CannotBisect(f"{good} is not an ancestor of {bad}. Name the good commit first.")
-    steps: list[Step] = []
+    steps: list[Probe] = []
 
     def record(commit: str, verdict: str, turns: Turns, reason: str = "") -> str:
-        step = Step(commit, subject(root, commit), verdict, reason=reason)
+        step = Probe(commit, subject(root, commit), verdict, reason=reason)
         if turns:
             before, after = map(statistics.median, zip(*turns, strict=True))
             step = step._replace(seconds=after, good_seconds=before)
@@ -172,7 +172,7 @@ def bisect(
         while not (suspects := _suspects(done)):
             commit = resolve(tree, "BISECT_HEAD")
             done = _run_git(tree, "bisect", judge(commit, line), commit)
-    return Outcome(suspects, steps)
+    return Bisection(suspects, steps)
 
 
 def _ratios(turns: Turns) -> list[float]:
@@ -215,7 +215,7 @@ def measurer(root: Path, revisions: tuple[str, str], model: str, engine: str, se
         raise CannotBisect(f"{root} holds neither {model} nor firesteel. Name a model in it as file.py:function.")
     inherited = [Path(entry).resolve() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
 
-    def start(tree: Path, cache: str) -> Runner:
+    def start(tree: Path, cache: str) -> EngineRunner:
         if packages and not any(moved(path / "__init__.py", tree).exists() for path in packages):
             raise DoesNotRun(tree, "it has no firesteel package")
         if file and not versioned and source.is_relative_to(root):  # there, it imports that commit's neighbours
@@ -226,7 +226,7 @@ def measurer(root: Path, revisions: tuple[str, str], model: str, engine: str, se
         folder = moved(Path.cwd().resolve(), tree)
         folder.mkdir(parents=True, exist_ok=True)
         name = name if file or os.path.isdir(model) else model
-        return Runner(name, engine, settings, cache, str(folder), {"PYTHONPATH": paths})
+        return EngineRunner(name, engine, settings, cache, str(folder), {"PYTHONPATH": paths})
 
     def measure(baseline: Path, tree: Path) -> Turns:
         with tempfile.TemporaryDirectory(prefix="firesteel-bench-") as caches, ExitStack() as stack:

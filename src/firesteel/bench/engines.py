@@ -37,7 +37,7 @@ def _backend(name: str, workload: Workload, dynamic: bool) -> Call:
 
 
 def _inductor_best(workload: Workload, dynamic: bool) -> Call:
-    from firesteel.torch_private import tune_inductor_for_inference
+    from firesteel.pytorch.torch_private import tune_inductor_for_inference
 
     tune_inductor_for_inference()
     return _backend("inductor", workload, dynamic)
@@ -106,7 +106,7 @@ def prepare(engine: str, workload: Workload, dynamic: bool) -> Call:
 
 def counts(engine: str, call: Any) -> dict[str, Any]:
     """The graphs that the engine captured, and what firesteel left to PyTorch."""
-    from firesteel.torch_private import dynamo_counts
+    from firesteel.pytorch.torch_private import dynamo_counts
 
     if engine in ("eager", *_RIVALS):
         return {}

@@ -34,7 +34,7 @@ class Workload(NamedTuple):
     kwargs: dict[str, Any]
 
 
-class Sizes(NamedTuple):
+class InputSizes(NamedTuple):
     """None leaves the choice to the model."""
 
     batch: int | None = None
@@ -43,13 +43,13 @@ class Sizes(NamedTuple):
 
 
 def load_model(
-    name: str, sizes: Sizes | None = None, dtype: torch.dtype | None = None, device: str | None = None
+    name: str, sizes: InputSizes | None = None, dtype: torch.dtype | None = None, device: str | None = None
 ) -> Workload:
     """The model with seeded example inputs. `dtype` converts its weights and its floating-point inputs.
 
     `device` moves its weights and all its inputs.
     """
-    sizes = sizes or Sizes()
+    sizes = sizes or InputSizes()
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         if name.endswith(".py") or ".py:" in name:
@@ -121,7 +121,7 @@ def check_in_eager(workload: Workload) -> None:
         workload.model(*args, **kwargs)
 
 
-def _refuse(name: str, sizes: Sizes, *unused: str) -> None:
+def _refuse(name: str, sizes: InputSizes, *unused: str) -> None:
     for option in unused:
         if getattr(sizes, option) is not None:
             raise ModelError(f"--{option} does not apply to {name}.")
@@ -134,7 +134,7 @@ def _library(module: str) -> Any:
         return importlib.import_module(module)
 
 
-def _from_suite(name: str, sizes: Sizes) -> Workload:
+def _from_suite(name: str, sizes: InputSizes) -> Workload:
     build = SUITE[name]
     _refuse(name, sizes, *(option for option in sizes._fields if option not in inspect.signature(build).parameters))
     for group, library in (("vision", "torchvision"), ("language", "transformers")):
@@ -145,7 +145,7 @@ def _from_suite(name: str, sizes: Sizes) -> Workload:
     return Workload(name, model, inputs, {})
 
 
-def _from_file(name: str, sizes: Sizes) -> Workload:
+def _from_file(name: str, sizes: InputSizes) -> Workload:
     path, _, function_name = name.rpartition(":") if ".py:" in name else (name, "", "")
     if not os.path.isfile(path):
         raise ModelError(f"There is no file {path}.")
@@ -197,7 +197,7 @@ def _is_timm_architecture(name: str) -> bool:
     return bool(_library("timm").is_model(name))
 
 
-def _from_timm(name: str, sizes: Sizes) -> Workload:
+def _from_timm(name: str, sizes: InputSizes) -> Workload:
     _refuse(name, sizes, "length")
     timm = _library("timm")
     with _downloading(name):
@@ -205,7 +205,7 @@ def _from_timm(name: str, sizes: Sizes) -> Workload:
     return Workload(name, model, (_images(sizes, tuple(model.pretrained_cfg["input_size"])),), {})
 
 
-def _images(sizes: Sizes, usual: tuple[int, ...]) -> torch.Tensor:
+def _images(sizes: InputSizes, usual: tuple[int, ...]) -> torch.Tensor:
     shape = sizes.shape or usual
     if len(shape) not in (2, 3):
         raise ModelError(f"--shape must be HEIGHTxWIDTH or CHANNELSxHEIGHTxWIDTH, not {'x'.join(map(str, shape))}.")
@@ -213,7 +213,7 @@ def _images(sizes: Sizes, usual: tuple[int, ...]) -> torch.Tensor:
         return torch.randn(sizes.batch or 1, *(*usual[:1], *shape)[-3:])
 
 
-def _from_transformers(name: str, sizes: Sizes) -> Workload:
+def _from_transformers(name: str, sizes: InputSizes) -> Workload:
     transformers = _library("transformers")
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
@@ -227,7 +227,7 @@ def _from_transformers(name: str, sizes: Sizes) -> Workload:
         return Workload(name, model, (), _transformers_inputs(name, model, sizes))
 
 
-def _transformers_inputs(name: str, model: Any, sizes: Sizes) -> dict[str, Any]:
+def _transformers_inputs(name: str, model: Any, sizes: InputSizes) -> dict[str, Any]:
     config, main, batch = model.config, model.main_input_name, sizes.batch or 1
     parameters = inspect.signature(model.forward).parameters
     inputs: dict[str, Any] = {}

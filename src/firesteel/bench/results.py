@@ -14,7 +14,7 @@ import torch
 import firesteel
 from firesteel.bench.measure import median_interval
 from firesteel.bench.result_file import COLUMNS, Row
-from firesteel.bench.runner import Runner, Settings, take_turns
+from firesteel.bench.runner import EngineRunner, Settings, take_turns
 
 
 def benchmark(
@@ -23,9 +23,9 @@ def benchmark(
     """A row for each engine, whatever becomes of it."""
     with tempfile.TemporaryDirectory(prefix="firesteel-bench-") as caches, ExitStack() as stack:
 
-        def started(name: str | None, engine: str) -> Runner:
+        def started(name: str | None, engine: str) -> EngineRunner:
             cache = os.path.join(caches, re.sub(r"\W", "-", engine))
-            runner = stack.enter_context(closing(Runner(name, engine, settings, cache)))
+            runner = stack.enter_context(closing(EngineRunner(name, engine, settings, cache)))
             runner.load()
             runner.first_call(counting=True)
             return runner
@@ -55,7 +55,7 @@ def benchmark(
         return [_row(model, engine, settings, runner, eager) for engine, runner in runners.items()]
 
 
-def _row(model: str, engine: str, settings: Settings, runner: Runner, eager: Runner) -> Row:
+def _row(model: str, engine: str, settings: Settings, runner: EngineRunner, eager: EngineRunner) -> Row:
     facts: Row = {**eager.facts, "error": None, **runner.facts}
     row: Row = {column: facts.get(column, getattr(settings, column, None)) for column in COLUMNS}
     row["dynamic"] = settings.dynamic or engine == "firesteel_dynamic"
@@ -75,7 +75,7 @@ def _row(model: str, engine: str, settings: Settings, runner: Runner, eager: Run
     return row
 
 
-def _milliseconds(runner: Runner) -> list[float]:
+def _milliseconds(runner: EngineRunner) -> list[float]:
     return [1e3 * x for x in (statistics.median(runner.latencies), *median_interval(runner.latencies))]
 
 

@@ -38,12 +38,12 @@ class Settings(NamedTuple):
     device: str | None = None  # None leaves the model where it is made
 
 
-class Failure(NamedTuple):
+class EngineFailure(NamedTuple):
     status: str  # in the words of PyTorch's benchmarks
     reason: str
 
 
-class Runner:
+class EngineRunner:
     """One engine on one model. Between steps it is suspended, so its spinning threads cannot slow another.
 
     A step that fails sets `failure`, and later steps do nothing.
@@ -60,7 +60,7 @@ class Runner:
     ) -> None:
         self.facts: dict[str, Any] = {}
         self.latencies: list[float] = []
-        self.failure: Failure | None = None
+        self.failure: EngineFailure | None = None
         self._job = settings._asdict() | {"model": model, "engine": engine}
         self._timeout = settings.timeout
         self._peak = 0
@@ -98,7 +98,7 @@ class Runner:
         self.facts |= self._ask(counting, "fail_to_run")
         if not self.failure and not self.facts["error"] <= self.facts["tolerance"]:
             reason = "differs from eager by {error:.1e}, and {tolerance:g} is allowed".format(**self.facts)
-            self.failure = Failure("fail_accuracy", reason)
+            self.failure = EngineFailure("fail_accuracy", reason)
             self._kill()
 
     def take_turn(self, seconds: float) -> None:
@@ -130,7 +130,7 @@ class Runner:
         except (EOFError, OSError):
             answer = {"failure": self._death()}
         if "failure" in answer:
-            self.failure = Failure(status, answer["failure"][:300])
+            self.failure = EngineFailure(status, answer["failure"][:300])
             self._kill()
             return {}
         self._signal(signal.SIGSTOP)
@@ -187,7 +187,7 @@ class Runner:
         self._process.wait()
 
 
-def take_turns(runners: Sequence[Runner], settings: Settings) -> None:
+def take_turns(runners: Sequence[EngineRunner], settings: Settings) -> None:
     """Every other round runs backwards, so that a drift in the machine's speed favours nobody."""
     for turn in range(settings.turns):
         for runner in runners[:: -1 if turn % 2 else 1]:

@@ -18,7 +18,7 @@ def _serve(pipe: Connection) -> None:
 
     from firesteel.bench import engines
     from firesteel.bench.measure import completed, difference, tensors_in, turn
-    from firesteel.bench.models import Sizes, Workload, blaming_eager, device_of, load_model
+    from firesteel.bench.models import InputSizes, Workload, blaming_eager, device_of, load_model
 
     job = pipe.recv()
     torch.set_grad_enabled(False)
@@ -27,7 +27,7 @@ def _serve(pipe: Connection) -> None:
     if job["model"] is None:
         workload = Workload("primer", lambda x: x.sin() + 1, (torch.ones(64, device=job["device"]),), {})
     else:
-        sizes = Sizes(*(job[name] for name in Sizes._fields))
+        sizes = InputSizes(*(job[name] for name in InputSizes._fields))
         workload = load_model(job["model"], sizes, job["dtype"] and getattr(torch, job["dtype"]), job["device"])
     device = device_of(workload)
     inputs = workload.args, workload.kwargs

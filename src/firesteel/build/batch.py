@@ -8,7 +8,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from firesteel.build import cache
-from firesteel.build.workers import Task, shared_pool
+from firesteel.build.workers import BuildTask, shared_pool
 from firesteel.errors import BuildError
 from firesteel.ir import serial
 from firesteel.ir.image import Image, Job
@@ -98,7 +98,7 @@ class Batch:
         if progress and len(images) == self.misses:
             progress(self.misses, self.misses)
 
-    def _keep(self, task: Task) -> None:
+    def _keep(self, task: BuildTask) -> None:
         if task.image is None:
             raise BuildError(f"Could not build {self._names[task.job]}: {task.error}".rstrip())
         self._images[task.job] = task.image

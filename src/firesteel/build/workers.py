@@ -26,7 +26,7 @@ class Limits(NamedTuple):
     resident_bytes: int = 300 << 20  # or when it holds this much between jobs
 
 
-class Task:
+class BuildTask:
     """One job in the pool. When `done` is set, it has an `image` or an `error`."""
 
     __slots__ = ("done", "error", "image", "job", "wanted")
@@ -38,7 +38,7 @@ class Task:
         self.error = ""
         self.done = threading.Event()
 
-    def __lt__(self, other: "Task") -> bool:
+    def __lt__(self, other: "BuildTask") -> bool:
         return len(self.job) > len(other.job)  # the biggest goes first
 
 
@@ -47,9 +47,9 @@ class Pool:
         self.limits = limits
         self._setup = setup
         self._changed = threading.Condition()  # guards everything below
-        self._queue: list[Task] = []
-        self._unfinished: dict[str, Task] = {}
-        self._workers: dict[Worker, Task | None] = {}  # each with the task that it is on
+        self._queue: list[BuildTask] = []
+        self._unfinished: dict[str, BuildTask] = {}
+        self._workers: dict[Worker, BuildTask | None] = {}  # each with the task that it is on
         self._feeders = 0
 
     @property
@@ -75,13 +75,13 @@ class Pool:
                     return
                 self._feeders += 1
 
-    def submit(self, jobs: list[str]) -> list[Task]:
+    def submit(self, jobs: list[str]) -> list[BuildTask]:
         """Queue jobs, given as JSON. One that is already queued or running is shared."""
         tasks = []
         with self._changed:
             for job in jobs:
                 if job not in self._unfinished:
-                    self._unfinished[job] = Task(job)
+                    self._unfinished[job] = BuildTask(job)
                     heapq.heappush(self._queue, self._unfinished[job])
                 tasks.append(self._unfinished[job])
                 tasks[-1].wanted += 1
@@ -90,7 +90,7 @@ class Pool:
             self._changed.notify_all()
         return tasks
 
-    def withdraw(self, tasks: list[Task]) -> None:
+    def withdraw(self, tasks: list[BuildTask]) -> None:
         """Give up on `tasks`. Those that nobody else wants leave the queue, or have their worker killed."""
         with self._changed:
             for task in tasks:
@@ -129,14 +129,14 @@ class Pool:
                 worker = None
         self._dismiss(worker)
 
-    def _take(self) -> Task | None:
+    def _take(self) -> BuildTask | None:
         with self._changed:
             if self._changed.wait_for(lambda: self._queue, self.limits.idle_seconds):
                 return heapq.heappop(self._queue)
             self._feeders -= 1
             return None
 
-    def _run(self, task: Task, worker: Worker | None) -> Worker | None:
+    def _run(self, task: BuildTask, worker: Worker | None) -> Worker | None:
         """Finish `task`, on a second worker if the first is lost. Returns the worker that is left."""
         from firesteel.ir.image import Image
 
@@ -165,7 +165,7 @@ class Pool:
         self._finish(task, f"two workers failed on it. The second {cause}")
         return None
 
-    def _finish(self, task: Task, error: str) -> None:
+    def _finish(self, task: BuildTask, error: str) -> None:
         with self._changed:
             if not task.done.is_set():
                 del self._unfinished[task.job]

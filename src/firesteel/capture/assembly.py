@@ -13,19 +13,19 @@ from firesteel.capture.lowering import Lowering
 from firesteel.capture.record import Record
 from firesteel.capture.recorder import Recorder
 from firesteel.capture.result import Capture, Fallback
-from firesteel.eager import dtype_name
 from firesteel.errors import UnsupportedError
 from firesteel.ir.calls import Window
 from firesteel.ir.graph import Input, Value
 from firesteel.ir.index import offset_of
 from firesteel.ir.signature import InputSpec, Signature
-from firesteel.ops import draft
+from firesteel.ops import builder
 from firesteel.ops.array import Array
-from firesteel.torch_private import plain_eager
+from firesteel.pytorch.eager import dtype_name
+from firesteel.pytorch.torch_private import plain_eager
 
 
 class Assembly:
-    """A context, within which the recorder's draft is the current one."""
+    """A context, within which the recorder's builder is the current one."""
 
     def __init__(self) -> None:
         self.recorder = Recorder()
@@ -34,28 +34,28 @@ class Assembly:
         self.handles: list[Handle] = []
 
     def __enter__(self) -> "Assembly":
-        self._token = draft.current.set(self.recorder.draft)
+        self._token = builder.current.set(self.recorder.builder)
         return self
 
     def __exit__(self, *_: object) -> None:
-        draft.current.reset(self._token)
+        builder.current.reset(self._token)
         self.recorder.close()
         self.tensors = []
 
     def add_input(self, spec: InputSpec, tensor: torch.Tensor, span: torch.Tensor | None = None) -> Handle:
         """The next input. The first of those that overlap comes with the `span` of them all."""
-        sketch, position = self.recorder.draft, len(self.specs)
-        sketch.origin = f"input {position}"
+        graph, position = self.recorder.builder, len(self.specs)
+        graph.origin = f"input {position}"
         cell = None
         if spec.anchor is None:
-            view, example = Array.of(sketch.new_value(spec.dtype, spec.shape, spec.strides)), tensor
+            view, example = Array.of(graph.new_value(spec.dtype, spec.shape, spec.strides)), tensor
         else:
             if span is None:
                 cell = self.handles[spec.anchor[0]].cell
                 assert cell.source is not None
                 row, example = cell.source, self.recorder.examples.known[cell.source.number]
             else:
-                row, example = sketch.new_value(spec.dtype, tuple(span.shape)), span
+                row, example = graph.new_value(spec.dtype, tuple(span.shape)), span
             skip = spec.anchor[1] // tensor.itemsize
             view = Array.of(row).viewed(spec.shape, spec.strides, lambda at: [offset_of(at, spec.strides, skip)], skip)
         self.specs.append(spec)
@@ -104,15 +104,15 @@ class Assembly:
             x.cell.source: x.cell.value for at in written if (x := self.handles[at]).cell.source
         }
         last_guard = recorder.guards[-1].number if recorder.guards else -1
-        sketch = recorder.draft
+        graph = recorder.builder
         defers = outline.repeats_errors and bool(written)  # a call that fails must have written nothing
         if defers:
-            last_guard = max([value.number for value in sketch.required] + [x.last for x in calls], default=-1)
-        lower = Lowering(sketch, recorder.makers, nodes, ends, calls, precomputed, last_guard, windows)
+            last_guard = max([value.number for value in graph.required] + [x.last for x in calls], default=-1)
+        lower = Lowering(graph, recorder.makers, nodes, ends, calls, precomputed, last_guard, windows)
         numbers = tuple(handle.number for handle in outputs)
         default_dtype = dtype_name(torch.get_default_dtype())
-        record = Record(specs, tuple(recorder.steps), numbers, tuple(sketch.hints.items()), default_dtype)
-        signature = replace(outline, inputs=specs, conditions=tuple(sketch.conditions))
+        record = Record(specs, tuple(recorder.steps), numbers, tuple(graph.hints.items()), default_dtype)
+        signature = replace(outline, inputs=specs, conditions=tuple(graph.conditions))
         fallbacks = tuple(Fallback(x.operator.family, x.place, f"it {self._lack(x)}") for x in calls)
         fingerprint = record.fingerprint() + "+" * defers
         return Capture(signature, tuple(self.tensors), fingerprint, lower, fallbacks, record, device=recorder.device)
@@ -120,7 +120,7 @@ class Assembly:
     def _window(self, handle: Handle, position: int | None, nodes: list[Input]) -> Window:
         if position is not None and (spec := self.specs[position]).anchor is not None:
             # The span stands for the contents. The tensor itself is returned from an input of its own.
-            nodes.append(Input(self.recorder.draft.new_value(spec.dtype, spec.shape, spec.strides), position, False))
+            nodes.append(Input(self.recorder.builder.new_value(spec.dtype, spec.shape, spec.strides), position, False))
             return Array.of(nodes[-1].result).window
         window = handle.array().window
         return window if handle.number == handle.cell.owner else replace(window, whole=False)
@@ -128,7 +128,7 @@ class Assembly:
     def _lack(self, call: Application) -> str:
         fault = self.recorder.faults.get(call)
         reason = "" if fault is None else " for these arguments"
-        if isinstance(fault, draft.Decline) and str(fault):
+        if isinstance(fault, builder.Decline) and str(fault):
             reason += f": {fault}"
         return f"has no kernel{reason}"
 

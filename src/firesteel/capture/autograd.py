@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from firesteel import torch_private
 from firesteel.capture.bindings import Bindings
 from firesteel.capture.functions import reads_state
 from firesteel.capture.handles import Held, recorded
@@ -20,6 +19,7 @@ from firesteel.capture.result import Untraceable
 from firesteel.capture.symbols import node_of
 from firesteel.capture.tracer import Traced
 from firesteel.ir.signature import Same
+from firesteel.pytorch import torch_private
 
 
 class Autograd:
@@ -56,7 +56,7 @@ class Autograd:
     def _rerun(self) -> Rerun:
         """The steps so far, in eager PyTorch."""
         inputs = copies_for(self.assembly.tensors, self.assembly.written())
-        rerun = Rerun(inputs, self.recorder.draft.hints, self.tracer.grad_mode)
+        rerun = Rerun(inputs, self.recorder.builder.hints, self.tracer.grad_mode)
         with torch_private.above_autograd(), rerun.drawing(), saving_nothing():
             rerun.run(self.recorder.steps)
         return rerun

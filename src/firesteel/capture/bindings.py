@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
-from firesteel import containers, torch_private
 from firesteel.capture.handles import Handle
 from firesteel.capture.python import values
 from firesteel.capture.python.entry import Entry, copy_of
 from firesteel.capture.python.heap import Heap
-from firesteel.capture.python.scalars import Scalar, concrete, scalar_of
+from firesteel.capture.python.scalars import RuntimeScalar, concrete, scalar_of
 from firesteel.capture.symbols import node_of
 from firesteel.capture.tracer import Traced, Tracer
 from firesteel.ir.index import SMALLEST_SYMBOL
 from firesteel.ir.signature import Container, Known, Pattern, Plain, Size, Tensor
+from firesteel.pytorch import containers, torch_private
 
 # Whether a size becomes a symbol. It is given an argument's number among the leaves or a guard's place, then an axis
 # or None for an int, then the size.
@@ -127,7 +127,7 @@ class Bindings:
 
     def scalar(self, register: int, example: Any, name: str) -> Any:
         self.has_scalars = True
-        return Scalar(self.tracer, self.heap, register, example, name).wrapped()
+        return RuntimeScalar(self.tracer, self.heap, register, example, name).wrapped()
 
     def is_stand_in(self, x: Any) -> bool:
         return type(x) is Traced or node_of(x) is not None

@@ -7,7 +7,7 @@ import torch
 from firesteel.capture.handles import Handle
 from firesteel.capture.operators import Operator
 from firesteel.capture.result import Untraceable
-from firesteel.eager import CPU
+from firesteel.pytorch.eager import CPU
 
 _BINARY_WITHOUT_TAG = frozenset({"floor_divide", "rsub"})
 _LAST_MAY_BE_ON_CPU = frozenset({"fill", "masked_fill", "index_fill"})

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from firesteel import torch_private
 from firesteel.capture import spectral
 from firesteel.capture.operators import leaves, map_leaves
 from firesteel.capture.origin import user_line
 from firesteel.capture.result import Untraceable
 from firesteel.capture.symbols import SYMBOLIC_TYPES, node_of
 from firesteel.capture.tracer import Tracer
+from firesteel.pytorch import torch_private
 
 LONGEST_LIST = 64  # `tolist()` gives at most this many run-time numbers
 _REFUSED: dict[Any, str] = {

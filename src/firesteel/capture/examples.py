@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from firesteel import eager
 from firesteel.capture.application import Application
 from firesteel.capture.result import Untraceable
 from firesteel.ir.graph import Value
 from firesteel.ir.index import Formula
 from firesteel.ops.array import Array
-from firesteel.torch_private import plain_eager
+from firesteel.pytorch import eager
+from firesteel.pytorch.torch_private import plain_eager
 
 _FEW = 32  # known values for each dead one that may linger
 

@@ -9,13 +9,13 @@ from firesteel.capture.examples import Examples
 from firesteel.capture.operators import leaves, map_leaves
 from firesteel.capture.result import Untraceable
 from firesteel.capture.shapes import form_of
-from firesteel.eager import call_operator, dtype_name
 from firesteel.ir import dtypes
 from firesteel.ir.graph import Value
 from firesteel.ir.index import Formula, Shape, dense_strides, symbols_in
-from firesteel.ops import draft
+from firesteel.ops import builder
 from firesteel.ops.array import Array, Number
-from firesteel.torch_private import has_kernel, plain_eager
+from firesteel.pytorch.eager import call_operator, dtype_name
+from firesteel.pytorch.torch_private import has_kernel, plain_eager
 
 Layout = tuple[str, Shape, Shape]  # dtype, shape and strides
 NUMBER_DTYPES = {bool: dtypes.BOOL, int: dtypes.I64, float: dtypes.F64}
@@ -36,7 +36,7 @@ def run_on_example(application: Application, examples: Examples) -> tuple[Any, s
     aliased: set[Value] = set()
 
     def described(x: Any) -> Any:
-        array = None if x is None else Array.of(draft.current.get().new_value(*_layout_of(application, x)))
+        array = None if x is None else Array.of(builder.current.get().new_value(*_layout_of(application, x)))
         application.results.append(array)
         if array is None:
             return None
@@ -52,7 +52,7 @@ def run_on_example(application: Application, examples: Examples) -> tuple[Any, s
     given = operator.bind(application.args, application.kwargs)
     parts = []
     for name, part in zip(operator.returned, result if len(operator.returned) > 1 else (result,), strict=False):
-        if name and tuple(part.shape) != tuple(map(draft.hint, given[name].shape)):
+        if name and tuple(part.shape) != tuple(map(builder.hint, given[name].shape)):
             raise Untraceable(f"{operator.family} resizes its argument {name!r}")
         parts.append(map_leaves(described, None if name else part))
     return (tuple(parts) if len(parts) > 1 else parts[0] if parts else None), aliased
@@ -69,10 +69,10 @@ def _layout_of(application: Application, result: Any) -> Layout:
         )
     dtype, shape, strides = dtype_name(result.dtype), tuple(result.shape), result.stride()
     form = form_of(application, len(application.results), shape) if _symbols_of(application) else None
-    if form is not None and tuple(map(draft.hint, form.shape)) == shape:
+    if form is not None and tuple(map(builder.hint, form.shape)) == shape:
         order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
         steps = form.strides or dense_strides(form.shape, order)
-        if all(size == 1 or a == draft.hint(b) for size, a, b in zip(shape, strides, steps, strict=True)):
+        if all(size == 1 or a == builder.hint(b) for size, a, b in zip(shape, strides, steps, strict=True)):
             return dtype, form.shape, steps
     _pin_sizes(application)
     return dtype, shape, strides
@@ -92,7 +92,7 @@ def _symbols_of(application: Application) -> list[Formula]:
 
 def _pin_sizes(application: Application) -> None:
     for symbol in _symbols_of(application):
-        draft.fixed(symbol)
+        builder.fixed(symbol)
 
 
 def require_foreseeable_shapes(application: Application, examples: Examples) -> None:

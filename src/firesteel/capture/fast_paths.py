@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from firesteel import torch_private
 from firesteel.capture.result import Untraceable
+from firesteel.pytorch import torch_private
 
 FUSED_FORWARDS = tuple(
     layer.forward.__code__ for layer in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)

@@ -6,9 +6,9 @@ import torch
 
 from firesteel.capture.application import NAMED_TYPES
 from firesteel.capture.record import Ref
-from firesteel.eager import to_named
 from firesteel.ir.graph import Value
 from firesteel.ops.array import Array
+from firesteel.pytorch.eager import to_named
 
 
 class Cell:

@@ -5,12 +5,12 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from firesteel import torch_private
 from firesteel.capture.fallback import is_dense
 from firesteel.capture.result import Untraceable
-from firesteel.eager import dtype_name
 from firesteel.ir.index import SMALLEST_SYMBOL, Formula, Index, Shape, symbol
 from firesteel.ir.signature import InputSpec
+from firesteel.pytorch import torch_private
+from firesteel.pytorch.eager import dtype_name
 
 
 class Symbols:

@@ -22,7 +22,7 @@ from firesteel.ir.graph import (
 )
 from firesteel.ir.index import axes_of
 from firesteel.ir.loop import FIRST_TURN, TURN
-from firesteel.ops import draft
+from firesteel.ops import builder
 from firesteel.ops.array import Array
 
 
@@ -31,7 +31,7 @@ class Lowering:
 
     def __init__(
         self,
-        sketch: draft.Draft,
+        recorded: builder.GraphBuilder,
         makers: Mapping[Value, Application],
         inputs: Sequence[Input],
         written: Mapping[Value, Value],
@@ -40,18 +40,18 @@ class Lowering:
         last_guard: int,
         outputs: Sequence[Window],
     ) -> None:
-        self.draft, self.makers, self.inputs, self.calls, self.outputs = sketch, makers, inputs, calls, outputs
+        self.builder, self.makers, self.inputs, self.calls, self.outputs = recorded, makers, inputs, calls, outputs
         self.written = written  # what each written input holds in the end
         self.precomputed, self.last_guard = precomputed, last_guard
         self.graph: Graph | None = None
 
     def __call__(self) -> Graph:
         if self.graph is None:
-            token = draft.current.set(self.draft)
+            token = builder.current.set(self.builder)
             try:
                 self.graph = self._build()
             finally:
-                draft.current.reset(token)
+                builder.current.reset(token)
         return self.graph
 
     def _build(self) -> Graph:
@@ -59,19 +59,19 @@ class Lowering:
         kept = [node.result for node in nodes if isinstance(node, Precomputed)]
         needed = recipes_for(kept, self.makers, {node.result.number for node in self.inputs})
         read.update(x.value for application in needed for x in application.operands)
-        read.update(self.draft.values[window.source] for window in self.outputs)
+        read.update(self.builder.values[window.source] for window in self.outputs)
         inputs = [node for node in self.inputs if node.result in read]
         nodes, outputs = self._protected(nodes, set(kept))
         recipes = tuple(call for application in needed for call in application.recipes())
         turn = {TURN: FIRST_TURN} if any(value.loop for value in read) else {}
-        return Graph((*inputs, *nodes), outputs, recipes, self.draft.hints | turn)
+        return Graph((*inputs, *nodes), outputs, recipes, self.builder.hints | turn)
 
     def _live_nodes(self) -> tuple[list[GraphNode], set[Value]]:
         """The nodes, and the values that they read."""
-        values = self.draft.values
+        values = self.builder.values
         precomputed = {value for application in self.precomputed for value in application.made()}
         calls = {application.first: application for application in self.calls}
-        live = set(self.draft.required)
+        live = set(self.builder.required)
         for application in self.precomputed:  # eager makes their checks
             live.difference_update(values[application.first : application.last])
         live.update(self.written.values(), [values[window.source] for window in self.outputs])
@@ -82,8 +82,8 @@ class Lowering:
                 nodes.append(_call_node(calls[value.number]))
             elif value in live and value in precomputed:
                 nodes.append(Precomputed(value))
-            elif value in live and value in self.draft.definitions:
-                nodes.append(self.draft.definitions[value]())
+            elif value in live and value in self.builder.definitions:
+                nodes.append(self.builder.definitions[value]())
             else:
                 continue
             operands = set(operands_of(nodes[-1]))
@@ -108,14 +108,14 @@ class Lowering:
             result.append(self._write_back(source, self.written[source]))
             moved[self.written[source].number] = results_of(result[-1])[0].number
         for window in self.outputs:
-            if window.source not in moved and self.draft.values[window.source] in kept:
-                result.append(self._copy(self.draft.values[window.source]))
+            if window.source not in moved and self.builder.values[window.source] in kept:
+                result.append(self._copy(self.builder.values[window.source]))
                 moved[window.source] = results_of(result[-1])[0].number
         return result, tuple(replace(window, source=moved.get(window.source, window.source)) for window in self.outputs)
 
     def _twin(self, value: Value) -> Value:
-        self.draft.origin = value.origin
-        return self.draft.new_value(value.dtype, value.shape, value.strides)
+        self.builder.origin = value.origin
+        return self.builder.new_value(value.dtype, value.shape, value.strides)
 
     def _copy(self, value: Value) -> GraphNode:
         twin = self._twin(value)

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from firesteel import torch_private
 from firesteel.ops.registry import Rule, find_rule
+from firesteel.pytorch import torch_private
 
 # In training these update their running statistics, though their schemas do not say so.
 _STATISTICS_WRITERS = frozenset(

@@ -1,4 +1,4 @@
-"""Applying operators to symbolic tensors: rules add to the draft, and views and writes become pure values."""
+"""Applying operators to symbolic tensors: rules add to the builder, and views and writes become pure values."""
 
 import math
 from collections.abc import Sequence
@@ -14,30 +14,30 @@ from firesteel.capture.handles import Cell, Handle, Held, number_of, recorded
 from firesteel.capture.operators import Operator, describe, leaves, map_leaves
 from firesteel.capture.record import ADOPT, GUARD, INPUT, Ref, Step
 from firesteel.capture.result import Untraceable
-from firesteel.eager import CPU, dtype_name
 from firesteel.ir import dtypes, scalar
 from firesteel.ir.calls import Failure
 from firesteel.ir.graph import Value
 from firesteel.ir.index import Formula
-from firesteel.ops import draft
+from firesteel.ops import builder
 from firesteel.ops.array import Array, Number
 from firesteel.ops.registry import Rule
-from firesteel.torch_private import plain_eager
+from firesteel.pytorch.eager import CPU, dtype_name
+from firesteel.pytorch.torch_private import plain_eager
 
 # What a value depends on.
 HELD, ARGUMENT, SIZES, CHANCE = 1, 2, 4, 8
 
 
 class Recorder:
-    """Use it while `draft.current` is its `draft`. Arguments are as in a schema, with handles for tensors."""
+    """Use it while `builder.current` is its `builder`. Arguments are as in a schema, with handles for tensors."""
 
     def __init__(self) -> None:
-        self.draft = draft.Draft(self._apply_within_rule)
+        self.builder = builder.GraphBuilder(self._apply_within_rule)
         self.steps: list[Step] = []
         self.applications: list[Application] = []
         self.makers: dict[Value, Application] = {}
         self.depends: dict[Value, int] = {}  # for each value that eager can compute
-        self.examples = Examples(self.makers, self.draft.hints)
+        self.examples = Examples(self.makers, self.builder.hints)
         self.cells: WeakValueDictionary[int, Cell] = WeakValueDictionary()  # by value; not those of unwritten inputs
         self.guards: list[Value] = []
         self.outcomes: list[bool] = []  # which way the next branches go, whatever the example holds
@@ -62,7 +62,7 @@ class Recorder:
             return
         if not self.gpus:
             torch.cuda.init()
-            self.examples.device, self.draft.gpu_program = device, True
+            self.examples.device, self.builder.gpu_program = device, True
             self.examples.watch_generators()
             for application in self.applications:
                 application.move_to_host()
@@ -108,17 +108,17 @@ class Recorder:
         for handle in written:
             if handle.cell.frozen:
                 raise Untraceable(f"{operator.family} writes to memory that is shared with a view that PyTorch makes")
-        self.draft.origin = f"{operator.family} ({self.place})"
+        self.builder.origin = f"{operator.family} ({self.place})"
         result = NotImplemented
         fault: Exception | None = None
         if self.gpus:
             self._place(operator, handles, named.pop("device", None) if operator.builtin else None)
             if not devices.surely_accepts(operator, handles, written):
-                fault = draft.Decline("its operands are on different devices")
+                fault = builder.Decline("its operands are on different devices")
         if layouts is None and fault is None:
             result, fault = self._try_rule(operator, arrays, named, handles, written)
         if result is NotImplemented:
-            if not call and (fault is None or isinstance(fault, draft.Decline)):
+            if not call and (fault is None or isinstance(fault, builder.Decline)):
                 return NotImplemented
             application = self._begin(operator, arrays, named)
             result = self._call(application, handles, written, operator.bind(args, kwargs), layouts)
@@ -162,9 +162,9 @@ class Recorder:
                 return scalar.isnan(found)
             return found.eq(wanted) & scalar.copysign(1, found).eq(scalar.copysign(1, wanted))
 
-        self.draft.origin = f"branch ({self.place})"
-        draft.check((), equal, Failure())
-        self.guards.append(self.draft.values[-1])
+        self.builder.origin = f"branch ({self.place})"
+        builder.check((), equal, Failure())
+        self.guards.append(self.builder.values[-1])
         self.steps.append(Step(GUARD, (Ref(handle.number), number), origin=self.place))
 
     def example(self, handle: Handle) -> torch.Tensor:
@@ -173,13 +173,13 @@ class Recorder:
         return self.examples.tensor(handle.array())
 
     def close(self) -> None:
-        """Let go of the example's tensors. The draft lives on, for lowering."""
-        self.draft.dispatch = _no_dispatch
+        """Let go of the example's tensors. The builder lives on, for lowering."""
+        self.builder.dispatch = _no_dispatch
         self.examples.known.clear()
         self.faults.clear()
 
     def mark(self) -> tuple[int, ...]:
-        return len(self.draft.values), len(self.applications), len(self.steps), len(self.changes), self.count
+        return len(self.builder.values), len(self.applications), len(self.steps), len(self.changes), self.count
 
     def undo(self, mark: tuple[int, ...]) -> bool:
         """Forget what was done since `mark`, unless it reached a tensor from before."""
@@ -191,7 +191,7 @@ class Recorder:
         return True
 
     def _forget(self, values: int, applications: int) -> None:
-        self.draft.required.difference_update(self.draft.values[values:])
+        self.builder.required.difference_update(self.builder.values[values:])
         while self.guards and self.guards[-1].number >= values:
             self.guards.pop()
         del self.applications[applications:]
@@ -201,7 +201,7 @@ class Recorder:
     def _place(self, operator: Operator, operands: list[Handle], asked: torch.device | None) -> None:
         self.home = devices.home_of(operator, operands, asked)
         self.on_host = frozenset(x.cell.value.number for x in operands if x.cell.device == CPU)
-        self.draft.on_gpu = self.home != CPU
+        self.builder.on_gpu = self.home != CPU
 
     def _device_of(self, call: Application, result: Array) -> torch.device:
         return CPU if result.value not in call.gpu_results else self.device if self.home == CPU else self.home
@@ -233,15 +233,15 @@ class Recorder:
         try:
             if written and operator.writes == operator.names[:1]:
                 return self._update(rule, application, written[0]), None
-            draft.require(len({handle.cell for handle in written}) == len(written), "the written operands overlap")
-            self.draft.assigned.clear()
+            builder.require(len({handle.cell for handle in written}) == len(written), "the written operands overlap")
+            self.builder.assigned.clear()
             result = self._run_rule(rule, application, written)
         except (Untraceable, RecursionError):
             raise
         except Exception as fault:  # PyTorch gets the call, and raises if the arguments are to blame
             self._forget(application.first, count)
             # A traceback would keep the program's frames, and so its tensors, alive.
-            return NotImplemented, fault.with_traceback(None) if isinstance(fault, draft.Decline) else fault
+            return NotImplemented, fault.with_traceback(None) if isinstance(fault, builder.Decline) else fault
         cells = {handle.cell.value: handle.cell for handle in handles}
 
         def handle_for(x: Any) -> Any:
@@ -270,19 +270,19 @@ class Recorder:
                 application.results.append(None)
                 return x
             if shared or (x.steps is not None and not writes.covers_value(x)):
-                x = draft.copy(x, strides=x.strides)
+                x = builder.copy(x, strides=x.strides)
             elif x.steps is not None:
-                application.whole[x.value] = self.draft.new_value(x.dtype, x.shape, x.strides)
+                application.whole[x.value] = self.builder.new_value(x.dtype, x.shape, x.strides)
             seen.add(x.value)
             application.results.append(x)
             return x
 
         result = map_leaves(own, result)
-        for old, new in self.draft.assigned if written else ():
+        for old, new in self.builder.assigned if written else ():
             cell = next(handle.cell for handle in written if handle.view is old)
             self._change(cell, writes.store(old, new, cell.source is not None).value)
             application.written.append((old.value, cell.value))
-        if seen or len(self.draft.values) > application.first:
+        if seen or len(self.builder.values) > application.first:
             if application.operator.family in FILLS:
                 application.operands = [x.array for x in application.args if type(x) is Number]
             self._finish(application)
@@ -292,7 +292,7 @@ class Recorder:
         """The in-place form of a rule."""
         old, cell = target.view, target.cell
         if application.operator.changes_layout:
-            draft.require(rule.is_view)
+            builder.require(rule.is_view)
             target.view = rule.function(*application.args, **application.kwargs)
             self.changes.append(target.number)
             return target
@@ -300,15 +300,15 @@ class Recorder:
         writes.require_writable(old, application.operands)
         # An operand in the same memory must be read before the write, so then the rule works on a copy.
         alone = sum(x.value is old.value for x in application.operands) == 1
-        self.draft.in_place = old if alone else None
+        self.builder.in_place = old if alone else None
         try:
             new = rule.function(*application.args, **application.kwargs)
-            updated = alone and self.draft.in_place is None
+            updated = alone and self.builder.in_place is None
         finally:
-            self.draft.in_place = None
+            self.builder.in_place = None
         if not updated and new is not old:
             fresh = new.value.number >= application.first
-            new = writes.store(old, new if fresh else draft.copy(new), cell.source is not None)
+            new = writes.store(old, new if fresh else builder.copy(new), cell.source is not None)
         if new.value is not old.value:
             application.written.append((old.value, new.value))
             self._change(cell, new.value)
@@ -317,23 +317,23 @@ class Recorder:
 
     def _apply_within_rule(self, overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         operator = describe(overload)
-        draft.require(not operator.writes, "a rule may apply only functional operators")
+        builder.require(not operator.writes, "a rule may apply only functional operators")
         args = map_leaves(_rule_form, args)
         kwargs = {name: map_leaves(_rule_form, x) for name, x in kwargs.items()}
-        target, self.draft.in_place = self.draft.in_place, None
+        target, self.builder.in_place = self.builder.in_place, None
         try:
             if rule := operator.rule():
                 application, count = self._begin(operator, args, kwargs, inner=True), len(self.applications)
                 try:
                     return self._run_rule(rule, application)
-                except draft.Decline:
+                except builder.Decline:
                     self._forget(application.first, count)
             application = self._begin(operator, args, kwargs, inner=True)
             known = all(x.value in self.depends for x in application.operands)
-            draft.require(known and not (operator.random or operator.is_view), f"{operator.family} has no rule")
+            builder.require(known and not (operator.random or operator.is_view), f"{operator.family} has no rule")
             return self._run_call(application)[0]
         finally:
-            self.draft.in_place = target
+            self.builder.in_place = target
 
     # Calls to PyTorch
 
@@ -346,7 +346,7 @@ class Recorder:
         if len(self.gpus) > 1:
             self._refuse_across_gpus(application, handles)
         cells = {handle.cell.value: handle.cell for handle in written}
-        application.written = [(old, self.draft.new_value(old.dtype, old.shape, old.strides)) for old in cells]
+        application.written = [(old, self.builder.new_value(old.dtype, old.shape, old.strides)) for old in cells]
         result, aliased = self._run_call(application, layouts)
         for old, new in application.written:
             self._change(cells[old], new)
@@ -376,7 +376,7 @@ class Recorder:
         application.is_call = True
         result, aliased = None, set[Value]()
         if layouts is not None:
-            application.results = [layout and Array.of(self.draft.new_value(*layout[:3])) for layout in layouts]
+            application.results = [layout and Array.of(self.builder.new_value(*layout[:3])) for layout in layouts]
             pairs = zip(application.results, layouts, strict=True)
             application.gpu_results = {x.value for x, layout in pairs if x and layout[3:]}
             application.random = operator.random or not operator.builtin
@@ -387,8 +387,8 @@ class Recorder:
             self._compute([x.value for x in application.operands])
             fallback.require_foreseeable_shapes(application, self.examples)
             result, aliased = fallback.run_on_example(application, self.examples)
-        if len(self.draft.values) == application.first:
-            self.draft.new_value(dtypes.BOOL, ())  # gives the call its place among the values
+        if len(self.builder.values) == application.first:
+            self.builder.new_value(dtypes.BOOL, ())  # gives the call its place among the values
         self._finish(application)
         return result, aliased
 
@@ -396,7 +396,7 @@ class Recorder:
 
     def _begin(self, operator: Operator, args: Any, kwargs: Any, inner: bool = False) -> Application:
         """An `inner` application is a rule's own, and runs wholly where the rule's operator does."""
-        application = Application(operator, args, kwargs, self.place, len(self.draft.values))
+        application = Application(operator, args, kwargs, self.place, len(self.builder.values))
         if self.gpus and not inner:
             application.host_operands, application.on_host = self.on_host, self.home == CPU
         elif self.gpus and self.home == CPU:
@@ -404,9 +404,9 @@ class Recorder:
         return application
 
     def _finish(self, application: Application) -> None:
-        application.last = len(self.draft.values)
+        application.last = len(self.builder.values)
         self.applications.append(application)
-        if self.draft.hints and not application.symbolic:
+        if self.builder.hints and not application.symbolic:
             arrays = application.operands + [x for x in application.results if x is not None]
             sizes = (size for x in arrays for size in (*x.shape, *x.strides, x.offset))
             application.symbolic = any(type(size) is Formula for size in sizes)
@@ -444,7 +444,7 @@ class Recorder:
 def _require_computable(application: Application) -> None:
     for x in application.operands:
         if x.dtype not in dtypes.COMPUTABLE or x.value.dtype not in dtypes.COMPUTABLE:
-            raise draft.Decline(f"no kernel computes in {x.value.dtype}")
+            raise builder.Decline(f"no kernel computes in {x.value.dtype}")
 
 
 def _no_dispatch(*_: object) -> None:

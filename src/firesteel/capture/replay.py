@@ -12,11 +12,11 @@ from firesteel.capture.handles import Handle, Held
 from firesteel.capture.operators import describe, leaves, map_leaves
 from firesteel.capture.record import ADOPT, FUNCTION, GUARD, INPUT, Record, Ref, Step
 from firesteel.capture.result import Capture
-from firesteel.eager import CPU, operator_named, to_torch
 from firesteel.ir.calls import Named
 from firesteel.ir.index import SMALLEST_SYMBOL, Formula, Index, terms, with_sizes
 from firesteel.ir.scalar import TRUE, Scalar
 from firesteel.ir.signature import Container, Pattern, Plain, Signature, Size
+from firesteel.pytorch.eager import CPU, operator_named, to_torch
 
 
 def replay(
@@ -32,8 +32,8 @@ def replay(
     """
     with Assembly() as assembly:
         assembly.recorder.meet(device)
-        assembly.recorder.draft.hints.update(record.hints)
-        assembly.recorder.draft.conditions.update(dict.fromkeys(signature.conditions))
+        assembly.recorder.builder.hints.update(record.hints)
+        assembly.recorder.builder.conditions.update(dict.fromkeys(signature.conditions))
         handles: dict[int | None, Handle] = {}
         try:
             for step in record.steps:

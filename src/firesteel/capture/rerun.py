@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
-from firesteel import eager, torch_private
 from firesteel.capture.operators import describe, leaves
 from firesteel.capture.record import ADOPT, FUNCTION, GUARD, INPUT, Ref, Step
 from firesteel.ir.calls import Named
 from firesteel.ir.index import Formula
 from firesteel.ir.signature import Same
+from firesteel.pytorch import eager, torch_private
 
 # A tensor at one moment: (INPUT, position), (OUTPUT, position), or a step's position and the number of its result.
 Point = tuple[str | int, int]

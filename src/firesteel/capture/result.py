@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 
 from firesteel.capture.record import Record
-from firesteel.eager import CPU
 from firesteel.ir.frozen import frozen
 from firesteel.ir.graph import Graph
 from firesteel.ir.signature import Guard, Signature
+from firesteel.pytorch.eager import CPU
 
 
 class Untraceable(Exception):

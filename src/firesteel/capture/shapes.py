@@ -7,7 +7,7 @@ from firesteel.capture.application import Application
 from firesteel.capture.operators import leaves, map_leaves
 from firesteel.ir import dtypes
 from firesteel.ir.index import Index, Shape
-from firesteel.ops import draft
+from firesteel.ops import builder
 from firesteel.ops.array import Array
 from firesteel.ops.strides import broadcast_shapes
 
@@ -40,17 +40,17 @@ def form_of(application: Application, position: int, example: tuple[int, ...]) -
     if operator.pointwise or operator.family in _BROADCASTING:
         try:
             return Form(broadcast_shapes(*(x.shape for x in operands)))
-        except draft.Decline:
+        except builder.Decline:
             return None
     return _from_rule(application, position)
 
 
 def _from_rule(application: Application, position: int) -> Form | None:
     """A rule that has no kernel for a dtype, such as a complex one, gives the same shapes for real numbers."""
-    rule, real = application.operator.rule(), draft.current.get()
+    rule, real = application.operator.rule(), builder.current.get()
     if rule is None or application.operator.writes:
         return None
-    scratch = draft.Draft(_decline, real.hints, real.conditions, on_gpu=real.on_gpu)
+    scratch = builder.GraphBuilder(_decline, real.hints, real.conditions, on_gpu=real.on_gpu)
 
     def stand_in(x: Any) -> Any:
         if type(x) is Array and not {x.dtype, x.value.dtype} <= dtypes.COMPUTABLE:
@@ -58,18 +58,18 @@ def _from_rule(application: Application, position: int) -> Form | None:
             return Array.of(scratch.new_value(dtype, x.shape, x.strides))
         return dtypes.F32 if x in ("complex64", "complex128") else 1.0 if type(x) is complex else x
 
-    token = draft.current.set(scratch)
+    token = builder.current.set(scratch)
     try:
         named = {name: map_leaves(stand_in, x) for name, x in application.kwargs.items()}
         return Form(leaves(rule.function(*map_leaves(stand_in, application.args), **named))[position].shape)
     except Exception:  # as when it was tried on the operands themselves
         return None
     finally:
-        draft.current.reset(token)
+        builder.current.reset(token)
 
 
 def _decline(*_: object) -> NoReturn:
-    raise draft.Decline
+    raise builder.Decline
 
 
 def _resized(x: Array, axis: int, size: Index) -> Form:

@@ -18,8 +18,8 @@ from firesteel.capture.result import Untraceable
 from firesteel.ir import index, scalar
 from firesteel.ir.index import Formula
 from firesteel.ir.scalar import Scalar
-from firesteel.ops import draft
-from firesteel.torch_private import SymbolNode, no_torch_dispatch, no_torch_function
+from firesteel.ops import builder
+from firesteel.pytorch.torch_private import SymbolNode, no_torch_dispatch, no_torch_function
 
 aten = torch.ops.aten
 DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
@@ -58,7 +58,7 @@ class Node(SymbolNode):
         if isinstance(value, Handle):
             self.value = self.recorder.decide(value)
             return self.value
-        return draft.holds(value) if isinstance(value, Scalar) else draft.fixed(value)
+        return builder.holds(value) if isinstance(value, Scalar) else builder.fixed(value)
 
     int_ = bool_ = guard_int = guard_float = guard_bool = decided
     expect_true = guard_size_oblivious = guard_or_false = guard_or_true = decided
@@ -84,7 +84,7 @@ class Node(SymbolNode):
             return self.recorder.apply(describe(overload), args, kwargs)
 
     def _require_current(self) -> None:
-        if draft.current.get(None) is not self.recorder.draft:
+        if builder.current.get(None) is not self.recorder.builder:
             raise Untraceable("a size or an item() was kept from an earlier trace of the program")
 
     def _new(self, value: Any, kind: type | None = None) -> "Node":
@@ -108,7 +108,7 @@ class Node(SymbolNode):
 
     def _divide(self, other: "Node", function: Any, name: str) -> "Node":
         other._require_nonzero()
-        if isinstance(other.value, Formula) and not draft.holds(other.value > 0):
+        if isinstance(other.value, Formula) and not builder.holds(other.value > 0):
             other = self._new(other.decided())
         return self._combine(other, function, name)
 

@@ -15,7 +15,6 @@ from typing import Any
 import torch
 
 import firesteel.ops.library  # noqa: F401  (registers the rules)
-from firesteel import torch_private
 from firesteel.capture import devices
 from firesteel.capture.assembly import Assembly
 from firesteel.capture.autograd import Autograd
@@ -25,18 +24,19 @@ from firesteel.capture.handles import Handle
 from firesteel.capture.inputs import overlapping
 from firesteel.capture.python import handlers
 from firesteel.capture.python.observer import Observer
-from firesteel.capture.python.outcome import Outcome
+from firesteel.capture.python.outcome import Effects
 from firesteel.capture.python.values import is_value
 from firesteel.capture.recorder import ARGUMENT, CHANCE
 from firesteel.capture.replay import narrowed
 from firesteel.capture.result import Capture, Untraceable
 from firesteel.capture.symbols import node_of
 from firesteel.capture.tracer import Traced, Tracer
-from firesteel.containers import leaves_of
 from firesteel.errors import FiresteelError
 from firesteel.ir.access import ABSENT
 from firesteel.ir.index import Formula
-from firesteel.ir.signature import Known, Number, Object, Pattern, Plain, Same, Signature, Size, Tensor, is_fixed
+from firesteel.ir.signature import Known, NumberOutput, Object, Pattern, Plain, Same, Signature, Size, Tensor, is_fixed
+from firesteel.pytorch import torch_private
+from firesteel.pytorch.containers import leaves_of
 
 _FURTHER_BRANCHES = 64
 _MOST_WIDENINGS = 3  # each finds the changing places inside those that the last has found
@@ -84,7 +84,7 @@ def capture(
         except FiresteelError:
             raise
         except Exception as error:
-            if not (trace.recorder.draft.hints or trace.bindings.has_scalars):
+            if not (trace.recorder.builder.hints or trace.bindings.has_scalars):
                 raise
             attempt.symbolic, attempt.scalars = _never, False  # some code takes only plain numbers
             notes = (f"Sizes are fixed, as tracing with symbolic ones raised {_summary(error)}",)
@@ -155,7 +155,7 @@ class _Trace:
         if torch_private.function_modes():
             self.heap.guard(torch.get_default_device, (), Plain(torch.get_default_device()), "the default device")
         self.heap.open_new()
-        outcome = Outcome(self.heap, self._output, self.observer.made_code)
+        outcome = Effects(self.heap, self._output, self.observer.made_code)
         result = self._call(function, [seen for _, seen in given], {name: x[1] for name, x in named.items()})
         pattern = outcome.describe(result)
         if attempt.widenings < _MOST_WIDENINGS and not attempt.changing >= (places := outcome.unpinned()):
@@ -234,14 +234,14 @@ class _Trace:
             if handlers.catches(classes, error):
                 raise Untraceable(f"the program would catch an error of {name}")
 
-    def _lock(self, outcome: Outcome) -> Any:
+    def _lock(self, outcome: Effects) -> Any:
         """Holding two at once, where the program may take one after the other, could bring on a deadlock."""
         locks = [self.heap.entries[id(lock)] for lock in self.observer.settings.locks] if outcome.writes else []
         if len(locks) > 1 or any(type(entry.source) is not Same for entry in locks):
             raise Untraceable("the program writes to Python state, and takes several locks")
         return locks[0].value if locks else None
 
-    def _carried(self, outcome: Outcome, writes_tensors: bool) -> frozenset[Hashable]:
+    def _carried(self, outcome: Effects, writes_tensors: bool) -> frozenset[Hashable]:
         """Filling a cache from the weights alone comes out the same every time, and so carries nothing."""
         return frozenset(
             guard.place
@@ -264,7 +264,7 @@ class _Trace:
         node = node_of(x)
         assert node is not None
         if isinstance(node.value, Handle):
-            return Number(self.outputs.setdefault(node.value, len(self.outputs)))
+            return NumberOutput(self.outputs.setdefault(node.value, len(self.outputs)))
         return Size(node.value) if isinstance(node.value, Formula) else Plain(node.decided())
 
     def _release_leaks(self) -> None:

@@ -7,7 +7,6 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from firesteel import torch_private
 from firesteel.capture import devices
 from firesteel.capture.assembly import Assembly
 from firesteel.capture.fallback import DataShaped
@@ -21,7 +20,8 @@ from firesteel.capture.shapes import KEPT_WHOLE
 from firesteel.capture.symbols import DTYPES, Node, node_of
 from firesteel.ir import dtypes
 from firesteel.ir.index import Formula, Index
-from firesteel.ops import draft
+from firesteel.ops import builder
+from firesteel.pytorch import torch_private
 
 aten = torch.ops.aten
 _PLAIN = frozenset({int, float, bool, str, complex, type(None), torch.dtype, torch.memory_format, torch.layout})
@@ -60,7 +60,7 @@ class Tracer(torch_private.DispatchMode):
     def __init__(self, assembly: Assembly) -> None:
         super().__init__()
         self.assembly, self.recorder = assembly, assembly.recorder
-        self.symbols = Symbols(self.recorder.draft.hints)
+        self.symbols = Symbols(self.recorder.builder.hints)
         self.held: dict[int, Handle] = {}  # by the id of each real tensor, which the assembly keeps alive
         self.alive: WeakValueDictionary[int, Traced] = WeakValueDictionary()
         self.padded = PaddedBatches()
@@ -86,7 +86,7 @@ class Tracer(torch_private.DispatchMode):
             self.resume()
 
     def _outermost(self, func: Any, args: Any, kwargs: Any, whole: bool = False) -> Any:
-        recorder, raises, operator = self.recorder, self.recorder.draft.raises, describe(func)
+        recorder, raises, operator = self.recorder, self.recorder.builder.raises, describe(func)
         recorder.place = place = user_line()
         if recorder.grad is not None:
             recorder.grad = torch.is_grad_enabled() == self.grad_mode
@@ -118,7 +118,7 @@ class Tracer(torch_private.DispatchMode):
     def tensor(self, handle: Handle) -> Traced:
         view = handle.view
         shape, strides, offset = view.shape, view.strides, view.offset
-        if self.recorder.draft.hints:
+        if self.recorder.builder.hints:
             shape, strides, offset = map_leaves(self.size, (shape, strides, offset))
         dtype = getattr(torch, view.dtype)
         tensor = torch_private.tensor_without_data(Traced, dtype, shape, strides, offset, handle.cell.device)
@@ -147,8 +147,8 @@ class Tracer(torch_private.DispatchMode):
         """What a tensor of one element holds, as a Python number of the type `kind`."""
         handle = self.handle(tensor)
         view = handle.view
-        if not draft.same(view.numel, 1):
-            count = draft.hint(view.numel)
+        if not builder.same(view.numel, 1):
+            count = builder.hint(view.numel)
             raise RuntimeError(f"a Tensor with {count} elements cannot be converted to Scalar")
         if view.dtype not in dtypes.COMPUTABLE:
             raise Untraceable(f"the program takes a Python number from a {view.dtype} tensor")
@@ -229,7 +229,7 @@ class Tracer(torch_private.DispatchMode):
             result = self.recorder.apply(operator, positional, named, call=not operator.composite)
         if result is NotImplemented:
             whole = operator.family in _WHOLE_ON_GPU and args[0].is_cuda
-            whole |= operator.family in KEPT_WHOLE and bool(self.recorder.draft.hints)
+            whole |= operator.family in KEPT_WHOLE and bool(self.recorder.builder.hints)
             opened = NotImplemented if whole else self._open(operator, args, kwargs)
             if opened is not NotImplemented:
                 return opened
@@ -295,7 +295,7 @@ class Tracer(torch_private.DispatchMode):
             return tensor
         if operator.family in ("aten.resize_", "aten.resize_as_"):
             shape = args[1].view.shape if isinstance(args[1], Handle) else args[1]
-            if not kwargs and draft.same_shape(shape, handle.view.shape):
+            if not kwargs and builder.same_shape(shape, handle.view.shape):
                 return tensor
             if 0 in handle.view.shape:
                 options = kwargs | {"dtype": tensor.dtype} | ({"device": tensor.device} if tensor.is_cuda else {})
@@ -322,7 +322,7 @@ class Tracer(torch_private.DispatchMode):
                 self.recorder.undo(mark)
                 return None
         for out, x in pairs:
-            if draft.same_shape(self.handle(out).view.shape, self.handle(x).view.shape):
+            if builder.same_shape(self.handle(out).view.shape, self.handle(x).view.shape):
                 self._dispatch(describe(aten.copy_.default), (out, x), {})
             elif 0 in self.handle(out).view.shape:
                 self._adopt(
@@ -365,14 +365,14 @@ class Tracer(torch_private.DispatchMode):
         return self._dispatch(describe(aten.clone.default), (tensor,), {})
 
     def _truth(self, tensor: torch.Tensor) -> bool:
-        count = draft.hint(self.handle(tensor).view.numel)
+        count = builder.hint(self.handle(tensor).view.numel)
         if count != 1:
             amount = "more than one value" if count else "no values"
             raise RuntimeError(f"Boolean value of Tensor with {amount} is ambiguous")
         return self.number(tensor, bool).decided()
 
     def _same_size(self, a: torch.Tensor, b: torch.Tensor) -> bool:
-        return draft.same_shape(self.handle(a).view.shape, self.handle(b).view.shape)
+        return builder.same_shape(self.handle(a).view.shape, self.handle(b).view.shape)
 
     def _equal(self, a: torch.Tensor, b: torch.Tensor) -> bool:
         if not self._same_size(a, b):
@@ -394,8 +394,8 @@ _SPECIAL: dict[str, Any] = {
     "aten.is_same_size": Tracer._same_size,
     "aten.equal": Tracer._equal,
     "aten._make_dual": _refuse_dual,
-    "aten.size": lambda tracer, x, axis: draft.fixed(tracer.handle(x).view.shape[axis]),
-    "aten.stride": lambda tracer, x, axis: draft.fixed(tracer.handle(x).view.strides[axis]),
+    "aten.size": lambda tracer, x, axis: builder.fixed(tracer.handle(x).view.shape[axis]),
+    "aten.stride": lambda tracer, x, axis: builder.fixed(tracer.handle(x).view.strides[axis]),
     "aten.is_pinned": lambda *_: False,
     "aten._has_compatible_shallow_copy_type": lambda *_: True,
     "aten._assert_tensor_metadata": lambda *_: None,

@@ -3,7 +3,7 @@
 import torch
 
 from firesteel.ir.index import Index, dense_strides
-from firesteel.ops import draft
+from firesteel.ops import builder
 from firesteel.ops.array import Array
 
 
@@ -13,15 +13,15 @@ def require_writable(target: Array, operands: list[Array]) -> None:
         return
     if target.steps is not None or 0 in target.strides:
         reach: Index = 0
-        for stride, size in sorted(_axes(target), key=lambda axis: draft.hint(axis[0])):
-            draft.require(stride > reach, "elements of the written tensor share memory")
+        for stride, size in sorted(_axes(target), key=lambda axis: builder.hint(axis[0])):
+            builder.require(stride > reach, "elements of the written tensor share memory")
             reach += stride * (size - 1)
     for x in operands:
         if x is not target and x.value is target.value and 0 not in x.shape and _is_dense(x) and _is_dense(target):
-            apart = draft.holds(x.offset + x.numel <= target.offset) or draft.holds(
+            apart = builder.holds(x.offset + x.numel <= target.offset) or builder.holds(
                 target.offset + target.numel <= x.offset
             )
-            draft.require(apart or (_axes(x) == _axes(target) and x.offset == target.offset), "the operands overlap")
+            builder.require(apart or (_axes(x) == _axes(target) and x.offset == target.offset), "the operands overlap")
 
 
 def _axes(x: Array) -> list[tuple[Index, Index]]:
@@ -29,21 +29,21 @@ def _axes(x: Array) -> list[tuple[Index, Index]]:
 
 
 def _is_dense(x: Array) -> bool:
-    axes = sorted(_axes(x), key=lambda axis: -draft.hint(axis[0]))
+    axes = sorted(_axes(x), key=lambda axis: -builder.hint(axis[0]))
     return tuple(stride for stride, _ in axes) == dense_strides([size for _, size in axes])
 
 
 def store(target: Array, result: Array, is_input: bool) -> Array:
     """`target` once it holds `result`."""
-    draft.require(draft.same_shape(target.shape, result.shape))
-    draft.require(
+    builder.require(builder.same_shape(target.shape, result.shape))
+    builder.require(
         target.dtype == result.dtype or torch.can_cast(getattr(torch, result.dtype), getattr(torch, target.dtype))
     )
     if is_input or target.steps is not None:
-        return draft.overwrite(target, target.shape, lambda *at: at, result.at)
+        return builder.overwrite(target, target.shape, lambda *at: at, result.at)
     if (result.steps, result.dtype, result.shape, result.strides) == (None, target.dtype, target.shape, target.strides):
         return result
-    return draft.copy(result, target.dtype, target.strides)
+    return builder.copy(result, target.dtype, target.strides)
 
 
 def covers_value(x: Array) -> bool:

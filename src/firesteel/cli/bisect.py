@@ -11,7 +11,7 @@ from firesteel.cli.measuring import check_engines, finite, measuring_options, st
 from firesteel.cli.output import duration, json_option, print_json
 
 if TYPE_CHECKING:
-    from firesteel.bench.bisection import Step
+    from firesteel.bench.bisection import Probe
 
 
 @click.command("bisect")
@@ -45,7 +45,7 @@ def command(good: str, bad: str, model: str, engine: str, threshold: float, as_j
     from firesteel.bench import bisection
     from firesteel.bench.runner import Settings
 
-    def show(step: "Step") -> None:
+    def show(step: "Probe") -> None:
         click.echo(f"{step.commit[:10]}  {step.verdict:4}  {_figures(step)}  {step.subject}", err=as_json)
 
     try:
@@ -66,7 +66,7 @@ def command(good: str, bad: str, model: str, engine: str, threshold: float, as_j
         sys.exit(1)
 
 
-def _figures(step: "Step") -> str:
+def _figures(step: "Probe") -> str:
     if step.seconds is None or step.good_seconds is None:
         return f"({step.reason})"
     change = step.seconds - step.good_seconds

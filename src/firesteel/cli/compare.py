@@ -69,12 +69,12 @@ def command(
     """
     from firesteel.bench.comparison import page, runs, text
     from firesteel.bench.comparison.sheet import ResultsError
-    from firesteel.bench.comparison.verdicts import Limits
+    from firesteel.bench.comparison.verdicts import Thresholds
 
     if as_json and as_markdown:
         raise BadInput("Choose one of --json and --markdown.")
     try:
-        comparison = runs.compare(old, new, Limits(threshold, compile_threshold, fail_on_missing), engine)
+        comparison = runs.compare(old, new, Thresholds(threshold, compile_threshold, fail_on_missing), engine)
     except ResultsError as error:
         raise BadInput(text.printable(str(error))) from None
     if html is not None:

@@ -46,9 +46,9 @@ def takes_model(command: Callable[..., None]) -> Callable[..., None]:
     def with_model(model: str, dtype: str | None, threads: int | None, **options: Any) -> None:
         import torch
 
-        from firesteel.bench.models import ModelError, Sizes, Workload, load_model
+        from firesteel.bench.models import InputSizes, ModelError, Workload, load_model
 
-        sizes = Sizes(*(options.pop(name) for name in Sizes._fields))
+        sizes = InputSizes(*(options.pop(name) for name in InputSizes._fields))
         if threads:
             torch.set_num_threads(threads)
 

@@ -7,11 +7,11 @@ from contextlib import suppress
 import click
 
 from firesteel.build.cores import usable_cores
-from firesteel.build.server.limits import Limits
+from firesteel.build.server.limits import ServerLimits
 from firesteel.cli import BadInput
 from firesteel.cli.output import json_option, print_json, print_rows
 
-_DEFAULTS = Limits(workers=1)
+_DEFAULTS = ServerLimits(workers=1)
 _FILE = click.Path(exists=True, dir_okay=False)
 _COUNT, _SECONDS = click.IntRange(1), click.FloatRange(0, 86_400, min_open=True)
 
@@ -56,7 +56,7 @@ def command(
     if key and not certificate:
         raise BadInput("--key needs --certificate.")
     token = os.environ.pop("FIRESTEEL_SERVER_TOKEN", "").strip()  # workers have no need to inherit it
-    limits = Limits(workers or usable_cores(), queue, seconds)
+    limits = ServerLimits(workers or usable_cores(), queue, seconds)
     config = uvicorn.Config(
         application(limits, token),
         ssl_certfile=certificate,

@@ -38,7 +38,7 @@ def machine_for(options: "Options", workload: "Workload | None" = None) -> "Targ
 
     from firesteel.bench.models import device_of
     from firesteel.capture.result import Untraceable
-    from firesteel.pipeline import target_for
+    from firesteel.driver.host import target_for
 
     try:
         return target_for(options, device_of(workload) if workload else None)

@@ -12,7 +12,7 @@ from firesteel.cpu.code import constant
 from firesteel.cpu.loops import emit_stores
 from firesteel.cpu.memory import pointer_to
 from firesteel.cpu.point import Point
-from firesteel.cpu.tiles import Span, add_products, copy_block, get, put, unrolled
+from firesteel.cpu.tiles import TileRange, add_products, copy_block, get, put, unrolled
 from firesteel.ir import scalar
 from firesteel.ir.cost import ceil
 from firesteel.ir.elementary import exp_of_nonpositive
@@ -61,7 +61,7 @@ class _Attention:
                 self.begin(task, queries)
             seen = self.seen_by(task, self.query_span(number, self.width * self.schedule.row_block))
             for at in frame.steps(ceildiv(self.key.extent, size), 0, ceildiv(seen, size)):
-                keys = Span(self.key, at * size, least(size, seen - at * size), size)
+                keys = TileRange(self.key, at * size, least(size, seen - at * size), size)
                 copy_block(task, parts.keys, keys, _whole(self.depth, self.depths), lanes, self.keys, 0)
                 copy_block(task, parts.node.args[1], keys, _whole(parts.feature, self.features), lanes, self.values, 0)
                 for queries in self.query_blocks(task, number):
@@ -73,11 +73,11 @@ class _Attention:
             for queries in self.query_blocks(task, number):
                 self.finish(task, queries)
 
-    def query_span(self, number: Index, size: int) -> Span:
+    def query_span(self, number: Index, size: int) -> TileRange:
         query, start = self.parts.query, number * size
-        return Span(query, start, size if query.extent % size == 0 else least(size, query.extent - start), size)
+        return TileRange(query, start, size if query.extent % size == 0 else least(size, query.extent - start), size)
 
-    def query_blocks(self, task: Point, number: Index) -> Iterator[Span]:
+    def query_blocks(self, task: Point, number: Index) -> Iterator[TileRange]:
         """A loop over the task's blocks of queries, which points `queries`, `results`, `tops` and `totals` at each."""
         frame, each, blocks = self.frame, self.schedule.row_block, ceildiv(self.parts.query.extent, self.width)
         for at in frame.steps(each, 0, each if blocks % each == 0 else least(each, blocks - number * each)):
@@ -85,13 +85,13 @@ class _Attention:
             self.queries, self.results, self.tops, self.totals = map(frame.buffer_at, starts)
             yield self.query_span(number if each == 1 else frame.named(number * each + at, blocks), self.width)
 
-    def seen_by(self, task: Point, queries: Span) -> Index:
+    def seen_by(self, task: Point, queries: TileRange) -> Index:
         """How many keys there are up to the last that one of `queries` sees. The others are skipped."""
         ends = queries.start, queries.start + queries.length - 1
         seen = most(*(task.at({queries.variable: at}).bound(self.parts.node.args[2]) for at in ends))
         return self.frame.named(seen, self.key.extent + 1) if free_in(seen) else seen
 
-    def begin(self, task: Point, queries: Span) -> None:
+    def begin(self, task: Point, queries: TileRange) -> None:
         lanes = self.schedule.lanes
         if queries.length != self.width:
             self.fill(task, self.queries, self.depth.extent * self.width, 0)
@@ -106,7 +106,7 @@ class _Attention:
         for at in self.frame.steps(count // lanes):
             put(task, buffer, at * lanes, constant(number, self.zero.element, lanes))
 
-    def multiply_keys(self, task: Point, keys: Span) -> None:
+    def multiply_keys(self, task: Point, keys: TileRange) -> None:
         height, starts = self.schedule.rows, range(0, self.width, self.schedule.lanes)
         left = scalar.load(self.keys, self.dtype, self.key * self.depths + self.depth)
         for tile in self.frame.steps(ceildiv(keys.most, height), 0, ceildiv(keys.length, height)):
@@ -118,7 +118,7 @@ class _Attention:
             for place, total in enumerate(sums):
                 put(task, self.scores, tile * height * self.width + place * self.schedule.lanes, total)
 
-    def score(self, task: Point, queries: Span, keys: Span) -> Scalar:
+    def score(self, task: Point, queries: TileRange, keys: TileRange) -> Scalar:
         """The score, on the stored products. A mask that has a row for each query is first turned around."""
         parts, query = self.parts, self.parts.query
         address = (self.key - keys.start) * self.width + query - queries.start
@@ -132,7 +132,7 @@ class _Attention:
         score = rewrite(score, done, lambda node: isinstance(node, Scalar))
         return scalar.where(self.key < visible, score, -inf)
 
-    def softmax(self, task: Point, queries: Span, keys: Span) -> None:
+    def softmax(self, task: Point, queries: TileRange, keys: TileRange) -> None:
         """Turn products into weights, and note by how much the earlier ones fade under a new maximum."""
         code, frame, lanes, dtype = self.code, self.frame, self.schedule.lanes, self.dtype
         score, query = self.score(task, queries, keys), self.parts.query
@@ -161,7 +161,7 @@ class _Attention:
                 total[0] = code.binary("fadd", total[0], weight)
             put(task, self.totals, at, total[0])
 
-    def multiply_values(self, task: Point, queries: Span, keys: Span) -> None:
+    def multiply_values(self, task: Point, queries: TileRange, keys: TileRange) -> None:
         code, frame, height, query = self.code, self.frame, self.schedule.rows, self.parts.query
         starts = range(0, self.panel, self.schedule.lanes)
         left, fade = (
@@ -183,7 +183,7 @@ class _Attention:
                 for (row, at), total in zip(places, sums, strict=True):
                     put(task, self.results, row.bound(at), total)
 
-    def finish(self, task: Point, queries: Span) -> None:
+    def finish(self, task: Point, queries: TileRange) -> None:
         parts, dtype = self.parts, self.dtype
         for at in self.frame.steps(self.width, 0, queries.length):
             total = scalar.load(self.totals, dtype, at)
@@ -195,5 +195,5 @@ class _Attention:
                 emit_stores(point.knowing(share, once), stores)
 
 
-def _whole(variable: Formula, pitch: int) -> Span:
-    return Span(variable, 0, variable.extent, pitch)
+def _whole(variable: Formula, pitch: int) -> TileRange:
+    return TileRange(variable, 0, variable.extent, pitch)

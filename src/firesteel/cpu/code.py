@@ -78,7 +78,7 @@ class _Scope:
 
 
 @dataclass
-class Loop:
+class OpenLoop:
     """Set `carried` to the values for the next turn. After the loop, it holds the last ones."""
 
     counter: Reg
@@ -172,14 +172,14 @@ class Code:
     @contextmanager
     def loop(
         self, start: Reg | int, stop: Reg | int, carrying: Sequence[Reg] = (), maybe_empty: bool = True, turns: int = 16
-    ) -> Iterator[Loop]:
+    ) -> Iterator[OpenLoop]:
         """Count from `start` up to `stop`. About how many `turns` that takes tells LLVM what to keep in registers."""
         first, last = (constant(end) if isinstance(end, int) else end for end in (start, stop))
         carrying = tuple(carrying)
         head, after = self._fresh("loop"), self._fresh("after")
         self._scopes.append(body := _Scope(head))
         phis = [Reg(self._fresh("%v"), x.element, x.lanes, self.depth) for x in (first, *carrying)]
-        loop = Loop(phis[0], phis[1:])
+        loop = OpenLoop(phis[0], phis[1:])
         yield loop
         following = self.here("i64", 1, f"add nsw {loop.counter}, 1")
         again = self.compare("slt", following, last)

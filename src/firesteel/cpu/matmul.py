@@ -14,7 +14,7 @@ from firesteel.cpu.loops import emit_stores
 from firesteel.cpu.memory import pointer_to
 from firesteel.cpu.point import Point
 from firesteel.cpu.tiles import (
-    Span,
+    TileRange,
     add_paired_products,
     add_products,
     copy_block,
@@ -70,7 +70,7 @@ class _Matmul:
                 for block in frame.steps(self.depth_blocks):
                     size = int(min(schedule.depth_block, high(first.extent))) or first.extent
                     count = size if first.extent % size == 0 else least(size, first.extent - block * size)
-                    depth = Span(first, block * size, count, size)  # type: ignore[arg-type]
+                    depth = TileRange(first, block * size, count, size)  # type: ignore[arg-type]
                     right = self.right_operand(task, column_tile, depth)
                     for tile in frame.steps(schedule.row_block, 0, rows.length):
                         self.tile(task, rows, tile, column_tile, depth, right)
@@ -79,7 +79,7 @@ class _Matmul:
         coords = unflatten(row, [axis.extent for axis in self.found.rows])
         return point.at(dict(zip(self.found.rows, coords, strict=True)))
 
-    def staged_left(self, task: Point, rows: Span) -> Scalar:
+    def staged_left(self, task: Point, rows: TileRange) -> Scalar:
         found, first = self.found, rows.start * self.schedule.rows
         *outer, inner = found.depth
         lanes = fitted(self.schedule.lanes, inner.extent)
@@ -93,7 +93,7 @@ class _Matmul:
                     point.store(buffer, row * pitch + flat(found.depth), point.value(self.source))
         return scalar.load(buffer, self.source.dtype, self.row * pitch + flat(found.depth))
 
-    def right_operand(self, task: Point, column_tile: Index, depth: Span) -> Scalar:
+    def right_operand(self, task: Point, column_tile: Index, depth: TileRange) -> Scalar:
         found, panel = self.found, self.panel
         if self.schedule.packed:
             load = weight_load(self.kernel, found)
@@ -106,19 +106,21 @@ class _Matmul:
         buffer = self.frame.scratch(self.dtype, (depth.most * self.inner_depth + lanes) * panel)  # type: ignore[arg-type]
         start = column_tile * panel
         width = panel if found.column.extent % panel == 0 else least(panel, found.column.extent - start)
-        columns, step = Span(found.column, start, width, panel), flat(found.depth) - depth.start * self.inner_depth
+        columns, step = TileRange(found.column, start, width, panel), flat(found.depth) - depth.start * self.inner_depth
         if not outer:
             copy_block(task, found.right, depth, columns, lanes, buffer, 0)
         for at in self.frame.steps(depth.most, 0, depth.length if outer else 0):
             for point in task.at({depth.variable: depth.start + at}).nest(outer[1:]):
-                whole = Span(inner, 0, inner.extent, inner.extent)  # type: ignore[arg-type]
+                whole = TileRange(inner, 0, inner.extent, inner.extent)  # type: ignore[arg-type]
                 copy_block(point, found.right, whole, columns, lanes, buffer, point.bound(step - inner) * panel)
         return scalar.load(buffer, self.dtype, step * panel + found.column % panel)
 
     def packed_start(self, column_tile: Index) -> Index:
         return (flat(self.found.batch) * self.column_tiles + column_tile) * self.found.depth_count * self.panel
 
-    def tile(self, task: Point, rows: Span, tile: Index, column_tile: Index, depth: Span, right: Scalar) -> None:
+    def tile(
+        self, task: Point, rows: TileRange, tile: Index, column_tile: Index, depth: TileRange, right: Scalar
+    ) -> None:
         code, height = self.code, self.schedule.rows
         number = self.frame.named(rows.start + tile, self.row_tiles)
         first, sums = number * height, 0 if self.depth_blocks == 1 else tile * height * self.panel
@@ -137,7 +139,7 @@ class _Matmul:
         tile: Index,
         height: int,
         column_tile: Index,
-        depth: Span,
+        depth: TileRange,
         right: Scalar,
         at: Index,
     ) -> None:
@@ -179,7 +181,7 @@ class _Matmul:
         add_paired_products(self.code, sums, (pair.value(self.left) for pair in pairs), columns)
 
     def depth_steps(
-        self, task: Point, depth: Span, right: Scalar, sums: list[Reg], unroll: int
+        self, task: Point, depth: TileRange, right: Scalar, sums: list[Reg], unroll: int
     ) -> Iterator[tuple[Step, int]]:
         """The loops of the sum. Neighbours that both operands walk through as one become one."""
         indices, loops = indices_in([self.left, right]), [(depth.variable, depth.most, depth.start, depth.length)]
@@ -203,7 +205,7 @@ class _Matmul:
 
         return nest(0, step)
 
-    def prefetch(self, point: Point, tile: Index, column_tile: Index, depth: Span, length: int) -> None:
+    def prefetch(self, point: Point, tile: Index, column_tile: Index, depth: TileRange, length: int) -> None:
         load = weight_load(self.kernel, self.found)
         assert load is not None
         done, steps = depth.start * self.inner_depth, depth.length * self.inner_depth

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from firesteel.cpu.arithmetic import ELEMENTS, cast, combine
 from firesteel.cpu.code import Code, Reg, constant
 from firesteel.ir import scalar
+from firesteel.ir.decomposition import decomposed
 from firesteel.ir.dtypes import F32, F64, FLOATS, DType
 from firesteel.ir.index import Formula, ceildiv
 from firesteel.ir.lanes import across_lanes
 from firesteel.ir.node import walk
-from firesteel.ir.plain import plain_form
 from firesteel.ir.scalar import Scalar
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ ACCUMULATORS = 4  # that hide the latency of an addition
 
 
 def emit_reduction(point: "Point", node: Scalar) -> Reg:
-    if (plain := plain_form(node)) is not node:
+    if (plain := decomposed(node)) is not node:
         if plain.op != "reduce":
             return point.value(plain)
         node = plain

@@ -4,9 +4,9 @@ from firesteel.cpu.code import Code, Reg, constant
 from firesteel.cpu.loops import emit_stores, points_of
 from firesteel.cpu.point import Point
 from firesteel.ir import scalar
+from firesteel.ir.decomposition import sort_key
 from firesteel.ir.dtypes import I64
 from firesteel.ir.kernel import Kernel, Schedule, stores_reading
-from firesteel.ir.plain import sort_key
 from firesteel.ir.tiling import loop_order
 
 MOST_INSERTED = 64

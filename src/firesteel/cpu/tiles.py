@@ -21,7 +21,7 @@ LINE_BYTES = 64
 LONG_SUM = 64  # steps
 
 
-class Span(NamedTuple):
+class TileRange(NamedTuple):
     """`length` values of `variable` from `start`. The length is never more than `most`."""
 
     variable: Formula
@@ -49,7 +49,7 @@ def flat(variables: tuple[Formula, ...]) -> Index:
     return offset_of(variables, dense_strides([variable.extent for variable in variables]))
 
 
-def task_blocks(point: Point, kernel: Kernel, schedule: Schedule) -> Iterator[tuple[Point, Span, Span]]:
+def task_blocks(point: Point, kernel: Kernel, schedule: Schedule) -> Iterator[tuple[Point, TileRange, TileRange]]:
     """Each task, with its row tiles and its column tiles."""
     frame, found, grid = point.frame, contraction_of(kernel, schedule.vector_axis), task_grid(kernel, schedule)
     order = -1 if schedule.columns_first else 1
@@ -61,7 +61,7 @@ def task_blocks(point: Point, kernel: Kernel, schedule: Schedule) -> Iterator[tu
         ):
             start, stop = even_part(tiles, blocks, block)
             count = stop - start
-            spans.append(Span(found.column, frame.named(start, tiles), frame.named(count, most + 1), most))
+            spans.append(TileRange(found.column, frame.named(start, tiles), frame.named(count, most + 1), most))
         yield point.at(dict(zip(found.batch, batch, strict=True))), spans[0], spans[1]
 
 
@@ -139,7 +139,9 @@ def prefetch_share(
         point.code.prefetch(pointer_to(point, buffer, IN_MEMORY[dtype], point.bound(start + step * share + at)))
 
 
-def copy_block(point: Point, source: Scalar, rows: Span, columns: Span, lanes: int, goal: int, start: Index) -> None:
+def copy_block(
+    point: Point, source: Scalar, rows: TileRange, columns: TileRange, lanes: int, goal: int, start: Index
+) -> None:
     """Copy `source` into buffer `goal` from `start` on, in rows of `columns.most` elements.
 
     The last vector of a row is filled up with anything, and as many as `lanes - 1` more rows may be.

@@ -2,7 +2,7 @@
 
 from firesteel.cpu.loops import emit_stores
 from firesteel.cpu.point import Point
-from firesteel.cpu.tiles import Span, copy_block, panel_vectors
+from firesteel.cpu.tiles import TileRange, copy_block, panel_vectors
 from firesteel.ir import scalar
 from firesteel.ir.index import Formula, Index, least
 from firesteel.ir.kernel import Kernel, Schedule, stores_with
@@ -28,5 +28,7 @@ def emit_transposing(point: Point, kernel: Kernel, schedule: Schedule) -> None:
                 emit_stores(inner, stores_with(kernel, turned))
 
 
-def _span(axis: Formula, block: Index, size: int) -> Span:
-    return Span(axis, block * size, size if axis.extent % size == 0 else least(size, axis.extent - block * size), size)
+def _span(axis: Formula, block: Index, size: int) -> TileRange:
+    return TileRange(
+        axis, block * size, size if axis.extent % size == 0 else least(size, axis.extent - block * size), size
+    )

@@ -16,7 +16,7 @@ from firesteel.cpu.loops import emit_stores
 from firesteel.cpu.point import Point
 from firesteel.cpu.reductions import fold_lanes
 from firesteel.cpu.tiles import (
-    Span,
+    TileRange,
     add_products,
     flat,
     get,
@@ -79,7 +79,7 @@ class _Winograd:
                         self.sum_directly(task, patch, column_tile, start)
                     self.finish(task, patch, column_tile, start)
 
-    def patches(self, rows: Span) -> Iterator[tuple[Sequence[Index], Index]]:
+    def patches(self, rows: TileRange) -> Iterator[tuple[Sequence[Index], Index]]:
         """The coordinates of each patch's first pixel, and its place in the task."""
         first, total, size = rows.start * self.schedule.rows, product(self.grid), self.schedule.winograd
         for at in self.frame.steps(self.block_rows, 0, least(rows.length * self.schedule.rows, total - first)):

@@ -1,6 +1,6 @@
 """Scalar operations on tiles, with IEEE's results where Triton's own operators are looser."""
 
-from firesteel.cuda.code import Code, Tile
+from firesteel.cuda.code import Tile, TritonCode
 from firesteel.ir import dtypes, elementary, scalar
 from firesteel.ir.dtypes import BOOL, F32, FLOATS, HALVES, I32, I64, U8, DType
 from firesteel.ir.elementary.floats import FORMATS, bits, flipped, sign_bit
@@ -38,7 +38,7 @@ def expanded(node: Scalar) -> Scalar | None:
     return None
 
 
-def operate(code: Code, node: Scalar, args: list[Tile]) -> Tile:
+def operate(code: TritonCode, node: Scalar, args: list[Tile]) -> Tile:
     op, x = node.op, args[0]
     if op == "cast":
         return cast(code, x, node.dtype)
@@ -51,7 +51,7 @@ def operate(code: Code, node: Scalar, args: list[Tile]) -> Tile:
     return code.call(_CALLS[op], *args) if op in _CALLS else combine(code, op, *args)
 
 
-def combine(code: Code, op: str, a: Tile, b: Tile) -> Tile:
+def combine(code: TritonCode, op: str, a: Tile, b: Tile) -> Tile:
     dtype = a.dtype
     if dtype in HALVES:
         return cast(code, combine(code, op, cast(code, a, F32), cast(code, b, F32)), dtype)
@@ -65,7 +65,7 @@ def combine(code: Code, op: str, a: Tile, b: Tile) -> Tile:
     return code.binary(a, _SYMBOLS[op], b)
 
 
-def cast(code: Code, x: Tile, dtype: DType) -> Tile:
+def cast(code: TritonCode, x: Tile, dtype: DType) -> Tile:
     if x.dtype == dtype:
         return x
     if F32 not in (x.dtype, dtype) and (x.dtype in HALVES or dtype in HALVES):
@@ -77,11 +77,11 @@ def cast(code: Code, x: Tile, dtype: DType) -> Tile:
     return code.convert(x, dtype)
 
 
-def identity(code: Code, combiner: str, dtype: DType) -> Tile:
+def identity(code: TritonCode, combiner: str, dtype: DType) -> Tile:
     return code.constant(scalar.identity(combiner, dtype).value, dtype)
 
 
-def folded(code: Code, combiner: str, x: Tile) -> Tile:
+def folded(code: TritonCode, combiner: str, x: Tile) -> Tile:
     """Each row of `x`, combined into one number."""
     if x.shape[1] == 1:
         return x
@@ -92,7 +92,7 @@ def folded(code: Code, combiner: str, x: Tile) -> Tile:
     return cast(code, code.pure(f"reduce({wide}, {over})", wide.dtype, wide, shape=(x.shape[0], 1)), x.dtype)
 
 
-def scanned(code: Code, combiner: str, x: Tile) -> Tile:
+def scanned(code: TritonCode, combiner: str, x: Tile) -> Tile:
     """Each element of `x`, combined with those before it in its row."""
     if x.shape[1] == 1:
         return x
@@ -101,7 +101,7 @@ def scanned(code: Code, combiner: str, x: Tile) -> Tile:
     return cast(code, code.pure(text, wide.dtype, wide), x.dtype)
 
 
-def _combinable(code: Code, x: Tile) -> Tile:
+def _combinable(code: TritonCode, x: Tile) -> Tile:
     return x if dtypes.BYTES[x.dtype] >= 4 else cast(code, x, F32 if x.dtype in HALVES else I32)
 
 
@@ -113,5 +113,5 @@ def in_memory(dtype: DType) -> DType:
     return U8 if dtype == BOOL else dtype
 
 
-def to_memory(code: Code, x: Tile) -> Tile:
+def to_memory(code: TritonCode, x: Tile) -> Tile:
     return code.convert(x, in_memory(x.dtype))

@@ -41,7 +41,7 @@ def joint_depth(tiles: Iterable[Tile]) -> int:
     return max((tile.depth for tile in tiles), default=0)
 
 
-class Code:
+class TritonCode:
     def __init__(self) -> None:
         self._blocks: list[list[str]] = [[]]  # the function's body, and that of each open loop
         self._known: dict[str, Tile] = {}

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from firesteel.cuda.arithmetic import COMBINING
 from firesteel.cuda.flash import emit_flash
-from firesteel.cuda.frame import Frame
+from firesteel.cuda.frame import BlockFrame
 from firesteel.cuda.loops import emit_in_order, emit_running, emit_squares, emit_tiles
 from firesteel.cuda.products import emit_products
 from firesteel.ir import scalar
@@ -40,7 +40,7 @@ def emit_kernel(kernel: Kernel, schedule: Schedule, target: Target) -> Cubin:
         assert result is not None
         stores = stores_reading(kernel, scalar.load(result.source, result.dtype, found.address).to(anchor.dtype))
         kernel = replace(kernel, stores=tuple(stores), buffers=(*kernel.buffers, result.dtype))
-    frame = Frame(kernel, schedule.lanes if schedule.algorithm == TILES else 1)
+    frame = BlockFrame(kernel, schedule.lanes if schedule.algorithm == TILES else 1)
     ALGORITHMS[schedule.algorithm](frame, kernel, schedule)
     parameters = [f"b{at}" for at in range(len(kernel.buffers))] + [f"s{at}" for at in range(len(kernel.symbols))]
     main = _function(FUNCTION, parameters, frame.code.lines)

@@ -4,7 +4,7 @@ from math import inf
 
 from firesteel.cuda import arithmetic
 from firesteel.cuda.code import Tile
-from firesteel.cuda.frame import LANES, ROWS, Frame, Span
+from firesteel.cuda.frame import LANES, ROWS, BlockFrame, BlockRange
 from firesteel.cuda.products import dot, factor, zeros
 from firesteel.cuda.stores import emit_stores
 from firesteel.ir import scalar
@@ -14,10 +14,10 @@ from firesteel.ir.grid import SMALLEST_DOT, allows_tf32, block_grid, covering, n
 from firesteel.ir.index import Index, ceildiv, indirect, least
 from firesteel.ir.kernel import Kernel, Schedule, stores_reading
 from firesteel.ir.node import free_in, rewrite, substitute
-from firesteel.ir.tiling import Attention, attention_of
+from firesteel.ir.tiling import AttentionParts, attention_of
 
 
-def emit_flash(frame: Frame, kernel: Kernel, schedule: Schedule) -> None:
+def emit_flash(frame: BlockFrame, kernel: Kernel, schedule: Schedule) -> None:
     code, parts, block = frame.code, attention_of(kernel), schedule.depth_block
     assert parts is not None
     score, value, count, hidden_row, key = parts.node.args
@@ -46,11 +46,11 @@ def emit_flash(frame: Frame, kernel: Kernel, schedule: Schedule) -> None:
     emit_stores(frame, rows | features, stores_reading(kernel, mean))
 
 
-def _exp_below(frame: Frame, x: Tile, shift: Tile) -> Tile:
+def _exp_below(frame: BlockFrame, x: Tile, shift: Tile) -> Tile:
     return frame.code.call("tl.exp2", frame.value((frame.held(x) - frame.held(shift)) * LOG2_E))
 
 
-def _key_tiles(frame: Frame, parts: Attention, batch: Span, queries: Span, block: int) -> Index:
+def _key_tiles(frame: BlockFrame, parts: AttentionParts, batch: BlockRange, queries: BlockRange, block: int) -> Index:
     """How many tiles hold a key that one of the block's queries sees."""
     _, _, count, _, key = parts.node.args
     if parts.query not in free_in(count):

@@ -8,15 +8,15 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from firesteel.cuda import arithmetic
-from firesteel.cuda.code import SCALAR, Code, Shape, Tile, covering_both, joint_depth, joint_shape
+from firesteel.cuda.code import SCALAR, Shape, Tile, TritonCode, covering_both, joint_depth, joint_shape
 from firesteel.cuda.indices import evaluate_index, index_type
 from firesteel.ir import scalar
+from firesteel.ir.decomposition import decomposed
 from firesteel.ir.dtypes import F32, F64, I32, I64, DType
 from firesteel.ir.grid import Variables, count_of, covering, laid_out, turns
 from firesteel.ir.index import Formula, Index, ceildiv, high, product, rejoin, unflatten, var
 from firesteel.ir.kernel import Kernel
 from firesteel.ir.node import free_in, substitute
-from firesteel.ir.plain import plain_form
 from firesteel.ir.scalar import BINDERS, Scalar
 
 ROWS, LANES = 0, 1  # the two axes of a tile
@@ -25,20 +25,22 @@ LONGEST_SINGLE_SUM = 1024  # float32 terms in one accumulator; more are added in
 Guard = tuple[Tile, ...]  # memory is touched only where all of these hold
 
 
-class Span(NamedTuple):
+class BlockRange(NamedTuple):
     """One tile of some loop variables."""
 
     bindings: dict[Formula, Index]
     shape: Shape = SCALAR
     limits: Guard = ()  # which of its points exist
 
-    def __or__(self, other: "Span") -> "Span":
-        return Span(self.bindings | other.bindings, covering_both(self.shape, other.shape), self.limits + other.limits)
+    def __or__(self, other: "BlockRange") -> "BlockRange":
+        return BlockRange(
+            self.bindings | other.bindings, covering_both(self.shape, other.shape), self.limits + other.limits
+        )
 
 
-class Frame:
+class BlockFrame:
     def __init__(self, kernel: Kernel, lanes: int) -> None:
-        self.code = code = Code()
+        self.code = code = TritonCode()
         self.lanes = lanes  # the most that share one reduction
         self._registers = {size: code.pure(f"tl.cast(s{at}, tl.int64)", I64) for at, size in enumerate(kernel.symbols)}
         self._limits: dict[Formula, Tile] = {}
@@ -65,14 +67,14 @@ class Frame:
         for counter in self.code.loop(self.index(count), [] if carried is None else carried):
             yield self.register(counter, count)
 
-    def span(self, variables: Variables, size: int, axis: int, turn: Index) -> Span:
+    def span(self, variables: Variables, size: int, axis: int, turn: Index) -> BlockRange:
         """Tile number `turn` of `variables`, with `size` points along `axis`."""
         code, (fixed, spread) = self.code, laid_out(variables, size)
         count = count_of(spread)
         *coords, part = unflatten(turn, [*(variable.extent for variable in fixed), ceildiv(count, size)])
         bindings = dict(zip(fixed, coords, strict=True))
         if size == 1:
-            return Span(bindings)
+            return BlockRange(bindings)
         shape, dtype = (size, 1) if axis == ROWS else (1, size), index_type(count)
         lanes = code.pure(f"tl.arange(0, {size})[{':, None' if axis == ROWS else 'None, :'}]", I32, shape=shape)
         tile = code.convert(lanes, dtype)
@@ -83,14 +85,14 @@ class Frame:
         if limits and isinstance(position, Formula):
             self._limits[position] = limits[0]
         bindings |= zip(spread, unflatten(position, [variable.extent for variable in spread]), strict=True)
-        return Span(bindings, shape, limits)
+        return BlockRange(bindings, shape, limits)
 
-    def sweep(self, variables: Variables, size: int, carried: list[Tile] | None = None) -> Iterator[Span]:
+    def sweep(self, variables: Variables, size: int, carried: list[Tile] | None = None) -> Iterator[BlockRange]:
         """A loop over `variables`, `size` lanes at a time."""
         for turn in self.steps(turns(variables, size), carried):
             yield self.span(variables, size, LANES, turn)
 
-    def own_spans(self, groups: Sequence[tuple[Variables, int]]) -> list[Span]:
+    def own_spans(self, groups: Sequence[tuple[Variables, int]]) -> list[BlockRange]:
         """This block's tile of each group. The last of several lies along the lanes."""
         counts = [turns(*group) for group in groups]
         total = product(counts)
@@ -122,7 +124,7 @@ class Frame:
             self._known[node, guard] = self._evaluate(node, guard)
         return self._known[node, guard]
 
-    def over(self, span: Span, node: Scalar, otherwise: Scalar, limits: Guard, guard: Guard = ()) -> Tile:
+    def over(self, span: BlockRange, node: Scalar, otherwise: Scalar, limits: Guard, guard: Guard = ()) -> Tile:
         """`node` at each point of `span`, and `otherwise` outside `limits`."""
         node = substitute(node, span.bindings)
         if _masking_gives(node, otherwise):
@@ -159,7 +161,7 @@ class Frame:
         if op == "libm":  # the device's library has a rare path of its own
             name = args[0].removesuffix("f") if node.dtype == F32 else args[0]
             return code.call(f"libdevice.{name}", *(self.value(arg, guard) for arg in args[3:]))
-        simpler = plain_form(node) if op in BINDERS else arithmetic.expanded(node)
+        simpler = decomposed(node) if op in BINDERS else arithmetic.expanded(node)
         if simpler is node:
             return self._reduced(node, guard)
         if simpler is not None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import reduce
 
-from firesteel.cuda.code import Code, Tile, outermost_first
+from firesteel.cuda.code import Tile, TritonCode, outermost_first
 from firesteel.ir.dtypes import I32, I64, DType
 from firesteel.ir.index import Formula, Index, high, low, never_negative, terms
 
@@ -17,7 +17,7 @@ def index_type(index: Index) -> DType:
     return I32 if reach < _NARROW else I64
 
 
-def evaluate_index(code: Code, index: Formula, operand: Callable[[Index], Tile]) -> Tile:
+def evaluate_index(code: TritonCode, index: Formula, operand: Callable[[Index], Tile]) -> Tile:
     """One operation of the index algebra, on the tiles that `operand` gives."""
     dtype = index_type(index)
     if index.op == "sum":
@@ -40,7 +40,7 @@ def evaluate_index(code: Code, index: Formula, operand: Callable[[Index], Tile])
     return code.convert(result, dtype)
 
 
-def _rounding_down(code: Code, op: str, a: Tile, b: Tile) -> Tile:
+def _rounding_down(code: TritonCode, op: str, a: Tile, b: Tile) -> Tile:
     """Triton rounds toward zero, and takes a dividend not to be negative when it looks for runs of addresses."""
     sign = code.binary(a, ">>", code.constant(31 if a.dtype == I32 else 63, a.dtype))
     quotient = code.binary(code.binary(code.binary(a, "^", sign), "//", b), "^", sign)

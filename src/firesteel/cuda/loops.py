@@ -1,7 +1,7 @@
 """Kernels that use no tensor cores: maps, reductions, gathers, scatters and scans."""
 
 from firesteel.cuda import arithmetic
-from firesteel.cuda.frame import Frame
+from firesteel.cuda.frame import BlockFrame
 from firesteel.cuda.stores import emit_stores
 from firesteel.ir import scalar
 from firesteel.ir.dtypes import widened
@@ -10,25 +10,25 @@ from firesteel.ir.kernel import Kernel, Schedule, stores_reading
 from firesteel.ir.node import substitute
 
 
-def emit_tiles(frame: Frame, kernel: Kernel, schedule: Schedule) -> None:
+def emit_tiles(frame: BlockFrame, kernel: Kernel, schedule: Schedule) -> None:
     (rows,), inner = frame.own_spans(block_grid(kernel, schedule)), split_axes(kernel, schedule)[1]
     for lanes in frame.sweep(inner, covering(count_of(inner), schedule.lanes)):
         emit_stores(frame, rows | lanes, kernel.stores, atomic=bool(kernel.ordered))
 
 
-def emit_squares(frame: Frame, kernel: Kernel, schedule: Schedule) -> None:
+def emit_squares(frame: BlockFrame, kernel: Kernel, schedule: Schedule) -> None:
     rows, lanes = frame.own_spans(block_grid(kernel, schedule))
     emit_stores(frame, rows | lanes, kernel.stores)
 
 
-def emit_in_order(frame: Frame, kernel: Kernel, schedule: Schedule) -> None:
+def emit_in_order(frame: BlockFrame, kernel: Kernel, schedule: Schedule) -> None:
     (rows,) = frame.own_spans(block_grid(kernel, schedule))
     for step in frame.sweep(split_axes(kernel, schedule)[1], 1):
         emit_stores(frame, rows | step, kernel.stores)
         frame.code.statement("tl.debug_barrier()")  # another thread may have this address in the next step
 
 
-def emit_running(frame: Frame, kernel: Kernel, schedule: Schedule) -> None:
+def emit_running(frame: BlockFrame, kernel: Kernel, schedule: Schedule) -> None:
     code, node, (rows,) = frame.code, kernel.anchor, frame.own_spans(block_grid(kernel, schedule))
     assert node is not None
     combiner, body, along, variable = node.args

@@ -1,7 +1,7 @@
 """Contractions on tensor cores. A convolution is one too: its rows are pixels, and it gathers each tap in place."""
 
 from firesteel.cuda.code import Tile
-from firesteel.cuda.frame import LANES, ROWS, Frame, Span
+from firesteel.cuda.frame import LANES, ROWS, BlockFrame, BlockRange
 from firesteel.cuda.stores import emit_stores
 from firesteel.ir import scalar
 from firesteel.ir.dtypes import F32
@@ -13,7 +13,7 @@ from firesteel.ir.scalar import Scalar
 from firesteel.ir.tiling import Contraction, contraction_of, weight_load
 
 
-def emit_products(frame: Frame, kernel: Kernel, schedule: Schedule) -> None:
+def emit_products(frame: BlockFrame, kernel: Kernel, schedule: Schedule) -> None:
     found = contraction_of(kernel, schedule.vector_axis)
     batch, rows, columns = frame.own_spans(block_grid(kernel, schedule))
     left, right = narrowest(found.left, _packed(kernel, found) if schedule.packed else found.right)
@@ -32,15 +32,15 @@ def _packed(kernel: Kernel, found: Contraction) -> Scalar:
     return rewrite(found.right, {load: moved}, lambda node: node.loads)
 
 
-def zeros(frame: Frame, span: Span) -> Tile:
+def zeros(frame: BlockFrame, span: BlockRange) -> Tile:
     return frame.code.broadcast(frame.code.constant(0.0, F32), span.shape)
 
 
-def factor(frame: Frame, operand: Scalar, kept: Span, summed: Span) -> Tile:
+def factor(frame: BlockFrame, operand: Scalar, kept: BlockRange, summed: BlockRange) -> Tile:
     """One side of a product. Past the end of the sum it is zero."""
     return frame.over(kept | summed, operand, scalar.const(0, operand.dtype), summed.limits)
 
 
-def dot(frame: Frame, a: Tile, b: Tile, total: Tile, tf32: bool) -> Tile:
+def dot(frame: BlockFrame, a: Tile, b: Tile, total: Tile, tf32: bool) -> Tile:
     precision = f', input_precision="{"tf32" if tf32 else "ieee"}"' if a.dtype == F32 else ""
     return frame.code.pure(f"tl.dot({a}, {b}, {total}{precision})", F32, a, b, total, shape=total.shape)

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from math import nan
 
 from firesteel.cuda import arithmetic
-from firesteel.cuda.code import Code, Tile
-from firesteel.cuda.frame import Frame, Span
+from firesteel.cuda.code import Tile, TritonCode
+from firesteel.cuda.frame import BlockFrame, BlockRange
 from firesteel.ir.dtypes import FLOATS
 from firesteel.ir.kernel import Store
 from firesteel.ir.node import substituter
 from firesteel.ir.scalar import TRUE
 
 
-def emit_stores(frame: Frame, span: Span, stores: Sequence[Store], atomic: bool = False) -> None:
+def emit_stores(frame: BlockFrame, span: BlockRange, stores: Sequence[Store], atomic: bool = False) -> None:
     """`atomic` says that points may meet at one address."""
     code, bound, ready = frame.code, substituter(span.bindings), []
     for store in stores:
@@ -30,13 +30,13 @@ def emit_stores(frame: Frame, span: Span, stores: Sequence[Store], atomic: bool 
         code.statement(f"tl.store({pointer}, {arithmetic.to_memory(code, value)}, {mask})")
 
 
-def _present(code: Code, pointer: Tile, like: Tile, mask: Tile | None) -> Tile:
+def _present(code: TritonCode, pointer: Tile, like: Tile, mask: Tile | None) -> Tile:
     """What the memory holds at this moment."""
     loaded = code.assigned(f"tl.load({pointer}, {mask})", arithmetic.in_memory(like.dtype), like.shape)
     return arithmetic.cast(code, loaded, like.dtype)
 
 
-def _combine_atomically(code: Code, combiner: str, pointer: Tile, value: Tile, mask: Tile | None) -> None:
+def _combine_atomically(code: TritonCode, combiner: str, pointer: Tile, value: Tile, mask: Tile | None) -> None:
     if combiner != "add" and value.dtype in FLOATS:
         # These compare bits. A NaN of the right sign beats every number, and one that is there is left alone.
         present = _present(code, pointer, value, mask)

@@ -12,11 +12,11 @@ from weakref import WeakValueDictionary
 import torch
 from torch.autograd.graph import GradientEdge
 
-from firesteel import eager, torch_private
 from firesteel.capture.record import INPUT, Record
 from firesteel.capture.rerun import OUTPUT, Point, Rerun, copies_for, random_state, saving_nothing
 from firesteel.gradients.cuts import find_cuts
 from firesteel.gradients.kept import Copying, Kept
+from firesteel.pytorch import eager, torch_private
 
 
 class _Cut(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from firesteel import eager, torch_private
 from firesteel.ir.signature import InputSpec
+from firesteel.pytorch import eager, torch_private
 
 _SMALL_BYTES = 1 << 14
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from firesteel import build
 from firesteel.capture.record import Record
-from firesteel.headroom import room_to_compile
-from firesteel.inspection.program import Piece, Program
+from firesteel.driver.interpreter import compile_settings
+from firesteel.inspection.program import Program, ProgramPart
 from firesteel.ir.cubin import Cubin
 from firesteel.ir.graph import Call, Graph, Value
 from firesteel.ir.image import Job
@@ -17,7 +17,7 @@ from firesteel.passes.lowering import Lowered
 from firesteel.passes.planning import Run
 
 
-def describe(program: Program, piece: Piece) -> dict[str, Any]:
+def describe(program: Program, piece: ProgramPart) -> dict[str, Any]:
     facts = {"number": piece.number, "algorithm": program.algorithm(piece), "operators": piece.operators}
     facts["results"] = [type_text(value) for value in stored_by(piece)]
     if isinstance(piece.step, Launch):
@@ -35,7 +35,7 @@ def choices_of(schedule: Schedule) -> dict[str, Any]:
     return {field.name: getattr(schedule, field.name) for field in chosen if field.name != "algorithm"}
 
 
-def stored_by(piece: Piece) -> list[Value]:
+def stored_by(piece: ProgramPart) -> list[Value]:
     source = piece.source
     if isinstance(source, Call):
         return [*source.results, *(new for _, new in source.written)]
@@ -49,7 +49,7 @@ def type_text(value: Value) -> str:
 
 def stage_text(program: Program, stage: str) -> str:
     made = program.stages[stage]
-    with room_to_compile():
+    with compile_settings():
         if isinstance(made, Graph):
             return graph_text(made)
         if isinstance(made, Record):
@@ -79,7 +79,7 @@ def _step_text(step: Lowered | Run | Call) -> str:
 def assembly_of(program: Program, launch: Launch) -> str:
     """For a GPU, the Triton source. For a CPU, this loads LLVM in this process."""
     job = Job(program.traced.target, *program.plan.kernels[launch.kernel])
-    with room_to_compile():
+    with compile_settings():
         if job.target.is_gpu:
             cubin = Cubin.of(build.build([job], [f"kernel {launch.kernel}"])[0])
             return (f"# first, PyTorch runs {cubin.library.operator}\n" if cubin.library else "") + cubin.source

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from firesteel.errors import FiresteelError
 from firesteel.inspection.listings import stored_by, type_text
-from firesteel.inspection.program import Piece, Program
+from firesteel.inspection.program import Program, ProgramPart
 from firesteel.ir.graph import Call, Input, Value
 from firesteel.ir.node import walk
 
@@ -53,7 +53,7 @@ def svg_text(dot: str) -> str:
     return done.stdout
 
 
-def _read_by(piece: Piece) -> list[Value]:
+def _read_by(piece: ProgramPart) -> list[Value]:
     source = piece.source
     if isinstance(source, Call):
         return list(source.operands)

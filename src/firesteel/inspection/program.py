@@ -5,17 +5,18 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from firesteel.headroom import room_to_compile
+from firesteel.driver.interpreter import compile_settings
+from firesteel.driver.pipeline import TracedVariant, building, trace_variant
 from firesteel.ir.graph import Call
 from firesteel.ir.plan import Invoke, Launch, Plan
 from firesteel.options import Options
 from firesteel.passes.lowering import Lowered
 from firesteel.passes.optimize import optimize
-from firesteel.pipeline import Traced, building, trace_variant
 from firesteel.report import Ledger
 from firesteel.runtime.variant import Span, Variant
 from firesteel.runtime.weights import Weights
 from firesteel.tune.choices import Choices
+from firesteel.tune.source import tuned_schedules
 
 
 class Stopwatch(Ledger):
@@ -33,7 +34,7 @@ class Stopwatch(Ledger):
         self.spans.append(Span(name, None, begin, time.monotonic_ns()))
 
 
-class Piece(NamedTuple):
+class ProgramPart(NamedTuple):
     """A launch of a kernel, or a call to PyTorch."""
 
     number: int  # in the order of running; the commands show it
@@ -56,13 +57,13 @@ class Piece(NamedTuple):
 
 
 class Program(NamedTuple):
-    traced: Traced
+    traced: TracedVariant
     stages: Mapping[str, Any]  # what each stage made
     plan: Plan
-    pieces: list[Piece]
+    pieces: list[ProgramPart]
     stopwatch: Stopwatch
 
-    def algorithm(self, piece: Piece) -> str:
+    def algorithm(self, piece: ProgramPart) -> str:
         return self.plan.kernels[piece.step.kernel][1].algorithm if isinstance(piece.step, Launch) else "PyTorch"
 
 
@@ -71,8 +72,10 @@ def plan_program(
 ) -> Program:
     """The plan of a first call, with fixed sizes. A plan from the cache would lack its kernels' expressions."""
     stopwatch, stages = Stopwatch(), dict[str, Any]()
-    with room_to_compile():
-        traced = trace_variant(model, args, kwargs, options, stopwatch, symbolic=lambda *_: False)
+    with compile_settings():
+        traced = trace_variant(
+            model, args, kwargs, options, stopwatch, schedules=tuned_schedules, symbolic=lambda *_: False
+        )
         stages["capture"] = traced.capture.record
         with stopwatch.stage("lower"):
             stages["graph"] = traced.capture.lower()
@@ -80,12 +83,14 @@ def plan_program(
             plan = stages["plan"] = optimize(stages["graph"], traced.target, Choices(), stages.__setitem__)
     steps = [(at, step) for at, step in enumerate(plan.steps) if isinstance(step, Launch | Invoke)]
     pairs = enumerate(zip(steps, stages["merging"], strict=True))
-    return Program(traced, stages, plan, [Piece(number, *step, source) for number, (step, source) in pairs], stopwatch)
+    return Program(
+        traced, stages, plan, [ProgramPart(number, *step, source) for number, (step, source) in pairs], stopwatch
+    )
 
 
 def timed_variant(program: Program, options: Options) -> Variant:
     capture, plan, stage = program.traced.capture, program.plan, program.stopwatch.stage
-    with room_to_compile():
+    with compile_settings():
         with stage("build"), building(plan, program.traced.target) as built:
             entry, *images = built()
         with stage("prepare"):

@@ -15,6 +15,7 @@ from firesteel.ir import dtypes
 from firesteel.ir.dtypes import BOOL, F32, F64, FLOATS, HALVES, I64, INTEGERS, DType
 from firesteel.ir.index import Formula, Index, never_negative
 from firesteel.ir.node import Node, intern, substitute
+from firesteel.ir.notation import expression
 
 # Functions of float32 and float64 that each back end supplies, with their operand counts.
 FUNCTIONS = dict.fromkeys(
@@ -160,9 +161,7 @@ class Scalar(Node):
         raise TypeError(f"the truth of {self} is not known while compiling")
 
     def __repr__(self) -> str:
-        from firesteel.ir.printing import expression
-
-        return expression(self)
+        return expression(self, BINDERS)
 
 
 Operand: TypeAlias = Scalar | Formula | float

@@ -45,7 +45,7 @@ class Size:
 
 
 @frozen
-class Number:
+class NumberOutput:
     """In a result, the Python number that the 0-dim output at `position` holds."""
 
     position: int
@@ -95,7 +95,7 @@ class Known:
     register: int
 
 
-Pattern: TypeAlias = Tensor | Size | Number | Plain | Container | Same | Object | Known
+Pattern: TypeAlias = Tensor | Size | NumberOutput | Plain | Container | Same | Object | Known
 
 
 class Guard(NamedTuple):

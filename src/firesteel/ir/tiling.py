@@ -29,7 +29,7 @@ class Contraction(NamedTuple):
         return product(axis.extent for axis in self.depth)
 
 
-class Attention(NamedTuple):
+class AttentionParts(NamedTuple):
     node: Scalar
     product: Scalar  # the dot of a query and a key
     queries: Scalar
@@ -48,7 +48,7 @@ def contraction_of(kernel: Kernel, vector_axis: int) -> Contraction:
     return Contraction(node, left, right, batch, rows, column, node.bound)
 
 
-def attention_of(kernel: Kernel) -> Attention | None:
+def attention_of(kernel: Kernel) -> AttentionParts | None:
     """None if the kernel has no axis of queries or of features to tile."""
     node = kernel.anchor
     assert node is not None
@@ -65,7 +65,7 @@ def attention_of(kernel: Kernel) -> Attention | None:
     if not all(isinstance(axis.extent, int) for axis in (features[-1], *products[0].bound)):
         return None
     batch = tuple(axis for axis in kernel.axes if axis is not query and axis is not features[-1])
-    return Attention(node, products[0], queries, keys, batch, query, features[-1])
+    return AttentionParts(node, products[0], queries, keys, batch, query, features[-1])
 
 
 def is_3x3(found: Contraction) -> bool:
@@ -183,19 +183,3 @@ def step_along(kernel: Kernel, schedule: Schedule, axis: Formula) -> int:
     if schedule.algorithm == "transposing" and at != schedule.vector_axis:
         return schedule.rows if axis is crossing_loads(kernel)[0] else 1
     return schedule.lanes * schedule.vectors if at == schedule.vector_axis else 1
-
-
-def uses_threads(kernel: Kernel, schedule: Schedule) -> Index:
-    """Zero for the sizes at which one thread does all the tasks."""
-    if schedule.parallel and schedule.fewest_points:
-        return product(axis.extent for axis in kernel.axes) // schedule.fewest_points
-    return schedule.parallel
-
-
-def task_count(kernel: Kernel, schedule: Schedule) -> Index:
-    """On a GPU, a task is a block."""
-    if schedule.algorithm in GPU_ALGORITHMS:
-        from firesteel.ir.grid import block_count
-
-        return block_count(kernel, schedule)
-    return product(task_grid(kernel, schedule))

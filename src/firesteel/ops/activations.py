@@ -6,8 +6,8 @@ from firesteel.ir.dtypes import U8
 from firesteel.ir.index import Index
 from firesteel.ir.scalar import Operand, Scalar, apply, exp, fma, minimum, where
 from firesteel.ops.array import Array
+from firesteel.ops.builder import compute, concatenate, on_gpu, require, same, same_shape
 from firesteel.ops.comparison import bounded, clamp
-from firesteel.ops.draft import compute, concatenate, on_gpu, require, same, same_shape
 from firesteel.ops.pointwise import NUMBERS, elementwise, pointwise, require_alike, select
 from firesteel.ops.promotion import Argument, element, require_fits, wide
 from firesteel.ops.registry import rule

@@ -10,7 +10,7 @@ from firesteel.ir.dtypes import BOOL, F16, F32, F64, FLOATS, HALVES, INTEGERS
 from firesteel.ir.index import Index
 from firesteel.ir.scalar import Operand, Scalar, apply, binary, const, copysign, isnan, sqrt, where
 from firesteel.ops.array import Array
-from firesteel.ops.draft import check, compute, copy, require, same
+from firesteel.ops.builder import check, compute, copy, require, same
 from firesteel.ops.pointwise import ANY, NUMBERS, elementwise, pointwise, require_alike, select
 from firesteel.ops.promotion import (
     Argument,

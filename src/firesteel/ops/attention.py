@@ -8,9 +8,9 @@ from firesteel.ir import dtypes, scalar
 from firesteel.ir.dtypes import BOOL, F32, F64, FLOATS, HALVES
 from firesteel.ir.index import Index, Shape, dense_strides, least
 from firesteel.ir.scalar import Operand, Scalar
-from firesteel.ops import draft, strides
+from firesteel.ops import builder, strides
 from firesteel.ops.array import Array
-from firesteel.ops.draft import compute, holds, require, same, same_shape
+from firesteel.ops.builder import compute, holds, require, same, same_shape
 from firesteel.ops.matmul import contract
 from firesteel.ops.promotion import Argument, element, wide
 from firesteel.ops.registry import rule
@@ -98,10 +98,10 @@ def _scores(a: Attention) -> Array:
 def _softmax_parts(scores: Array, hidden_row: float = 0.0) -> tuple[Array, Array, Array]:
     """Each row's shift, the shifted exponentials and their sum. A hidden row has shift 0 and sum 1, or NaN."""
     rows, keys, dtype = scores.shape[:-1], scores.shape[-1:], scores.dtype
-    peak = compute(rows, dtype, lambda *at: draft.reduction("max", keys, lambda key: scores.at(*at, key)))
+    peak = compute(rows, dtype, lambda *at: builder.reduction("max", keys, lambda key: scores.at(*at, key)))
     shift = compute(rows, dtype, lambda *at: scalar.where(peak.at(*at).eq(-inf), 0, peak.at(*at)))
     powers = compute(scores.shape, dtype, lambda *at: scalar.exp(scores.at(*at) - shift.at(*at[:-1])))
-    total = compute(rows, dtype, lambda *at: draft.reduction("add", keys, lambda key: powers.at(*at, key)))
+    total = compute(rows, dtype, lambda *at: builder.reduction("add", keys, lambda key: powers.at(*at, key)))
     return (
         shift,
         powers,
@@ -125,18 +125,18 @@ def attend(a: Attention, layout: Shape | None) -> Array:
         return compute(shape, a.q.dtype, lambda *at: mixed.at(*at) / total.at(*at[:-1]), layout)
 
     # The tiled kernels hold a head in registers and blocks of fixed size, and a model's heads never change.
-    draft.fixed(depth)
-    draft.fixed(features)
+    builder.fixed(depth)
+    builder.fixed(features)
 
     def body(*coords: Index) -> Scalar:
-        key, d = draft.loops((keys, depth))
+        key, d = builder.loops((keys, depth))
         pair = (*coords[:-1], key)
         score = a.masked(scalar.dot(*a.factors(pair, (d,)), d), pair)
         visible = least(coords[-2] + 1, keys) if a.causal else keys
         return scalar.attention(score, a.shared(a.v, coords[:-2], key, coords[-1]), visible, a.hidden_row, key)
 
     result = compute(shape, a.work, body, layout)
-    return result if a.work == a.q.dtype else draft.copy(result, a.q.dtype, layout)
+    return result if a.work == a.q.dtype else builder.copy(result, a.q.dtype, layout)
 
 
 def _suits_flash(a: Attention) -> bool:
@@ -181,7 +181,7 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Array:
     problem = _checked(q, k, v, mask, dropout, causal, scale, enable_gqa)
-    if draft.on_gpu():
+    if builder.on_gpu():
         return attend(problem, _layout_on_gpu(problem))
     return attend(problem, strides.preserved(q) if _suits_flash(problem) else None)
 
@@ -238,7 +238,7 @@ def flash_attention_backward(
     of_weights = contract(shape, a.work, depth, lambda at, d: (grad.at(*at[:3], *d), a.shared(v, at[:2], at[3], *d)))
 
     def overlap(*at: Index) -> Scalar:
-        return draft.reduction("add", depth, lambda d: wide(grad.at(*at, d)) * wide(result.at(*at, d)))
+        return builder.reduction("add", depth, lambda d: wide(grad.at(*at, d)) * wide(result.at(*at, d)))
 
     def of_score(*at: Index) -> Scalar:
         return weights.at(*at) * (of_weights.at(*at) - mean.at(*at[:3])) * a.factor
@@ -256,4 +256,4 @@ def flash_attention_backward(
         q.shape, a.work, shape[3:], lambda at, r: (of_scores.at(*at[:3], *r), a.shared(k, at[:2], *r, at[3]))
     )
     gradients = (of_q, over_queries(of_scores, q), over_queries(weights, grad))
-    return tuple(draft.copy(x, q.dtype, _heads_inside(x.shape)) for x in gradients)
+    return tuple(builder.copy(x, q.dtype, _heads_inside(x.shape)) for x in gradients)

@@ -8,9 +8,9 @@ from firesteel.ir.calls import Failure
 from firesteel.ir.dtypes import F64, FLOATS, I32, I64
 from firesteel.ir.index import Index, Shape, indirect
 from firesteel.ir.scalar import Scalar
-from firesteel.ops import draft
+from firesteel.ops import builder
 from firesteel.ops.array import Array
-from firesteel.ops.draft import Body, compute, overwrite, require, same_shape
+from firesteel.ops.builder import Body, compute, overwrite, require, same_shape
 from firesteel.ops.indexing import bisection, positions
 from firesteel.ops.promotion import promote, wide
 from firesteel.ops.registry import rule
@@ -24,12 +24,14 @@ def _check_offsets(offsets: Array, count: Index) -> None:
 
     last = offsets.shape[0] - 1
     first = "offsets[0] has to be 0, i.e., the first sequence in the mini-batch has to start from position 0. "
-    draft.check((), lambda: start(0).eq(0), Failure("RuntimeError", first + "However, got {0}"), lambda: start(0))
+    builder.check((), lambda: start(0).eq(0), Failure("RuntimeError", first + "However, got {0}"), lambda: start(0))
     beyond = Failure(
         "RuntimeError", "offsets[-1] can not be greater than input's length {1} but got offsets[-1] of {0}", (count,)
     )
-    draft.check((), lambda: start(last) <= count, beyond, lambda: start(last))
-    draft.check((last,), lambda bag: start(bag) <= start(bag + 1), Failure("RuntimeError", "offsets must not decrease"))
+    builder.check((), lambda: start(last) <= count, beyond, lambda: start(last))
+    builder.check(
+        (last,), lambda bag: start(bag) <= start(bag + 1), Failure("RuntimeError", "offsets must not decrease")
+    )
 
 
 def _embedding_bag(
@@ -44,14 +46,14 @@ def _embedding_bag(
     closed: bool = False,
     padding: int = -1,
 ) -> tuple[Array, ...]:
-    require(not (for_training and draft.on_gpu()), "on a GPU, eager's gradient needs other tables")
+    require(not (for_training and builder.on_gpu()), "on a GPU, eager's gradient needs other tables")
     """The result, each index's bag, each bag's size and each maximum's row. `closed` offsets include the end."""
     require((weight.rank, indices.rank, offsets.rank) == (2, 1, 1) and weight.dtype in FLOATS, "the ranks do not fit")
     require(offsets.dtype in (I32, I64) and mode in (SUM, MEAN, MAX), "the offsets or the mode do not fit")
     require(
         shares is None or (mode == SUM and shares.dtype == weight.dtype and same_shape(shares.shape, indices.shape))
     )
-    (count,), (rows, width), bags = indices.shape, weight.shape, draft.settled(offsets.shape[0] - closed)
+    (count,), (rows, width), bags = indices.shape, weight.shape, builder.settled(offsets.shape[0] - closed)
     require(0 not in (count, width, bags, offsets.shape[0]), "there is nothing to combine")
     whole, work = promote(indices.dtype, offsets.dtype), dtypes.widened(weight.dtype)
     _check_offsets(offsets, count)
@@ -94,18 +96,18 @@ def _embedding_bag(
             return compute((bags, width), dtype, body)
 
         maxima, places = chosen(weight.dtype, value), chosen(whole, lambda i, _: indices.at(i))
-        return maxima, draft.copy(bag_of, whole), draft.copy(sizes, whole), places
+        return maxima, builder.copy(bag_of, whole), builder.copy(sizes, whole), places
     total = by_bag("add", work, (width,), value)
     if mode == MEAN:
         means = compute(
             total.shape, weight.dtype, lambda b, j: total.at(b, j) / scalar.maximum(sizes.at(b), 1).to(work)
         )
-        return means, draft.copy(bag_of, whole), draft.copy(sizes, whole), draft.copy(sizes, whole)
+        return means, builder.copy(bag_of, whole), builder.copy(sizes, whole), builder.copy(sizes, whole)
     # For sums, eager fills in only what its own gradient will need.
     dense = weight.strides[1] == 1 and (shares is None or shares.strides[0] == 1)
     owners = compute((0 if weight.dtype != F64 and dense and padding < 0 else count,), whole, bag_of.at)
     unused = (compute((bags,) if for_training else offsets.shape, whole, lambda _: 0) for _ in range(2))
-    return draft.copy(total, weight.dtype), owners, *unused
+    return builder.copy(total, weight.dtype), owners, *unused
 
 
 rule("_embedding_bag")(partial(_embedding_bag, True))

@@ -6,9 +6,9 @@ from firesteel.ir import dtypes, scalar
 from firesteel.ir.dtypes import HALVES
 from firesteel.ir.index import Index, Shape, dense_strides, product
 from firesteel.ir.scalar import Scalar
-from firesteel.ops import draft, strides
+from firesteel.ops import builder, strides
 from firesteel.ops.array import Array
-from firesteel.ops.draft import Decline, call, compute, require
+from firesteel.ops.builder import Decline, call, compute, require
 from firesteel.ops.norms import Gradients, affine, inverse_deviation, moments, parameter_dtype, sums
 from firesteel.ops.promotion import Argument, element, wide
 from firesteel.ops.registry import aten, rule
@@ -51,7 +51,7 @@ def _with_running_statistics(
     return compute(x.shape, x.dtype, body, _layout(x))
 
 
-def _blended(running: Array, momentum: Argument, latest: draft.Body) -> Array:
+def _blended(running: Array, momentum: Argument, latest: builder.Body) -> Array:
     def body(c: Index) -> Scalar:
         share = element(momentum, (), dtypes.widened(running.dtype))
         return share * latest(c) + (1 - share) * wide(running.at(c))
@@ -72,13 +72,13 @@ def _normalise(
     """The result, the saved mean and inverse deviation, and what the running statistics become."""
     saved = _checked_dtype(x, weight, bias, running_mean, running_variance)
     require((running_mean is None) == (running_variance is None), "one running statistic is missing")
-    if draft.on_gpu():
+    if builder.on_gpu():
         saved = dtypes.widened(x.dtype)
     if not training:
         result = _with_running_statistics(x, weight, bias, running_mean, running_variance, eps)
-        if draft.on_gpu() and running_mean and running_variance:
-            scale = inverse_deviation(draft.copy(running_variance, saved), eps)
-            return result, draft.copy(running_mean, saved), scale, None, None
+        if builder.on_gpu() and running_mean and running_variance:
+            scale = inverse_deviation(builder.copy(running_variance, saved), eps)
+            return result, builder.copy(running_mean, saved), scale, None, None
         return result, compute((0,), saved, lambda _: 0), compute((0,), saved, lambda _: 0), None, None
     others = strides.replaced(x.shape, 1)
     count = product(others)
@@ -90,8 +90,8 @@ def _normalise(
 
     return (
         compute(x.shape, x.dtype, body, _layout(x)),
-        draft.copy(mean, saved),
-        draft.copy(scale, saved),
+        builder.copy(mean, saved),
+        builder.copy(scale, saved),
         running_mean and _blended(running_mean, momentum, mean.at),
         running_variance and _blended(running_variance, momentum, lambda c: variance.at(c) * count / (count - 1)),
     )
@@ -100,7 +100,7 @@ def _normalise(
 def _update(running: Vector, new: Vector) -> None:
     if running and new:
         require(running.strides != (0,), "the elements of a running statistic share memory")
-        draft.current.get().assigned.append((running, new))
+        builder.current.get().assigned.append((running, new))
 
 
 @rule("native_batch_norm", "_native_batch_norm_legit.default")
@@ -167,14 +167,14 @@ def functional(
     result, saved_mean, saved_scale, new_mean, new_variance = _normalise(
         x, weight, bias, mean, variance, training, momentum, eps
     )
-    return result, saved_mean, saved_scale, new_mean or draft.copy(mean), new_variance or draft.copy(variance)
+    return result, saved_mean, saved_scale, new_mean or builder.copy(mean), new_variance or builder.copy(variance)
 
 
 @rule("_batch_norm_with_update")
 def with_update(
     x: Array, weight: Vector, bias: Vector, mean: Array, variance: Array, momentum: Argument, eps: Argument
 ) -> tuple[Array, ...]:
-    require(not draft.on_gpu(), "cuDNN's gradient needs what its own kernel sets aside")
+    require(not builder.on_gpu(), "cuDNN's gradient needs what its own kernel sets aside")
     return *native_batch_norm(x, weight, bias, mean, variance, True, momentum, eps), compute(
         (0,), dtypes.U8, lambda _: 0
     )
@@ -196,11 +196,11 @@ def native_batch_norm_backward(
     mean, spread = (saved_mean, saved_scale) if training else (running_mean, running_variance)
     dtype, work = _checked_dtype(x, mean, spread), dtypes.widened(x.dtype)
     if weight:  # a GPU saves statistics in float32 whatever the weight's dtype
-        dtype = _checked_dtype(x, weight) if draft.on_gpu() else _checked_dtype(x, weight, mean, spread)
-    require(grad.dtype == x.dtype and draft.same_shape(grad.shape, x.shape), "the gradient does not fit")
+        dtype = _checked_dtype(x, weight) if builder.on_gpu() else _checked_dtype(x, weight, mean, spread)
+    require(grad.dtype == x.dtype and builder.same_shape(grad.shape, x.shape), "the gradient does not fit")
     if mean is None or spread is None:
         raise Decline("the statistics are missing")
-    scale = spread if training else inverse_deviation(draft.copy(spread, work), eps)
+    scale = spread if training else inverse_deviation(builder.copy(spread, work), eps)
     others = strides.replaced(x.shape, 1)
 
     def standard(n: Index, c: Index, *position: Index) -> Scalar:
@@ -221,8 +221,8 @@ def native_batch_norm_backward(
 
     return (
         compute(x.shape, x.dtype, body, in_format_of(x, x.shape)) if wanted[0] else None,
-        draft.copy(of_weight, dtype) if wanted[1] else None,
-        draft.copy(of_bias, dtype) if wanted[2] else None,
+        builder.copy(of_weight, dtype) if wanted[1] else None,
+        builder.copy(of_bias, dtype) if wanted[2] else None,
     )
 
 
@@ -239,7 +239,7 @@ def instance_norm(
     _cudnn: bool,
 ) -> Array:
     if not own_statistics:
-        return draft.copy(_with_running_statistics(x, weight, bias, running_mean, running_variance, eps))
+        return builder.copy(_with_running_statistics(x, weight, bias, running_mean, running_variance, eps))
     _checked_dtype(x, weight, bias, running_mean, running_variance)
     require((running_mean is None) == (running_variance is None), "one running statistic is missing")
     batch, area = x.shape[0], product(x.shape[2:])
@@ -250,7 +250,7 @@ def instance_norm(
         return affine((wide(x.at(n, c, *position)) - mean.at(n, c)) * scale.at(n, c), weight, bias, (c,))
 
     def over_batch(statistic: Array, c: Index) -> Scalar:
-        return draft.reduction("add", (batch,), lambda n: statistic.at(n, c)) / batch
+        return builder.reduction("add", (batch,), lambda n: statistic.at(n, c)) / batch
 
     result = compute(x.shape, x.dtype, body)
     if running_mean and running_variance:

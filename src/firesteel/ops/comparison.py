@@ -9,7 +9,7 @@ from firesteel.ir.index import Index, dense_strides
 from firesteel.ir.scalar import FALSE, Operand, Scalar, isnan, where
 from firesteel.ops import strides
 from firesteel.ops.array import Array
-from firesteel.ops.draft import compute, require
+from firesteel.ops.builder import compute, require
 from firesteel.ops.pointwise import ANY, BITS, NUMBERS, elementwise, pointwise, require_alike
 from firesteel.ops.promotion import LARGEST, Argument, dtype_of, element, require_fits, result_type, shape_of, wide
 from firesteel.ops.registry import rule

@@ -5,24 +5,24 @@ from collections.abc import Sequence
 from firesteel.ir.dtypes import BF16, F32, F64, FLOATS, I64
 from firesteel.ir.index import Index, Shape, dense_strides, product
 from firesteel.ir.scalar import Scalar
-from firesteel.ops import draft, strides
+from firesteel.ops import builder, strides
 from firesteel.ops.array import Array
-from firesteel.ops.draft import compute, fixed, holds, require, same
-from firesteel.ops.filtering import Sliding, filter_gradient, forward_sums, transposed_sums
+from firesteel.ops.builder import compute, fixed, holds, require, same
+from firesteel.ops.filtering import FilterAxis, filter_gradient, forward_sums, transposed_sums
 from firesteel.ops.promotion import wide
 from firesteel.ops.registry import rule
 from firesteel.ops.spatial import Sizes, per_axis, with_axis
 
 
-def _memory_order(x: Array, w: Array, axes: Sequence[Sliding], extra: Shape, groups: int) -> Sequence[int] | None:
+def _memory_order(x: Array, w: Array, axes: Sequence[FilterAxis], extra: Shape, groups: int) -> Sequence[int] | None:
     """The order of the axes of eager's result, which depends on the library that it picks."""
-    if draft.on_gpu() and x.dtype == F64:
+    if builder.on_gpu() and x.dtype == F64:
         return None
     if x.rank == 3:
         return (0, 2, 1) if strides.suggested_order(with_axis(w, 2))[-1] == 1 else None
     if all(strides.suggested_order(operand)[-1] != 1 for operand in (x, w)):
         return None
-    if x.rank == 5 and not draft.on_gpu():
+    if x.rank == 5 and not builder.on_gpu():
         large = (
             groups > 1 or x.shape[0] != 1 or min(map(fixed, w.shape[-2:])) > 3 or holds(product(x.shape[:4]) > 20480)
         )
@@ -32,17 +32,17 @@ def _memory_order(x: Array, w: Array, axes: Sequence[Sliding], extra: Shape, gro
     return strides.channels_last(x.rank)
 
 
-def _slidings(x: Array, w: Array, stride: Sizes, padding: Sizes, dilation: Sizes) -> list[Sliding]:
+def _slidings(x: Array, w: Array, stride: Sizes, padding: Sizes, dilation: Sizes) -> list[FilterAxis]:
     require(x.rank == w.rank and 3 <= x.rank <= 5, "the ranks do not fit")
-    integral = x.dtype == I64 and not draft.on_gpu()
+    integral = x.dtype == I64 and not builder.on_gpu()
     require(x.dtype == w.dtype and (x.dtype in FLOATS or integral), "the dtypes do not fit")
     require(0 not in w.shape and 0 not in x.shape[1:], "only the batch may be empty")
     rank = x.rank - 2
     given = (per_axis(stride, rank, 1), per_axis(padding, rank, 0), per_axis(dilation, rank, 1))
-    return [Sliding(*each) for each in zip(map(fixed, w.shape[2:]), *given, strict=True)]
+    return [FilterAxis(*each) for each in zip(map(fixed, w.shape[2:]), *given, strict=True)]
 
 
-def _output_shape(x: Array, w: Array, axes: Sequence[Sliding], transposed: bool, extra: Shape, groups: int) -> Shape:
+def _output_shape(x: Array, w: Array, axes: Sequence[FilterAxis], transposed: bool, extra: Shape, groups: int) -> Shape:
     """`extra` is the output padding if `transposed`, and otherwise further padding after the last element."""
     require(groups > 0 and same(w.shape[0] % groups, 0), "the groups do not divide the filters")
     require(same(x.shape[1], w.shape[0] if transposed else w.shape[1] * groups), "the channels do not fit")
@@ -54,14 +54,14 @@ def _output_shape(x: Array, w: Array, axes: Sequence[Sliding], transposed: bool,
         else:
             sizes.append((size + 2 * axis.padding + more - axis.span) // axis.stride + 1)
         require(sizes[-1] >= 1, "the output would be empty")
-    return (x.shape[0], w.shape[1] * groups if transposed else w.shape[0], *map(draft.settled, sizes))
+    return (x.shape[0], w.shape[1] * groups if transposed else w.shape[0], *map(builder.settled, sizes))
 
 
 def _convolve(
     x: Array,
     w: Array,
     bias: Array | None,
-    axes: list[Sliding],
+    axes: list[FilterAxis],
     transposed: bool,
     extra: Shape,
     groups: int,
@@ -69,7 +69,7 @@ def _convolve(
 ) -> Array:
     shape = _output_shape(x, w, axes, transposed, extra, groups)
     require(
-        bias is None or (bias.dtype == x.dtype and draft.same_shape(bias.shape, shape[1:2])), "the bias does not fit"
+        bias is None or (bias.dtype == x.dtype and builder.same_shape(bias.shape, shape[1:2])), "the bias does not fit"
     )
     steps = dense_strides(shape, _memory_order(x, w, axes, extra if transposed else (), groups))
     sums = (transposed_sums if transposed else forward_sums)(x, w, axes, groups, shape[2:])
@@ -159,7 +159,9 @@ def convolution_backward(
 ) -> tuple[Array | None, ...]:
     axes, groups = _slidings(x, w, stride, padding, dilation), fixed(groups)
     extra = per_axis(output_padding, len(axes), 0) if transposed else (0,) * len(axes)
-    require(draft.same_shape(grad.shape, _output_shape(x, w, axes, transposed, extra, groups)), "the shapes do not fit")
+    require(
+        builder.same_shape(grad.shape, _output_shape(x, w, axes, transposed, extra, groups)), "the shapes do not fit"
+    )
     require(grad.dtype == x.dtype and x.dtype in FLOATS, "the dtypes do not fit")
     order = _memory_order(x, w, axes, extra, groups)
     of_input = of_weight = of_bias = None
@@ -173,6 +175,8 @@ def convolution_backward(
     if wanted[2]:
         others = strides.replaced(grad.shape, 1)
         of_bias = compute(
-            grad.shape[1:2], x.dtype, lambda o: draft.reduction("add", others, lambda n, *at: wide(grad.at(n, o, *at)))
+            grad.shape[1:2],
+            x.dtype,
+            lambda o: builder.reduction("add", others, lambda n, *at: wide(grad.at(n, o, *at))),
         )
     return of_input, of_weight, of_bias

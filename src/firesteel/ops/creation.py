@@ -9,7 +9,7 @@ from firesteel.ir.dtypes import BOOL, F64, FLOATS, I64, INTEGERS, DType
 from firesteel.ir.index import Formula, Index, ceildiv, dense_strides
 from firesteel.ir.scalar import Scalar, apply, lift, where
 from firesteel.ops.array import Array
-from firesteel.ops.draft import compute, holds, require
+from firesteel.ops.builder import compute, holds, require
 from firesteel.ops.promotion import Argument, default_float, dtype_of, element, require_fits, shape_of
 from firesteel.ops.registry import rule
 from firesteel.ops.strides import distinct_axes, formatted, is_dense, preserved, require_expands

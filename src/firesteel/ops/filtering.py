@@ -11,9 +11,9 @@ from firesteel.ir import dtypes, scalar
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index, Shape
 from firesteel.ir.scalar import Scalar
-from firesteel.ops import draft
+from firesteel.ops import builder
 from firesteel.ops.array import Array
-from firesteel.ops.draft import compute
+from firesteel.ops.builder import compute
 from firesteel.ops.matmul import contract
 from firesteel.ops.promotion import wide
 from firesteel.ops.registry import aten
@@ -24,7 +24,7 @@ FEW_CHANNELS = 8  # below this, testing the borders would cost more than a padde
 Reader = Callable[..., Scalar]  # the element at (batch, channel, *position)
 
 
-class Sliding(NamedTuple):
+class FilterAxis(NamedTuple):
     """How a filter moves along one axis."""
 
     taps: int
@@ -40,7 +40,7 @@ class Sliding(NamedTuple):
         return position * self.stride + tap * self.dilation - self.padding
 
 
-def _sources(axes: Sequence[Sliding], position: Sequence[Index], taps: Sequence[Index]) -> list[Index]:
+def _sources(axes: Sequence[FilterAxis], position: Sequence[Index], taps: Sequence[Index]) -> list[Index]:
     return [axis.source(at, tap) for axis, at, tap in zip(axes, position, taps, strict=True)]
 
 
@@ -65,7 +65,7 @@ def _channel_sums(
         return lambda n, o, *position: sums.at(n, o // width, o % width, *position)
 
     def depthwise(n: Index, o: Index, *position: Index) -> Scalar:
-        c, *k = draft.loops((depth, *taps))
+        c, *k = builder.loops((depth, *taps))
         a, b = factors(n, o // width, o % width, position, (*k, c))
         return scalar.reduce("add", wide(a) * wide(b), c, *k)
 
@@ -79,17 +79,17 @@ def _is_narrow(depth: Index, width: Index) -> bool:
 
 def _channels_innermost(w: Array) -> Array:
     """The same filters, stored so that one tap of neighbouring filters is contiguous."""
-    moved = draft.call(aten.permute.default, w, (*range(1, w.rank), 0))
-    dense: Array = draft.call(aten.clone.default, moved, memory_format=torch.contiguous_format)
+    moved = builder.call(aten.permute.default, w, (*range(1, w.rank), 0))
+    dense: Array = builder.call(aten.clone.default, moved, memory_format=torch.contiguous_format)
     return dense.viewed(w.shape, (dense.strides[-1], *dense.strides[:-1]), lambda coords: (*coords[1:], coords[0]))
 
 
-def forward_sums(x: Array, w: Array, axes: Sequence[Sliding], groups: int, sizes: Shape) -> Reader:
+def forward_sums(x: Array, w: Array, axes: Sequence[FilterAxis], groups: int, sizes: Shape) -> Reader:
     rank, width, taps = len(axes), w.shape[0] // groups, [axis.taps for axis in axes]
     source, guarded = x, rank
     if groups > 1 and _is_narrow(w.shape[1], width):
         w = _channels_innermost(w)
-    elif draft.hint(w.shape[1]) < FEW_CHANNELS and prod(taps) > 1:
+    elif builder.hint(w.shape[1]) < FEW_CHANNELS and prod(taps) > 1:
         given = axes
 
         def body(n: Index, c: Index, *position: Index) -> Scalar:
@@ -118,13 +118,13 @@ class Phases(NamedTuple):
     padding included. So each phase is a plain convolution, and none multiplies by an inserted zero.
     """
 
-    axis: Sliding
+    axis: FilterAxis
     first: int
     number: int
     taps: int
 
     @staticmethod
-    def along(axis: Sliding) -> list["Phases"]:
+    def along(axis: FilterAxis) -> list["Phases"]:
         period = axis.stride // gcd(axis.stride, axis.dilation)
         fewer, longer = divmod(axis.taps, period)
         found = [Phases(axis, 0, longer, fewer + 1), Phases(axis, longer, period - longer, fewer)]
@@ -172,7 +172,7 @@ def _phase_sums(x: Array, w: Array, phases: Sequence[Phases], groups: int, sizes
     return _channel_sums(x, groups, w.shape[1], positions, [p.taps for p in phases], left, right)
 
 
-def transposed_sums(x: Array, w: Array, axes: Sequence[Sliding], groups: int, sizes: Shape) -> Reader:
+def transposed_sums(x: Array, w: Array, axes: Sequence[FilterAxis], groups: int, sizes: Shape) -> Reader:
     if groups > 1 and x.shape[1] == groups:
         w = _channels_innermost(w)
     kinds = list(itertools.product(*map(Phases.along, axes)))
@@ -188,7 +188,7 @@ def transposed_sums(x: Array, w: Array, axes: Sequence[Sliding], groups: int, si
     return read
 
 
-def filter_gradient(small: Array, large: Array, shape: Shape, axes: Sequence[Sliding], groups: int) -> Reader:
+def filter_gradient(small: Array, large: Array, shape: Shape, axes: Sequence[FilterAxis], groups: int) -> Reader:
     """`small` has one element for each position of the filter in `large`."""
     width, depth = shape[0] // groups, shape[1]
     depths = (small.shape[0], *small.shape[2:])
@@ -198,7 +198,7 @@ def filter_gradient(small: Array, large: Array, shape: Shape, axes: Sequence[Sli
         return inputs, wide(small.at(k[0], g * width + o, *k[1:]))
 
     def depthwise(o: Index, c: Index, *taps: Index) -> Scalar:
-        k = draft.loops(depths)
+        k = builder.loops(depths)
         a, b = factors(o // width, o % width, c, taps, k)
         return scalar.reduce("add", a * b, *k)
 

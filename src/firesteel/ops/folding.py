@@ -7,7 +7,7 @@ from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index, Shape, dense_strides, offset_of, product
 from firesteel.ir.scalar import Operand, Scalar
 from firesteel.ops.array import Array
-from firesteel.ops.draft import Body, compute, reduction
+from firesteel.ops.builder import Body, compute, reduction
 from firesteel.ops.strides import distinct_axes
 
 Dims = int | Sequence[int] | None

@@ -8,9 +8,9 @@ from firesteel.ir.calls import Failure
 from firesteel.ir.dtypes import I32, I64
 from firesteel.ir.index import Index, Shape, indirect, unflatten
 from firesteel.ir.scalar import Scalar
-from firesteel.ops import draft, strides
+from firesteel.ops import builder, strides
 from firesteel.ops.array import Array
-from firesteel.ops.draft import compute, holds, require
+from firesteel.ops.builder import compute, holds, require
 from firesteel.ops.registry import rule
 from firesteel.ops.spatial import with_axis
 
@@ -37,7 +37,7 @@ def positions(index: Array, size: Index, failure: Failure, from_end: bool = Fals
         at = given(*coords)
         return indirect(scalar.where(at < 0, at + size, at) if from_end else at, size)
 
-    draft.check(
+    builder.check(
         index.shape, lambda *at: (given(*at) >= (-size if from_end else 0)) & (given(*at) < size), failure, given
     )
     return read
@@ -106,7 +106,7 @@ def index_select(x: Array, dim: int, indices: Array) -> Array:
         failure = Failure("RuntimeError", "INDICES element is out of DATA bounds, id={0} axis_dim={1}", (size,))
     read = positions(indices, size, failure)
     if x.rank == 0:
-        return draft.copy(x)
+        return builder.copy(x)
     shape = strides.replaced(x.shape, axis, indices.shape[0])
     return compute(shape, x.dtype, lambda *at: x.at(*strides.replaced(at, axis, read(at[axis]))))
 
@@ -140,15 +140,15 @@ def take(x: Array, indices: Array) -> Array:
 @rule("one_hot")
 def one_hot(x: Array, classes: Index = -1) -> Array:
     require(x.dtype == I64 and holds(classes >= 1), "the number of classes depends on the data")
-    draft.check(x.shape, lambda *at: x.at(*at) >= 0, Failure("RuntimeError", "Class values must be non-negative."))
+    builder.check(x.shape, lambda *at: x.at(*at) >= 0, Failure("RuntimeError", "Class values must be non-negative."))
     too_large = Failure("RuntimeError", "Class values must be smaller than num_classes.")
-    draft.check(x.shape, lambda *at: x.at(*at) < classes, too_large)
+    builder.check(x.shape, lambda *at: x.at(*at) < classes, too_large)
     return compute((*x.shape, classes), I64, lambda *at: x.at(*at[:-1]).eq(at[-1]))
 
 
 def bisection(size: Index) -> Callable[[Callable[[Index], Scalar]], Scalar]:
     """A binary search, unrolled, for the first of `size` positions at which a condition holds."""
-    steps = draft.hint(size).bit_length()
+    steps = builder.hint(size).bit_length()
     require(size < 1 << steps)
 
     def search(reached: Callable[[Index], Scalar]) -> Scalar:
@@ -166,7 +166,7 @@ def running_total(x: Array) -> Array:
     """The inclusive sums of the flattened `x`, as int64."""
 
     def body(position: Index) -> Scalar:
-        (k,) = draft.loops((x.numel,))
+        (k,) = builder.loops((x.numel,))
         return scalar.scan("add", x.at(*unflatten(k, x.shape)).to(I64), position, k)
 
     return compute((x.numel,), I64, body)
@@ -176,10 +176,10 @@ def running_total(x: Array) -> Array:
 def repeat_interleave(repeats: Array, *, output_size: Index | None = None) -> Array:
     require(repeats.rank == 1 and repeats.dtype in (I32, I64) and 0 not in repeats.shape, "the repeats do not fit")
     if output_size is None:
-        raise draft.Decline("the size of the result depends on the data")
+        raise builder.Decline("the size of the result depends on the data")
     require(output_size >= 0)
     ends, search = running_total(repeats), bisection(repeats.shape[0])
     mismatch = Failure("RuntimeError", "allocated size does not match required size")
-    draft.check((), lambda: ends.at(repeats.shape[0] - 1).eq(output_size), mismatch)
-    draft.check(repeats.shape, lambda i: repeats.at(i) >= 0, Failure("RuntimeError", "repeats can not be negative"))
+    builder.check((), lambda: ends.at(repeats.shape[0] - 1).eq(output_size), mismatch)
+    builder.check(repeats.shape, lambda i: repeats.at(i) >= 0, Failure("RuntimeError", "repeats can not be negative"))
     return compute((output_size,), repeats.dtype, lambda i: search(lambda at: ends.at(at) > i))

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from firesteel.ir import scalar
 from firesteel.ir.index import Index, Shape, ceildiv, least, most
 from firesteel.ir.scalar import Scalar
-from firesteel.ops import draft, strides
+from firesteel.ops import builder, strides
 from firesteel.ops.array import Array
-from firesteel.ops.draft import compute, fixed, holds, require, same_shape, settled
+from firesteel.ops.builder import compute, fixed, holds, require, same_shape, settled
 from firesteel.ops.promotion import wide
 from firesteel.ops.registry import rule
 
@@ -129,4 +129,4 @@ def unfold_backward(grad: Array, sizes: Shape, dim: int, length: int, step: int)
         return scalar.guard(held, wide(grad.at(*strides.replaced(at, axis, window), tap)), 0)
 
     overlap = (ceildiv(length, step),)
-    return compute(_sizes(sizes), grad.dtype, lambda *at: draft.reduction("add", overlap, lambda k: term(at, k)))
+    return compute(_sizes(sizes), grad.dtype, lambda *at: builder.reduction("add", overlap, lambda k: term(at, k)))

@@ -8,9 +8,9 @@ from firesteel.ir import dtypes, scalar
 from firesteel.ir.dtypes import F32, F64, FLOATS, I64, U8, DType
 from firesteel.ir.index import Index, Shape, indirect
 from firesteel.ir.scalar import Operand, Scalar
-from firesteel.ops import draft, strides
+from firesteel.ops import builder, strides
 from firesteel.ops.array import Array
-from firesteel.ops.draft import compute, fixed, holds, require, same, settled
+from firesteel.ops.builder import compute, fixed, holds, require, same, settled
 from firesteel.ops.promotion import wide
 from firesteel.ops.registry import rule
 from firesteel.ops.spatial import in_format_of
@@ -52,8 +52,8 @@ def _nearest(axis: Resize, dtype: DType, exact: bool, direct: Callable[[], bool]
     for ratio in (1, 2, 4, 8, 16):
         if axis.outputs == axis.size * ratio and axis.factor in (None, ratio):
             return lambda output: [(output // ratio, 1)]
-    is_direct = draft.on_gpu() or direct()
-    for ratio in (1,) if draft.on_gpu() else (1, 2):
+    is_direct = builder.on_gpu() or direct()
+    for ratio in (1,) if builder.on_gpu() else (1, 2):
         if is_direct and not exact and axis.factor is not None and same(axis.outputs, axis.size * ratio):
             return lambda output: [(output // ratio, 1)]
     work = F64 if dtype == F64 and not is_direct else F32
@@ -157,12 +157,12 @@ def _register(mode: str, rank: int) -> None:
     def upsample_backward(grad: Array, outputs: Shape, shape: Shape, *rest: Any) -> Array:
         shape = tuple(map(settled, shape))
         axes = _resizes(shape, rank, smooth, outputs, rest)
-        require(grad.dtype in FLOATS and draft.same_shape(grad.shape, (*shape[:2], *outputs)), "it does not fit")
+        require(grad.dtype in FLOATS and builder.same_shape(grad.shape, (*shape[:2], *outputs)), "it does not fit")
         total = grad
         for axis, along in enumerate(_taps(mode, axes, grad.dtype, lambda: True), 2):
             total = _spread(total, axis, shape[axis], along)
         keeps_format = mode in ("bilinear", "trilinear") or (rank == 2 and not smooth)
-        return draft.copy(total, grad.dtype, in_format_of(grad, shape) if keeps_format else None)
+        return builder.copy(total, grad.dtype, in_format_of(grad, shape) if keeps_format else None)
 
 
 def _spread(grad: Array, axis: int, size: Index, along: Taps) -> Array:
@@ -176,7 +176,7 @@ def _spread(grad: Array, axis: int, size: Index, along: Taps) -> Array:
         def share(*at: Index, k: int = k) -> Scalar:
             return wide(grad.at(*at)) * along(at[axis])[k][1]
 
-        total = draft.overwrite(total, grad.shape, place, share, "add")
+        total = builder.overwrite(total, grad.shape, place, share, "add")
     return total
 
 
@@ -208,14 +208,14 @@ def _antialiased(x: Array, axis: int, resize: Resize, cubic: bool) -> Array:
         return scalar.where((at < size) & (distance < 1 + cubic), curve if cubic else 1 - distance, 0)
 
     raw = compute((outputs, count), dtype, weight, stored=True)
-    total = compute((outputs,), dtype, lambda output: draft.reduction("add", (count,), lambda k: raw.at(output, k)))
+    total = compute((outputs,), dtype, lambda output: builder.reduction("add", (count,), lambda k: raw.at(output, k)))
 
     def term(at: Shape, k: Index) -> Scalar:
         share, place = raw.at(at[axis], k), strides.replaced(at, axis, indirect(source(at[axis], k)[0], size))
         return scalar.where(share.eq(0), 0, x.at(*place) * share / total.at(at[axis]))
 
     shape = strides.replaced(x.shape, axis, outputs)
-    return compute(shape, dtype, lambda *at: draft.reduction("add", (count,), lambda k: term(at, k)))
+    return compute(shape, dtype, lambda *at: builder.reduction("add", (count,), lambda k: term(at, k)))
 
 
 def _register_antialiased(mode: str) -> None:
@@ -226,7 +226,7 @@ def _register_antialiased(mode: str) -> None:
         for axis, resize in zip((3, 2), _resizes(x.shape, 2, True, outputs, rest)[::-1], strict=True):
             if not same(resize.size, resize.outputs):
                 result = _antialiased(result, axis, resize, mode == "bicubic")
-        return draft.copy(result, strides=in_format_of(x, result.shape))
+        return builder.copy(result, strides=in_format_of(x, result.shape))
 
 
 _register_antialiased("bilinear")

@@ -9,7 +9,7 @@ from firesteel.ir.index import Index, Shape, indirect
 from firesteel.ir.scalar import Scalar, apply, clamp, exp, log, maximum, where
 from firesteel.ops.activations import log_sigmoid, sigmoid
 from firesteel.ops.array import Array
-from firesteel.ops.draft import check, compute, require, same_shape
+from firesteel.ops.builder import check, compute, require, same_shape
 from firesteel.ops.folding import fold_of
 from firesteel.ops.pointwise import elementwise, require_alike
 from firesteel.ops.promotion import wide

@@ -6,10 +6,10 @@ from firesteel.ir import dtypes, scalar
 from firesteel.ir.dtypes import BOOL, FLOATS, I8, I32, DType
 from firesteel.ir.index import Index, Shape
 from firesteel.ir.scalar import Scalar
-from firesteel.ops import draft, strides
+from firesteel.ops import builder, strides
 from firesteel.ops.activations import gelu
 from firesteel.ops.array import Array
-from firesteel.ops.draft import compute, require, same
+from firesteel.ops.builder import compute, require, same
 from firesteel.ops.promotion import Argument, category, dtype_of, element, require_fits, wide
 from firesteel.ops.registry import rule
 from firesteel.ops.spatial import with_axis
@@ -24,7 +24,7 @@ def contract(
     """Sums of products over `depths`, in the widened `dtype`. The second factor is the weight, if either is."""
 
     def body(*coords: Index) -> Scalar:
-        variables = draft.loops(depths)
+        variables = builder.loops(depths)
         a, b = map(wide, factors(coords, variables))
         return scalar.dot(a, b, *variables) if dtype in FLOATS else scalar.reduce("add", a * b, *variables)
 
@@ -32,12 +32,12 @@ def contract(
 
 
 def narrowed(x: Array, dtype: DType) -> Array:
-    return x if x.dtype == dtype else draft.copy(x, dtype, x.strides)
+    return x if x.dtype == dtype else builder.copy(x, dtype, x.strides)
 
 
 def _require_operands(*operands: Array) -> None:
     require(all(x.dtype == operands[0].dtype != BOOL for x in operands), "the operands need one numeric dtype")
-    require(operands[0].dtype in FLOATS or not draft.on_gpu(), "on a GPU, eager multiplies only matrices of floats")
+    require(operands[0].dtype in FLOATS or not builder.on_gpu(), "on a GPU, eager multiplies only matrices of floats")
 
 
 def _product(a: Array, b: Array) -> Array:
@@ -57,7 +57,7 @@ def _product(a: Array, b: Array) -> Array:
 
 def _ranked_product(a: Array, b: Array, ranks: tuple[int, int]) -> Array:
     require((a.rank, b.rank) == ranks, f"the operands need {ranks[0]} and {ranks[1]} axes")
-    require(draft.same_shape(a.shape[:-2], b.shape[:-2]), "the batch sizes differ")
+    require(builder.same_shape(a.shape[:-2], b.shape[:-2]), "the batch sizes differ")
     return _product(a, b)
 
 
@@ -134,7 +134,7 @@ def addr(addend: Array, a: Array, b: Array, *, beta: Argument = 1, alpha: Argume
 @rule("addbmm")
 def addbmm(addend: Array, a: Array, b: Array, *, beta: Argument = 1, alpha: Argument = 1) -> Array:
     _require_operands(a, b)
-    require(a.rank == b.rank == 3 and draft.same_shape(a.shape[::2], b.shape[:2]), "the shapes do not multiply")
+    require(a.rank == b.rank == 3 and builder.same_shape(a.shape[::2], b.shape[:2]), "the shapes do not multiply")
     shape = (a.shape[1], b.shape[2])
     product = contract(shape, a.dtype, b.shape[:2], lambda at, k: (a.at(k[0], at[0], k[1]), b.at(*k, at[1])))
     return _added(addend, product, a.dtype, beta, alpha)
@@ -150,7 +150,7 @@ def addmm_activation(
 
 
 def activated(x: Array, use_gelu: bool) -> Array:
-    if use_gelu and draft.on_gpu():  # cuBLAS has only this one
+    if use_gelu and builder.on_gpu():  # cuBLAS has only this one
         return gelu(x, approximate="tanh")
 
     def body(*coords: Index) -> Scalar:
@@ -176,15 +176,17 @@ def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
 def bilinear(a: Array, b: Array, weight: Array, bias: Array | None = None) -> Array:
     _require_operands(a, b, weight, *([bias] if bias else []))
     require(a.rank > 0 and b.rank > 0 and weight.rank == 3, "the ranks do not fit")
-    require(draft.same_shape((*a.shape, b.shape[-1]), (*b.shape[:-1], *weight.shape[1:])), "the shapes do not multiply")
-    require(bias is None or draft.same_shape(bias.shape, weight.shape[:1]), "the bias does not fit")
+    require(
+        builder.same_shape((*a.shape, b.shape[-1]), (*b.shape[:-1], *weight.shape[1:])), "the shapes do not multiply"
+    )
+    require(bias is None or builder.same_shape(bias.shape, weight.shape[:1]), "the bias does not fit")
     shape = (*a.shape[:-1], weight.shape[0])
     half = contract(
         (*shape, a.shape[-1]), a.dtype, b.shape[-1:], lambda at, k: (b.at(*at[:-2], *k), weight.at(*at[-2:], *k))
     )
 
     def body(*coords: Index) -> Scalar:
-        total = draft.reduction("add", a.shape[-1:], lambda k: half.at(*coords, k) * wide(a.at(*coords[:-1], k)))
+        total = builder.reduction("add", a.shape[-1:], lambda k: half.at(*coords, k) * wide(a.at(*coords[:-1], k)))
         return total + wide(bias.at(*coords)) if bias else total
 
     return compute(shape, a.dtype, body)

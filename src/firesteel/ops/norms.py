@@ -6,9 +6,9 @@ from firesteel.ir import dtypes, scalar
 from firesteel.ir.dtypes import F32, F64, FLOATS, HALVES, DType
 from firesteel.ir.index import Index, Shape, product
 from firesteel.ir.scalar import Scalar
-from firesteel.ops import draft
+from firesteel.ops import builder
 from firesteel.ops.array import Array
-from firesteel.ops.draft import compute, fixed, require, same, same_shape
+from firesteel.ops.builder import compute, fixed, require, same, same_shape
 from firesteel.ops.promotion import Argument, element, wide
 from firesteel.ops.registry import rule
 from firesteel.ops.spatial import in_format_of, in_format_on_cpu
@@ -18,12 +18,12 @@ Gradients = tuple[Array | None, Array | None, Array | None]
 
 
 def sums(shape: Sequence[Index], dtype: DType, extents: Sequence[Index], term: Term) -> Array:
-    return compute(shape, dtype, lambda *at: draft.reduction("add", extents, lambda *k: wide(term(at, k))))
+    return compute(shape, dtype, lambda *at: builder.reduction("add", extents, lambda *k: wide(term(at, k))))
 
 
 def means(shape: Sequence[Index], dtype: DType, extents: Sequence[Index], term: Term) -> Array:
     def body(*at: Index) -> Scalar:
-        return draft.reduction("add", extents, lambda *k: wide(term(at, k))) / product(extents)
+        return builder.reduction("add", extents, lambda *k: wide(term(at, k))) / product(extents)
 
     return compute(shape, dtypes.widened(dtype), body)
 
@@ -75,7 +75,7 @@ def native_layer_norm(
 ) -> tuple[Array, Array, Array]:
     lead, saved = _leading(x, normalized), parameter_dtype(x, normalized, weight, bias)
     require(0 not in normalized, "there is nothing to normalise")
-    if draft.on_gpu():
+    if builder.on_gpu():
         _require_unmixed(x, saved)
         saved = dtypes.widened(x.dtype)
     mean, variance = moments(x.shape[:lead], x.dtype, x.shape[lead:], lambda at, k: x.at(*at, *k))
@@ -154,7 +154,7 @@ def _group_width(x: Array, groups: int) -> Index:
 
 def _group_norm(x: Array, groups: int, weight: Array | None, bias: Array | None, eps: Argument) -> tuple[Array, ...]:
     width, saved = _group_width(x, groups), parameter_dtype(x, x.shape[1:2], weight, bias)
-    if draft.on_gpu():
+    if builder.on_gpu():
         _require_unmixed(x, saved)
     mean, variance = moments(
         (x.shape[0], groups), x.dtype, (width, *x.shape[2:]), lambda at, k: x.at(at[0], at[1] * width + k[0], *k[1:])
@@ -170,7 +170,7 @@ def _group_norm(x: Array, groups: int, weight: Array | None, bias: Array | None,
         return affine((wide(x.at(n, c, *position)) - centre.at(n, c)) * gain.at(n, c), None, bias, (c,))
 
     result = compute(x.shape, x.dtype, body, in_format_on_cpu(x, x.shape))
-    return result, draft.copy(mean, saved), draft.copy(scale, saved)
+    return result, builder.copy(mean, saved), builder.copy(scale, saved)
 
 
 @rule("group_norm")

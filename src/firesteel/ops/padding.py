@@ -6,10 +6,10 @@ from firesteel.ir import dtypes, scalar
 from firesteel.ir.dtypes import BOOL, FLOATS
 from firesteel.ir.index import Index, Shape, ceildiv, least, most, product, unflatten
 from firesteel.ir.scalar import Scalar
-from firesteel.ops import draft, strides
+from firesteel.ops import builder, strides
 from firesteel.ops.array import Array
-from firesteel.ops.draft import compute, holds, require, same, settled
-from firesteel.ops.filtering import Sliding
+from firesteel.ops.builder import compute, holds, require, same, settled
+from firesteel.ops.filtering import FilterAxis
 from firesteel.ops.promotion import Argument, element, require_fits, wide
 from firesteel.ops.registry import rule
 from firesteel.ops.spatial import in_format_of, in_format_on_cpu, padded, per_axis
@@ -90,10 +90,10 @@ def _register(name: str, rank: int, fold: Fold) -> None:
     @rule(f"{name}_pad{rank}d_backward")
     def pad_backward(grad: Array, x: Array, pads: Shape) -> Array:
         shape, place = checked(x, pads)
-        require(grad.dtype == x.dtype and draft.same_shape(grad.shape, shape), "the gradient does not fit")
+        require(grad.dtype == x.dtype and builder.same_shape(grad.shape, shape), "the gradient does not fit")
         zeros = compute(x.shape, dtypes.widened(x.dtype), lambda *_: 0, layout(x, x.shape))
-        total = draft.overwrite(zeros, shape, place, grad.at, "add")
-        return total if total.dtype == x.dtype else draft.copy(total, x.dtype, total.strides)
+        total = builder.overwrite(zeros, shape, place, grad.at, "add")
+        return total if total.dtype == x.dtype else builder.copy(total, x.dtype, total.strides)
 
 
 for _rank in (1, 2, 3):
@@ -111,11 +111,11 @@ def circular_pad(x: Array, pads: Shape) -> Array:
     return compute(shape, x.dtype, lambda *at: x.at(*place(*at)))
 
 
-def _patches(sizes: Shape, *parameters: Sequence[int]) -> tuple[list[Sliding], Shape]:
+def _patches(sizes: Shape, *parameters: Sequence[int]) -> tuple[list[FilterAxis], Shape]:
     """How a patch slides along each axis of an image, and how many places it has there."""
     require(len(sizes) == 2 and all(len(pair) == 2 for pair in parameters), "it takes pairs")
     kernel, dilation, padding, stride = map(per_axis, parameters, [2] * 4, (1, 1, 0, 1))
-    axes = [Sliding(*each) for each in zip(kernel, stride, padding, dilation, strict=True)]
+    axes = [FilterAxis(*each) for each in zip(kernel, stride, padding, dilation, strict=True)]
     counts = [(size + 2 * axis.padding - axis.span) // axis.stride + 1 for size, axis in zip(sizes, axes, strict=True)]
     require(all(holds(count >= 1) for count in counts), "no patch fits")
     return axes, tuple(map(settled, counts))
@@ -159,4 +159,4 @@ def col2im(x: Array, sizes: Shape, *parameters: Sequence[int]) -> Array:
 
     overlaps = [ceildiv(axis.span, axis.stride) for axis in axes]
     shape = (*x.shape[:-2], x.shape[-2] // taps, *sizes)
-    return compute(shape, x.dtype, lambda *at: draft.reduction("add", overlaps, lambda *k: term(at, k)))
+    return compute(shape, x.dtype, lambda *at: builder.reduction("add", overlaps, lambda *k: term(at, k)))

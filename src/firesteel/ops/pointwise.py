@@ -9,7 +9,7 @@ from firesteel.ir.index import Formula, Index
 from firesteel.ir.scalar import Operand, Scalar
 from firesteel.ops import strides
 from firesteel.ops.array import Array, Number
-from firesteel.ops.draft import compute, require
+from firesteel.ops.builder import compute, require
 from firesteel.ops.promotion import Argument, element, floating, require_fits, result_type, shape_of, wide
 from firesteel.ops.registry import F, rule
 

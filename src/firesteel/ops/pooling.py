@@ -7,9 +7,9 @@ from firesteel.ir import dtypes, scalar
 from firesteel.ir.dtypes import BOOL, FLOATS, I64
 from firesteel.ir.index import Index, Shape, ceildiv, dense_strides, least, most, offset_of, product
 from firesteel.ir.scalar import TRUE, Scalar
-from firesteel.ops import draft, strides
+from firesteel.ops import builder, strides
 from firesteel.ops.array import Array
-from firesteel.ops.draft import compute, holds, require, settled
+from firesteel.ops.builder import compute, holds, require, settled
 from firesteel.ops.promotion import wide
 from firesteel.ops.registry import rule
 from firesteel.ops.spatial import Sizes, in_format_of, per_axis, with_axis
@@ -138,14 +138,14 @@ def _layout(x: Array, shape: Shape, rank: int, volumes_too: bool = False) -> Sha
 
 def _window(axes: Axes, coords: Shape) -> tuple[Shape, Shape, Scalar]:
     """Variables over the window of the output at `coords`, the element that they reach, and whether it counts."""
-    taps, lead = draft.loops([axis.taps for axis in axes]), len(coords) - len(axes)
+    taps, lead = builder.loops([axis.taps for axis in axes]), len(coords) - len(axes)
     found = [axis.source(at, tap) for axis, at, tap in zip(axes, coords[lead:], taps, strict=True)]
     return taps, (*coords[:lead], *(at for at, _ in found)), scalar.all_of([counts for _, counts in found])
 
 
 def _holders(axes: Axes, coords: Shape) -> tuple[Shape, Shape, Scalar]:
     """The same over the outputs whose windows hold the input at `coords`."""
-    which, lead = draft.loops([axis.overlap for axis in axes]), len(coords) - len(axes)
+    which, lead = builder.loops([axis.overlap for axis in axes]), len(coords) - len(axes)
     found = [axis.holder(at, k) for axis, at, k in zip(axes, coords[lead:], which, strict=True)]
     return which, (*coords[:lead], *(at for at, _ in found)), scalar.all_of([counts for _, counts in found])
 
@@ -197,13 +197,13 @@ def _averages(x: Array, axes: Axes, with_padding: bool = False, override: Index 
 
 
 def _require_gradient(grad: Array, x: Array, axes: Axes) -> None:
-    fits = grad.dtype == x.dtype and x.dtype in FLOATS and draft.same_shape(grad.shape, _pooled_shape(x, axes))
+    fits = grad.dtype == x.dtype and x.dtype in FLOATS and builder.same_shape(grad.shape, _pooled_shape(x, axes))
     require(fits, "the gradient does not fit")
 
 
 def _maxima_backward(grad: Array, x: Array, axes: Axes, indices: Array, volumes_too: bool = False) -> Array:
     _require_gradient(grad, x, axes)
-    require(indices.dtype == I64 and draft.same_shape(indices.shape, grad.shape), "the indices do not fit")
+    require(indices.dtype == I64 and builder.same_shape(indices.shape, grad.shape), "the indices do not fit")
 
     def body(*coords: Index) -> Scalar:
         which, output, counts = _holders(axes, coords)

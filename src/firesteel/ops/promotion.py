@@ -10,7 +10,7 @@ from firesteel.ir.dtypes import BOOL, BYTES, F32, FLOATS, I8, I16, I64, INTEGERS
 from firesteel.ir.index import Formula, Index, Shape
 from firesteel.ir.scalar import Scalar
 from firesteel.ops.array import Array, Number
-from firesteel.ops.draft import Decline, require
+from firesteel.ops.builder import Decline, require
 
 # What may stand where a schema has a tensor operand or a `Scalar`.
 Argument: TypeAlias = Array | Number | Formula | float

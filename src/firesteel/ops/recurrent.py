@@ -7,9 +7,9 @@ from firesteel.ir import scalar
 from firesteel.ir.dtypes import FLOATS
 from firesteel.ir.index import Index, dense_strides, low
 from firesteel.ir.scalar import Scalar
-from firesteel.ops import draft
+from firesteel.ops import builder
 from firesteel.ops.array import Array
-from firesteel.ops.draft import compute, require, same_shape
+from firesteel.ops.builder import compute, require, same_shape
 from firesteel.ops.matmul import linear
 from firesteel.ops.promotion import wide
 from firesteel.ops.registry import rule
@@ -22,7 +22,7 @@ State = tuple[Array, ...]  # the hidden state, and for an LSTM the cell state
 Step = Callable[[Array, Array, State], State]
 
 
-class Cell(NamedTuple):
+class RecurrentCell(NamedTuple):
     gates: int
     states: int
     step: Step
@@ -68,14 +68,14 @@ def _plain_step(activation: Callable[[Scalar], Scalar]) -> Step:
 
 
 CELLS = {
-    "lstm": Cell(4, 2, _lstm_step),
-    "gru": Cell(3, 1, _gru_step),
-    "rnn_tanh": Cell(1, 1, _plain_step(lambda x: scalar.apply("tanh", x))),
-    "rnn_relu": Cell(1, 1, _plain_step(lambda x: scalar.maximum(x, 0))),
+    "lstm": RecurrentCell(4, 2, _lstm_step),
+    "gru": RecurrentCell(3, 1, _gru_step),
+    "rnn_tanh": RecurrentCell(1, 1, _plain_step(lambda x: scalar.apply("tanh", x))),
+    "rnn_relu": RecurrentCell(1, 1, _plain_step(lambda x: scalar.maximum(x, 0))),
 }
 
 
-def _advance(cell: Cell, projected: Array, state: State, weight: Array, bias: Array | None) -> State:
+def _advance(cell: RecurrentCell, projected: Array, state: State, weight: Array, bias: Array | None) -> State:
     hidden = linear(state[0], weight, bias)
     fitting = (*state[-1].shape[:-1], cell.gates * state[-1].shape[-1])
     require(same_shape(projected.shape, fitting) and same_shape(hidden.shape, fitting), "the shapes do not fit")
@@ -83,7 +83,7 @@ def _advance(cell: Cell, projected: Array, state: State, weight: Array, bias: Ar
     return cell.step(projected, hidden, state)
 
 
-def _states(cell: Cell, given: Array | Sequence[Array], rank: int) -> State:
+def _states(cell: RecurrentCell, given: Array | Sequence[Array], rank: int) -> State:
     state = (given,) if isinstance(given, Array) else tuple(given)
     require(len(state) == cell.states and all(x.rank == rank for x in state), "the state does not fit")
     return state
@@ -101,7 +101,7 @@ def _swapped(x: Array) -> Array:
 
 
 def _sweep(
-    cell: Cell, x: Array, initial: State, weights: Sequence[Array], output: Array, backward: bool
+    cell: RecurrentCell, x: Array, initial: State, weights: Sequence[Array], output: Array, backward: bool
 ) -> tuple[Array, State]:
     """One direction of one layer, which fills its part of `output`.
 
@@ -111,20 +111,20 @@ def _sweep(
     state = tuple(compute(start.shape, start.dtype, start.at, innermost=2) for start in initial)
     early = low(x.shape[1]) < WIDE_BATCH
     projected = linear(x, weights[0], input_bias) if early else x
-    with draft.repeated(x.shape[0]) as turn:
+    with builder.repeated(x.shape[0]) as turn:
         time = x.shape[0] - 1 - turn if backward else turn
         now = _slab(projected, time) if early else linear(_slab(x, time), weights[0], input_bias)
         new = _advance(cell, now, state, weights[1], hidden_bias)
         if len(weights) % 2:
             new = (linear(new[0], weights[-1]), new[1])
         require(same_shape(new[0].shape, state[0].shape), "the projection does not fit")
-        state = tuple(map(draft.carry, state, new))
+        state = tuple(map(builder.carry, state, new))
         shown, skip = state[0], backward * state[0].shape[2]
-        output = draft.overwrite(output, shown.shape, lambda _, row, column: (time, row, skip + column), shown.at)
+        output = builder.overwrite(output, shown.shape, lambda _, row, column: (time, row, skip + column), shown.at)
     return output, state
 
 
-def _register(name: str, cell: Cell) -> None:
+def _register(name: str, cell: RecurrentCell) -> None:
     @rule(f"{name}_cell")
     def one_step(
         x: Array,
@@ -152,10 +152,10 @@ def _register(name: str, cell: Cell) -> None:
         batch_first: bool,
     ) -> State:
         initial, directions = _states(cell, given, 3), 1 + bidirectional
-        each = 2 + 2 * biased + (not draft.same(initial[0].shape[2], initial[-1].shape[2]))
+        each = 2 + 2 * biased + (not builder.same(initial[0].shape[2], initial[-1].shape[2]))
         require(not (training and dropout and depth > 1), "dropout is random")
         require(x.rank == 3 and 0 not in x.shape and len(weights) == each * depth * directions > 0, "it does not fit")
-        require(all(draft.same(state.shape[0], depth * directions) for state in initial), "the state does not fit")
+        require(all(builder.same(state.shape[0], depth * directions) for state in initial), "the state does not fit")
         finals = []
         for layer in range(depth):
             shape = (*x.shape[:2], directions * initial[0].shape[2])
@@ -164,9 +164,9 @@ def _register(name: str, cell: Cell) -> None:
             for at in range(layer * directions, (layer + 1) * directions):
                 start, own = tuple(_slab(state, at) for state in initial), weights[at * each : (at + 1) * each]
                 output, final = _sweep(cell, x, start, own, output, at % directions == 1)
-                finals.append(tuple(map(draft.copy, final)))
+                finals.append(tuple(map(builder.copy, final)))
             x = Array.of(output.value)
-        return x, *(draft.concatenate(states, 0, x.dtype) for states in zip(*finals, strict=True))
+        return x, *(builder.concatenate(states, 0, x.dtype) for states in zip(*finals, strict=True))
 
 
 for _name, _cell in CELLS.items():

@@ -9,7 +9,7 @@ from firesteel.ir.dtypes import BOOL, FLOATS, I64, U8, DType
 from firesteel.ir.index import Index
 from firesteel.ir.scalar import Scalar, exp, isnan, log, where
 from firesteel.ops.array import Array
-from firesteel.ops.draft import require
+from firesteel.ops.builder import require
 from firesteel.ops.folding import Dims, Fold, fold_of
 from firesteel.ops.pointwise import NUMBERS
 from firesteel.ops.promotion import category, element, floating, wide

@@ -4,7 +4,7 @@ A rule takes an operator's arguments as its schema lists them, trailing defaults
 arrive as `Array`, dtypes as their names, symbolic sizes as `Formula`, lists as tuples, and a
 `Scalar` argument as a Python number, a `Formula` or a `Number`. A Python number may also stand in
 for a tensor operand of arithmetic. `device`, `layout` and `pin_memory` keywords never arrive:
-`draft.on_gpu()` says where eager runs the operator.
+`builder.on_gpu()` says where eager runs the operator.
 
 It returns arrays with eager's shapes, dtypes and strides. The in-place and `out=` forms of an
 operator use the rule of its functional form.

@@ -7,7 +7,7 @@ from firesteel.ir.dtypes import F32, F64, FLOATS, I64
 from firesteel.ir.index import Index, Shape, indirect
 from firesteel.ir.scalar import Operand, Scalar
 from firesteel.ops.array import Array
-from firesteel.ops.draft import compute, holds, require, same, same_shape, settled
+from firesteel.ops.builder import compute, holds, require, same, same_shape, settled
 from firesteel.ops.interpolation import cubic_weights, weighted_sum
 from firesteel.ops.promotion import wide
 from firesteel.ops.registry import rule

@@ -8,7 +8,7 @@ from firesteel.ir.dtypes import F32, F64, I64, DType
 from firesteel.ir.index import Index, Shape
 from firesteel.ir.scalar import Scalar, isnan, where
 from firesteel.ops.array import Array
-from firesteel.ops.draft import compute, loops, require
+from firesteel.ops.builder import compute, loops, require
 from firesteel.ops.reductions import reader, total_type
 from firesteel.ops.registry import rule
 from firesteel.ops.strides import axis_of, replaced

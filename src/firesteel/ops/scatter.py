@@ -7,9 +7,9 @@ from firesteel.ir.calls import Failure
 from firesteel.ir.dtypes import BOOL, FLOATS, HALVES, I32, I64
 from firesteel.ir.index import Index, Shape, dense_strides, indirect, offset_of, product, unflatten
 from firesteel.ir.scalar import Scalar
-from firesteel.ops import draft, strides
+from firesteel.ops import builder, strides
 from firesteel.ops.array import Array
-from firesteel.ops.draft import Body, Decline, compute, holds, overwrite, require, same, same_shape
+from firesteel.ops.builder import Body, Decline, compute, holds, overwrite, require, same, same_shape
 from firesteel.ops.indexing import (
     OUT_OF_RANGE,
     along_axis,
@@ -32,9 +32,9 @@ def _updated(
     x: Array, shape: Shape, place: Place, body: Body, combiner: str | None = None, layout: Shape | None = None
 ) -> Array:
     if combiner and x.dtype in HALVES:
-        total = overwrite(draft.copy(x, dtypes.F32, layout), shape, place, body, combiner)
-        return draft.copy(total, x.dtype, layout)
-    return overwrite(draft.updatable(x, layout), shape, place, body, combiner)
+        total = overwrite(builder.copy(x, dtypes.F32, layout), shape, place, body, combiner)
+        return builder.copy(total, x.dtype, layout)
+    return overwrite(builder.updatable(x, layout), shape, place, body, combiner)
 
 
 def _source(source: Array, x: Array) -> Array:
@@ -44,12 +44,12 @@ def _source(source: Array, x: Array) -> Array:
 
 def _reduced(x: Array, shape: Shape, place: Place, body: Body, reduce: str, include_self: bool) -> Array:
     combiner, work = COMBINERS[reduce], dtypes.widened(x.dtype)
-    total = draft.copy(x, work) if reduce == "mean" or x.dtype in HALVES else draft.updatable(x)
+    total = builder.copy(x, work) if reduce == "mean" or x.dtype in HALVES else builder.updatable(x)
     if not include_self:
         total = overwrite(total, shape, place, lambda *_: scalar.identity(combiner, work))
     total = overwrite(total, shape, place, body, combiner)
     if reduce != "mean":
-        return draft.copy(total, x.dtype) if x.dtype in HALVES else total
+        return builder.copy(total, x.dtype) if x.dtype in HALVES else total
     counts = overwrite(compute(x.shape, I64, lambda *_: int(include_self)), shape, place, lambda *_: 1, "add")
 
     def mean(*at: Index) -> Scalar:
@@ -205,7 +205,7 @@ def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
         return compute(shape, x.dtype, x.at)
     taken, steps = running_total(compute(shape, BOOL, mask.at)), dense_strides(shape)
     too_few = Failure("RuntimeError", "Number of elements of source < number of ones in mask")
-    draft.check((), lambda: taken.at(product(shape) - 1) <= source.numel, too_few)
+    builder.check((), lambda: taken.at(product(shape) - 1) <= source.numel, too_few)
     if 0 in source.shape:
         return compute(shape, x.dtype, x.at)
 
@@ -220,7 +220,7 @@ def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
 def embedding_backward(grad: Array, indices: Array, rows: Index, padding: Index, by_frequency: bool) -> Array:
     require(grad.rank > 0 and same_shape(grad.shape[:-1], indices.shape), "the gradient does not fit")
     require(grad.dtype in FLOATS and indices.dtype in (I32, I64) and holds(rows >= 1), "it does not fit")
-    rows, work = draft.settled(rows), dtypes.widened(grad.dtype)
+    rows, work = builder.settled(rows), dtypes.widened(grad.dtype)
 
     def row(*at: Index) -> Index:
         return indirect(indices.at(*at).to(I64), rows)
@@ -239,7 +239,7 @@ def embedding_backward(grad: Array, indices: Array, rows: Index, padding: Index,
 
     zeros = compute((rows, grad.shape[-1]), work, lambda *_: 0)
     total = overwrite(zeros, grad.shape, lambda *at: (row(*at[:-1]), at[-1]), body, "add")
-    return total if work == grad.dtype else draft.copy(total, grad.dtype)
+    return total if work == grad.dtype else builder.copy(total, grad.dtype)
 
 
 def _unpool(x: Array, indices: Array, sizes: Shape, layout: Callable[[Shape], Shape]) -> Array:

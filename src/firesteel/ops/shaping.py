@@ -8,9 +8,9 @@ from firesteel.ir import dtypes, scalar
 from firesteel.ir.dtypes import I64
 from firesteel.ir.index import Index, Shape, dense_strides, indirect, least, most, offset_of, unflatten
 from firesteel.ir.scalar import Scalar
-from firesteel.ops import draft, strides
+from firesteel.ops import builder, strides
 from firesteel.ops.array import Array
-from firesteel.ops.draft import compute, fixed, holds, require, same, same_shape
+from firesteel.ops.builder import compute, fixed, holds, require, same, same_shape
 from firesteel.ops.indexing import bisection, running_total
 from firesteel.ops.promotion import promote
 from firesteel.ops.registry import rule
@@ -41,7 +41,7 @@ def cat(given: Sequence[Array], dim: int = 0) -> Array:
     fits = all(x.rank == len(others) + 1 and same_shape(strides.replaced(x.shape, axis), others) for x in pieces)
     require(fits, "the shapes differ off the joined axis")
     shape = strides.replaced(pieces[0].shape, axis, sum(piece.shape[axis] for piece in pieces))
-    return draft.concatenate(pieces, axis, dtype, _joined_layout(given, shape))
+    return builder.concatenate(pieces, axis, dtype, _joined_layout(given, shape))
 
 
 @rule("stack")
@@ -51,10 +51,12 @@ def stack(pieces: Sequence[Array], dim: int = 0) -> Array:
     require(all(same_shape(piece.shape, shape) for piece in pieces), "the shapes differ")
     slabs = [with_axis(piece, axis) for piece in pieces]
     if axis == len(shape):
-        return draft.concatenate(slabs, axis, dtype, _joined_layout(slabs, (*shape, len(pieces))))
+        return builder.concatenate(slabs, axis, dtype, _joined_layout(slabs, (*shape, len(pieces))))
     # Eager joins the pieces along `axis` and then splits it.
     steps = _joined_layout(pieces, strides.replaced(shape, axis, shape[axis] * len(pieces)))
-    return draft.concatenate(slabs, axis, dtype, strides.replaced(steps, axis, steps[axis] * shape[axis], steps[axis]))
+    return builder.concatenate(
+        slabs, axis, dtype, strides.replaced(steps, axis, steps[axis] * shape[axis], steps[axis])
+    )
 
 
 @rule("block_diag")
@@ -67,7 +69,7 @@ def block_diag(given: Sequence[Array]) -> Array:
     def band(block: Array, start: Index) -> Array:
         return compute((block.shape[0], width), dtype, lambda i, j: padded(block, (i, j - start), 1))
 
-    return draft.concatenate(list(map(band, blocks, starts)), 0, dtype)
+    return builder.concatenate(list(map(band, blocks, starts)), 0, dtype)
 
 
 def _mirrored(x: Array, axes: Sequence[int], coords: Sequence[Index]) -> Scalar:
@@ -85,7 +87,7 @@ def rot90(x: Array, turns: int = 1, dims: Sequence[int] = (0, 1)) -> Array:
     require(len(dims) == 2 and x.rank >= 2, "it takes two axes")
     a, b = strides.distinct_axes(dims, x.rank)
     if turns % 2 == 0:
-        return flip(x, dims) if turns % 4 else draft.copy(x)
+        return flip(x, dims) if turns % 4 else builder.copy(x)
 
     def swapped(items: Sequence[Index]) -> Shape:
         return tuple(items[{a: b, b: a}.get(axis, axis)] for axis in range(x.rank))
@@ -100,7 +102,7 @@ def rot90(x: Array, turns: int = 1, dims: Sequence[int] = (0, 1)) -> Array:
 def roll(x: Array, shifts: Sequence[Index], dims: Sequence[int] = ()) -> Array:
     require(len(shifts) == max(len(dims), 1) and (x.rank > 0 or not dims), "the shifts do not fit the axes")
     if 0 in x.shape:
-        return draft.copy(x)
+        return builder.copy(x)
     if not dims:
         steps = dense_strides(x.shape)
         return compute(

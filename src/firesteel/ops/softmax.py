@@ -7,7 +7,7 @@ from firesteel.ir.dtypes import F16, F32, FLOATS, DType
 from firesteel.ir.index import Index
 from firesteel.ir.scalar import Scalar, apply, exp, log, where
 from firesteel.ops.array import Array
-from firesteel.ops.draft import compute, on_gpu, require, same_shape
+from firesteel.ops.builder import compute, on_gpu, require, same_shape
 from firesteel.ops.folding import Fold, fold_of
 from firesteel.ops.pointwise import require_alike
 from firesteel.ops.reductions import reader

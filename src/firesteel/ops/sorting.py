@@ -6,9 +6,9 @@ from firesteel.ir import scalar
 from firesteel.ir.dtypes import BOOL, F32, F64, I32, I64
 from firesteel.ir.index import Index, Shape, indirect
 from firesteel.ir.scalar import Scalar, isnan, where
-from firesteel.ops import draft
+from firesteel.ops import builder
 from firesteel.ops.array import Array
-from firesteel.ops.draft import compute, copy, holds, loops, reduction, require, same_shape, settled
+from firesteel.ops.builder import compute, copy, holds, loops, reduction, require, same_shape, settled
 from firesteel.ops.folding import fold_of
 from firesteel.ops.pointwise import NUMBERS
 from firesteel.ops.promotion import Argument, element, result_type, shape_of, wide
@@ -30,7 +30,7 @@ def _leading(x: Array, axis: int, count: Index, descending: bool, strides: Shape
     if x.rank == 0:
         return copy(x), compute((), I64, lambda: 0)
     shape, size = replaced(x.shape, axis, settled(count)), x.shape[axis]
-    if draft.current.get().gpu_program:
+    if builder.current.get().gpu_program:
         require(size <= LONGEST_ON_GPU, f"on a GPU, rows of more than {LONGEST_ON_GPU} elements are sorted by PyTorch")
 
     def position(*at: Index) -> Scalar:
@@ -51,7 +51,7 @@ def _size_along(x: Array, dim: int) -> tuple[int, Index]:
 def sort(x: Array, dim: int = -1, descending: bool = False, stable: bool | None = None) -> tuple[Array, Array]:
     axis, size = _size_along(x, dim)
     require(
-        stable or x.dtype in RARELY_TIED or (not draft.on_gpu() and size <= ALWAYS_STABLE),
+        stable or x.dtype in RARELY_TIED or (not builder.on_gpu() and size <= ALWAYS_STABLE),
         f"ties are common in {x.dtype}",
     )
     return _leading(x, axis, size, descending, preserved(x))

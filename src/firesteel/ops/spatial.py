@@ -7,7 +7,7 @@ from firesteel.ir.index import Index, Shape, dense_strides
 from firesteel.ir.scalar import Operand, Scalar
 from firesteel.ops import strides
 from firesteel.ops.array import Array
-from firesteel.ops.draft import fixed, on_gpu, require
+from firesteel.ops.builder import fixed, on_gpu, require
 
 Sizes = Sequence[Index] | Index  # one size for each spatial axis, or one for all
 

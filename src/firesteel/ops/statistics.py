@@ -11,7 +11,7 @@ from firesteel.ir.index import Index, Shape
 from firesteel.ir.scalar import Scalar, maximum, sqrt, where
 from firesteel.ops.arithmetic import constant_power, sub
 from firesteel.ops.array import Array
-from firesteel.ops.draft import compute, holds, require, same
+from firesteel.ops.builder import compute, holds, require, same
 from firesteel.ops.folding import Dims, Fold, fold_of
 from firesteel.ops.pointwise import require_alike
 from firesteel.ops.promotion import Argument, element, promote

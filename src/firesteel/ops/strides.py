@@ -7,7 +7,7 @@ from typing import Any
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index, Shape, dense_strides
 from firesteel.ops.array import Array
-from firesteel.ops.draft import Decline, fixed, holds, require, same, same_shape
+from firesteel.ops.builder import Decline, fixed, holds, require, same, same_shape
 
 Order = tuple[int, ...]  # axes from the outermost in
 

@@ -4,10 +4,10 @@ from math import nan
 
 from firesteel.ir.dtypes import BOOL, FLOATS
 from firesteel.ir.index import Index, dense_strides
-from firesteel.ops import draft
+from firesteel.ops import builder
 from firesteel.ops.array import Array
 from firesteel.ops.attention import Attention, attend, attention_weights
-from firesteel.ops.draft import compute, require, same_shape
+from firesteel.ops.builder import compute, require, same_shape
 from firesteel.ops.matmul import activated, linear
 from firesteel.ops.norms import layer_norm, means
 from firesteel.ops.promotion import wide
@@ -74,7 +74,7 @@ def multi_head_attention(
     if average:
         each = shares
         shares = means((batch, length, length), q.dtype, (heads,), lambda at, head: each.at(at[0], *head, *at[1:]))
-    return result, draft.copy(shares, q.dtype)
+    return result, builder.copy(shares, q.dtype)
 
 
 def _residual(x: Array, change: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 from firesteel.ir.dtypes import BOOL, BYTES, DType
 from firesteel.ir.index import Index, Shape, ceildiv, dense_strides, exact_quotient, offset_of, product, unflatten
 from firesteel.ops.array import Array
-from firesteel.ops.draft import copy, fixed, hint, holds, require, same, settled
+from firesteel.ops.builder import copy, fixed, hint, holds, require, same, settled
 from firesteel.ops.registry import rule, view_rule
 from firesteel.ops.strides import axis_of, broadcast_strides, distinct_axes, is_dense, replaced, require_expands
 

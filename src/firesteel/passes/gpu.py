@@ -5,13 +5,13 @@ from typing import Any
 
 from firesteel.ir import dtypes, scalar
 from firesteel.ir.cubin import ALIGNMENT
+from firesteel.ir.decomposition import rank_of
 from firesteel.ir.dtypes import F32, HALVES
 from firesteel.ir.graph import Graph, GraphNode, Map, Value, operands_of
 from firesteel.ir.grid import narrowest
 from firesteel.ir.index import Index, exact_quotient, indirect, terms
 from firesteel.ir.kernel import Kernel, rebuilt, stores_reading, transformed
 from firesteel.ir.node import Node, walk
-from firesteel.ir.plain import rank_of
 from firesteel.ir.scalar import Scalar
 from firesteel.ir.target import TF32_CONV, TF32_MATMUL, Target
 from firesteel.ir.tiling import running_axis

@@ -11,7 +11,8 @@ from firesteel.ir.kernel import Kernel, Schedule
 from firesteel.ir.node import walk
 from firesteel.ir.plan import Plan
 from firesteel.ir.target import Target
-from firesteel.ir.tiling import packings_for, task_count, uses_threads
+from firesteel.ir.tasks import task_count, uses_threads
+from firesteel.ir.tiling import packings_for
 from firesteel.passes.canonical import canonical
 from firesteel.passes.fusion import fuse
 from firesteel.passes.layout import choose_layouts, visible_values

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from firesteel import containers, torch_private
-from firesteel.ir import access, machine
+from firesteel.ir import access, bytecode
+from firesteel.ir.bytecode import Op
 from firesteel.ir.index import Formula, Index
-from firesteel.ir.machine import Op
 from firesteel.ir.signature import Container, Guard, Known, Modes, Object, Pattern, Plain, Same, Signature, Size, Tensor
+from firesteel.pytorch import containers, torch_private
 from firesteel.runtime import watchpoints
 from firesteel.runtime.assembler import BYTE, C_INT, WHOLE, Assembler
 from firesteel.runtime.layout import dtype_code
@@ -30,10 +30,10 @@ class Arguments:
         self.sizes: list[tuple[int, Index]] = []
         self.registers: dict[int, int] = {}
         count = len(signature.args)
-        code.require(machine.ARG_COUNT, code.number(count))
+        code.require(bytecode.ARG_COUNT, code.number(count))
         keywords = self._keywords(signature)
         for at, pattern in enumerate(signature.args):
-            self._match(code.load(machine.ARGS, 8 * at), pattern)
+            self._match(code.load(bytecode.ARGS, 8 * at), pattern)
         for value, (_, pattern) in zip(keywords, signature.kwargs, strict=True):
             self._match(value, pattern)
         for guard in self._watch(watchpoints.Watchpoints([*signature.guards, *more])):
@@ -44,20 +44,20 @@ class Arguments:
     def _keywords(self, signature: Signature) -> list[int]:
         code, names, first = self._code, tuple(name for name, _ in signature.kwargs), 8 * len(signature.args)
         if not names:
-            with code.when(machine.KEYWORDS, code.zero, equal=False):
-                self._require_length(machine.KEYWORDS, 0)
+            with code.when(bytecode.KEYWORDS, code.zero, equal=False):
+                self._require_length(bytecode.KEYWORDS, 0)
             return []
-        with code.when(machine.KEYWORDS, code.zero):
+        with code.when(bytecode.KEYWORDS, code.zero):
             code.miss()
-        self._require_length(machine.KEYWORDS, len(names))
-        slots = [code.load(machine.ARGS, first + 8 * at) for at in range(len(names))]
-        with code.when(self._equal(machine.KEYWORDS, names), code.number(1), equal=False):
+        self._require_length(bytecode.KEYWORDS, len(names))
+        slots = [code.load(bytecode.ARGS, first + 8 * at) for at in range(len(names))]
+        with code.when(self._equal(bytecode.KEYWORDS, names), code.number(1), equal=False):
             if signature.ordered or len(names) == 1:
                 code.miss()
             else:
-                offsets = code.load(code.ask(partial(_offsets, names), machine.KEYWORDS), 8 * machine.ITEMS_WORD)
+                offsets = code.load(code.ask(partial(_offsets, names), bytecode.KEYWORDS), 8 * bytecode.ITEMS_WORD)
                 for at, slot in enumerate(slots):
-                    code.load(code.compute(Op.ADD, machine.ARGS, code.load(offsets, 8 * at)), first, into=slot)
+                    code.load(code.compute(Op.ADD, bytecode.ARGS, code.load(offsets, 8 * at)), first, into=slot)
         return slots
 
     def _watch(self, watched: watchpoints.Watchpoints) -> list[Guard]:
@@ -68,10 +68,10 @@ class Arguments:
             code.emit(
                 Op.WATCH,
                 changed := code.slot(),
-                len(watched.lookups) // machine.WATCH_BLOCK,
+                len(watched.lookups) // bytecode.WATCH_BLOCK,
                 *tables,
                 0 if watchpoints.DICT_TAGS else -1,
-                *(at // machine.WATCH_BLOCK for at in (watched.twins.start, watched.twins.stop)),
+                *(at // bytecode.WATCH_BLOCK for at in (watched.twins.start, watched.twins.stop)),
             )
             with code.when(changed, code.number(-1), equal=False):
                 code.require(holds := code.apply(watched.rearm, boxed := code.box(changed)), code.constant(True))
@@ -93,7 +93,7 @@ class Arguments:
         elif isinstance(pattern, Size) and isinstance(pattern.value, Formula):
             self._require_type(value, int)
             overflow = code.slot()
-            place = code.compute(Op.ADD, machine.FRAME, code.number(8 * overflow))
+            place = code.compute(Op.ADD, bytecode.FRAME, code.number(8 * overflow))
             self.sizes.append((code.native("PyLong_AsLongLongAndOverflow", value, place), pattern.value))
             code.require(overflow, code.zero)
         elif isinstance(pattern, (Size, Plain)):
@@ -140,10 +140,10 @@ class Arguments:
         return items
 
     def _require_type(self, value: int, kind: type) -> None:
-        self._code.require(self._code.load(value, 8 * machine.TYPE_WORD), self._code.constant(kind))
+        self._code.require(self._code.load(value, 8 * bytecode.TYPE_WORD), self._code.constant(kind))
 
     def _require_length(self, items: int, length: int) -> None:
-        self._code.require(self._code.load(items, 8 * machine.LENGTH_WORD), self._code.number(length))
+        self._code.require(self._code.load(items, 8 * bytecode.LENGTH_WORD), self._code.number(length))
 
     def _equal(self, value: int, expected: Any) -> int:
         code = self._code

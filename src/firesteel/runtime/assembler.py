@@ -1,4 +1,4 @@
-"""Writes a program for `ir.machine`. A method that gives a value returns the number of its slot."""
+"""Writes a program for `ir.bytecode`. A method that gives a value returns the number of its slot."""
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -8,9 +8,9 @@ from time import CLOCK_MONOTONIC
 from typing import Any
 
 from firesteel.errors import FiresteelError
-from firesteel.ir import machine
+from firesteel.ir import bytecode
+from firesteel.ir.bytecode import Op
 from firesteel.ir.index import Formula, Index, terms
-from firesteel.ir.machine import Op
 from firesteel.ir.scalar import Scalar
 from firesteel.runtime.native import function_address
 
@@ -21,8 +21,8 @@ _JUMP_WORDS = 5
 class Assembler:
     def __init__(self, timed: bool = False) -> None:
         self.marks: list[tuple[str, int | None, array[int]]] | None = [] if timed else None
-        self.words = array("q", [0] * machine.FIRST_INSTRUCTION)
-        self.frame = array("q", [0] * machine.FIRST_FREE_SLOT)  # what each frame starts as
+        self.words = array("q", [0] * bytecode.FIRST_INSTRUCTION)
+        self.frame = array("q", [0] * bytecode.FIRST_FREE_SLOT)  # what each frame starts as
         self.kept: list[Any] = []  # the objects whose addresses the program holds
         self.symbols: dict[Formula, int] = {}
         self._owned: list[int] = []
@@ -35,7 +35,7 @@ class Assembler:
         self.words.extend(words)
 
     def finish(self) -> "array[int]":
-        self.words[machine.OWNED] = len(self.words)
+        self.words[bytecode.OWNED] = len(self.words)
         self.emit(len(self._owned), *self._owned)
         return self.words
 

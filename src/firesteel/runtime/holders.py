@@ -16,7 +16,7 @@ from weakref import WeakSet
 
 import torch
 
-from firesteel import torch_private
+from firesteel.pytorch import torch_private
 from firesteel.runtime.layout import layout, word_at
 
 _ROUNDS, _SOUGHT = 3, 8  # searches for the containers of views, and the views sought in each

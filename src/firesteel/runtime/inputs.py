@@ -5,10 +5,10 @@ from operator import attrgetter
 
 import torch
 
-from firesteel import torch_private
+from firesteel.ir.bytecode import DATA, IMPL, LAST_BYTE, TENSOR_SLOTS, Op
 from firesteel.ir.index import SMALLEST_SYMBOL, Formula, Index, low
-from firesteel.ir.machine import DATA, IMPL, LAST_BYTE, TENSOR_SLOTS, Op
 from firesteel.ir.signature import InputSpec, Signature
+from firesteel.pytorch import torch_private
 from firesteel.runtime import wires
 from firesteel.runtime.arguments import Arguments
 from firesteel.runtime.assembler import BYTE, Assembler

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import torch
 
-from firesteel import torch_private
 from firesteel.errors import UnsupportedError
-from firesteel.ir import machine
-from firesteel.torch_private import dispatch_keys, empty_strided_cpu, impl_address
+from firesteel.ir import bytecode
+from firesteel.pytorch import torch_private
+from firesteel.pytorch.torch_private import dispatch_keys, empty_strided_cpu, impl_address
 
 _IMPL_WORDS, _STORAGE_WORDS, _OBJECT_WORDS = 22, 10, 13  # how far to look
 
@@ -149,11 +149,11 @@ def _verify_python() -> None:
     marker, numbers = object(), array("q", [7, 7, 7])
     listed, pair = [marker], (None, marker)
     holds = (
-        word_at(id(listed) + 8 * machine.TYPE_WORD) == id(list)
-        and word_at(id(pair) + 8 * machine.LENGTH_WORD) == 2
+        word_at(id(listed) + 8 * bytecode.TYPE_WORD) == id(list)
+        and word_at(id(pair) + 8 * bytecode.LENGTH_WORD) == 2
         and word_at(id(pair) + tuple.__basicsize__ + 8) == id(marker)
-        and word_at(id(numbers) + 8 * machine.ITEMS_WORD) == numbers.buffer_info()[0]
-        and word_at(word_at(id(listed) + 8 * machine.ITEMS_WORD)) == id(marker)
+        and word_at(id(numbers) + 8 * bytecode.ITEMS_WORD) == numbers.buffer_info()[0]
+        and word_at(word_at(id(listed) + 8 * bytecode.ITEMS_WORD)) == id(marker)
     )
     _expect(holds, "the items of Python's containers")
 

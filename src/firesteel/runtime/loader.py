@@ -15,7 +15,7 @@ _ALIGNMENT = 64
 _LIBRARIES = (None, "libm.so.6", "libgcc_s.so.1")  # None: what the process has loaded globally
 
 
-class Loaded:
+class LoadedCode:
     """`addresses` holds each image's function. The code is unmapped when this object is dropped."""
 
     __slots__ = ("__weakref__", "_memory", "addresses")
@@ -25,10 +25,10 @@ class Loaded:
         self.addresses = addresses
 
 
-def load(images: Sequence[Image], symbols: Mapping[str, int] = MappingProxyType({})) -> Loaded:
+def load(images: Sequence[Image], symbols: Mapping[str, int] = MappingProxyType({})) -> LoadedCode:
     """Map `images` together. An import that `symbols` lacks is looked up in the process."""
     if not images:
-        return Loaded(None, ())
+        return LoadedCode(None, ())
     starts, size = [], 0
     for image in images:
         starts.append(size)
@@ -42,7 +42,7 @@ def load(images: Sequence[Image], symbols: Mapping[str, int] = MappingProxyType(
     # Where instruction caches need flushing, Linux does it as a page first becomes executable.
     if _library(None).mprotect(ctypes.c_void_p(base), ctypes.c_size_t(size), mmap.PROT_READ | mmap.PROT_EXEC):
         raise BuildError(f"The system refuses to make compiled code executable: {os.strerror(ctypes.get_errno())}.")
-    return Loaded(memory, tuple(base + start + image.entry for start, image in zip(starts, images, strict=True)))
+    return LoadedCode(memory, tuple(base + start + image.entry for start, image in zip(starts, images, strict=True)))
 
 
 @cache

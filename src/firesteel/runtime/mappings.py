@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from firesteel import torch_private
+from firesteel.pytorch import torch_private
 from firesteel.runtime.layout import layout, word_at
-from firesteel.runtime.native import Check, function_address
+from firesteel.runtime.native import NativeCheck, function_address
 
 _FSTAT = {"x86_64": 5, "aarch64": 80}.get(platform.machine(), -1)  # older C libraries export no `fstat`
 _STATUS_WORDS, _TIMES = 32, slice(11, 15)  # room for a `struct stat`, and where its mtime and ctime are
@@ -32,9 +32,9 @@ class File:
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         self._status = array("q", bytes(8 * _STATUS_WORDS))
         self._times = array("q")
-        self._checks: tuple[Check, ...] = ()
+        self._checks: tuple[NativeCheck, ...] = ()
 
-    def checks(self) -> tuple[Check, ...]:
+    def checks(self) -> tuple[NativeCheck, ...]:
         """They pass until the file is next written. Until then, this returns equal ones."""
         status = os.fstat(self._descriptor)
         times = array("q", [*divmod(status.st_mtime_ns, 10**9), *divmod(status.st_ctime_ns, 10**9)])
@@ -42,8 +42,10 @@ class File:
             if 0 <= (age := time.time() - status.st_ctime) < _TICK:
                 time.sleep(_TICK - age)
             buffer = self._status.buffer_info()[0]
-            read = Check(function_address("syscall"), _FSTAT, self._descriptor, buffer, kept=self._status)
-            same = Check(function_address("memcmp"), buffer + 8 * _TIMES.start, times.buffer_info()[0], 32, kept=times)
+            read = NativeCheck(function_address("syscall"), _FSTAT, self._descriptor, buffer, kept=self._status)
+            same = NativeCheck(
+                function_address("memcmp"), buffer + 8 * _TIMES.start, times.buffer_info()[0], 32, kept=times
+            )
             if not (read.passes() and same.passes()):
                 raise OSError("the file's times cannot be read natively")
             self._times, self._checks = times, (read, same)

@@ -13,8 +13,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from firesteel import containers, torch_private
-from firesteel.eager import dtype_name
 from firesteel.errors import first_line
 from firesteel.ir.access import ABSENT
 from firesteel.ir.index import SMALLEST_SYMBOL, Formula, Index, low
@@ -23,7 +21,7 @@ from firesteel.ir.signature import (
     Guard,
     Known,
     Modes,
-    Number,
+    NumberOutput,
     Object,
     Pattern,
     Plain,
@@ -32,6 +30,8 @@ from firesteel.ir.signature import (
     Size,
     Tensor,
 )
+from firesteel.pytorch import containers, torch_private
+from firesteel.pytorch.eager import dtype_name
 from firesteel.runtime.packing import span_of
 from firesteel.runtime.sizes import Sizes
 from firesteel.runtime.watchpoints import Watchpoints, matches
@@ -77,7 +77,7 @@ class Match:
 
     def built(self, pattern: Pattern, outputs: Sequence[torch.Tensor]) -> Any:
         """A result, or the operand of an effect."""
-        if isinstance(pattern, (Tensor, Number)):
+        if isinstance(pattern, (Tensor, NumberOutput)):
             return outputs[pattern.position] if isinstance(pattern, Tensor) else outputs[pattern.position].item()
         if isinstance(pattern, Container):
             children = [self.built(child, outputs) for child in pattern.children]

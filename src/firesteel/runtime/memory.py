@@ -5,7 +5,7 @@ import ctypes
 import mmap
 from array import array
 
-from firesteel.ir import machine
+from firesteel.ir import bytecode
 
 _HUGE_PAGE = 2 << 20
 _SLACK = 4096  # kernels may read a little beyond a buffer's end
@@ -58,12 +58,12 @@ class Frames:
 
     def new(self) -> "array[int]":
         frame = self._template[:]
-        frame[machine.FRAME] = address = frame.buffer_info()[0]
+        frame[bytecode.FRAME] = address = frame.buffer_info()[0]
         self._frames[address] = frame
         return frame
 
     def grow_arena(self, address: int, size: int) -> None:
         frame = self._frames[address]
-        size = max(size, frame[machine.ARENA_BYTES] * 3 // 2)
+        size = max(size, frame[bytecode.ARENA_BYTES] * 3 // 2)
         self._arenas[address] = arena = Block(size)
-        frame[machine.ARENA], frame[machine.ARENA_BYTES] = arena.address, size
+        frame[bytecode.ARENA], frame[bytecode.ARENA_BYTES] = arena.address, size

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from firesteel import torch_private
 from firesteel.errors import UnsupportedError
 from firesteel.ir.image import Image
+from firesteel.pytorch import torch_private
 from firesteel.runtime import wires
 from firesteel.runtime.layout import layout
-from firesteel.runtime.loader import Loaded, load
+from firesteel.runtime.loader import LoadedCode, load
 
 _FAST_CALL_WITH_KEYWORDS = 0x80 | 0x02
 
@@ -49,7 +49,7 @@ def c_function(address: int) -> Callable[[int, int, int], int]:
     return ctypes.CFUNCTYPE(ctypes.c_uint32, *[ctypes.c_int64] * 3)(address)
 
 
-class Check(NamedTuple):
+class NativeCheck(NamedTuple):
     """A call of a C function, and the low 32 bits of what it must return. `Op.FIND` reads all but the last field."""
 
     function: int
@@ -94,7 +94,7 @@ def _stack_key() -> int:
 
 
 @cache
-def _definition(entry: Image) -> tuple[_MethodDef, Loaded]:
+def _definition(entry: Image) -> tuple[_MethodDef, LoadedCode]:
     symbols = {name: function_address(name) for _, name in entry.imports if name.startswith(("Py", "torch_"))}
     symbols |= layout()._asdict()
     symbols |= {

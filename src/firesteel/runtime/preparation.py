@@ -9,13 +9,13 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from firesteel import eager
 from firesteel.ir.calls import EagerCall, Item, Window
 from firesteel.ir.kernel import Packing
 from firesteel.ir.plan import Prepared
-from firesteel.runtime.crew import Job, do_all
+from firesteel.pytorch import eager
 from firesteel.runtime.memory import Block, populate
 from firesteel.runtime.packing import pack, packed_shape, parts_of, span_of
+from firesteel.runtime.threads import Job, run_jobs
 
 _ALIGNMENT = 64
 _MOST_THREADS, _BYTES_A_THREAD = 8, 1 << 20
@@ -122,7 +122,7 @@ def _compute(
                 yield from (partial(_pack_into_new_pages, value, *part) for part in parts_of(buffer.packing, flat))
             pieces.append(Piece(key, flat, address))
 
-    do_all(packings(), min(torch.get_num_threads(), _MOST_THREADS, size // _BYTES_A_THREAD) if block else 0)
+    run_jobs(packings(), min(torch.get_num_threads(), _MOST_THREADS, size // _BYTES_A_THREAD) if block else 0)
     return pieces
 
 

@@ -5,12 +5,12 @@ from functools import partial
 
 import torch
 
-from firesteel import containers, eager
+from firesteel.ir.bytecode import Op
 from firesteel.ir.calls import Window
 from firesteel.ir.index import Formula
-from firesteel.ir.machine import Op
 from firesteel.ir.plan import Owned, Plan
-from firesteel.ir.signature import Container, Known, Number, Pattern, Plain, Same, Signature, Size, Tensor
+from firesteel.ir.signature import Container, Known, NumberOutput, Pattern, Plain, Same, Signature, Size, Tensor
+from firesteel.pytorch import containers, eager
 from firesteel.runtime.assembler import Assembler
 from firesteel.runtime.steps import Steps, symbols_of
 
@@ -32,7 +32,7 @@ def return_result(code: Assembler, signature: Signature, outputs: Sequence[int],
 def _build(code: Assembler, outputs: Sequence[int], registers: Mapping[int, int], pattern: Pattern) -> int:
     if isinstance(pattern, Tensor):
         return outputs[pattern.position]
-    if isinstance(pattern, Number):
+    if isinstance(pattern, NumberOutput):
         return code.apply(torch.Tensor.item, outputs[pattern.position])
     if isinstance(pattern, Size):
         return code.boxed_size(pattern.value)

@@ -8,13 +8,13 @@ from typing import Any, NoReturn
 
 import torch
 
-from firesteel import eager, torch_private
-from firesteel.ir import machine
+from firesteel.ir import bytecode
+from firesteel.ir.bytecode import Op
 from firesteel.ir.calls import EagerCall, Failure, Item, Window
 from firesteel.ir.index import Formula, Index, linear, symbols_in
 from firesteel.ir.loop import TURN
-from firesteel.ir.machine import Op
 from firesteel.ir.plan import Allocate, External, Invoke, Launch, Owned, Plan, Release, Scratch, Status, Step
+from firesteel.pytorch import eager, torch_private
 from firesteel.runtime.assembler import Assembler
 from firesteel.runtime.inputs import Inputs
 from firesteel.runtime.layout import layout
@@ -33,7 +33,7 @@ class Steps:
         self.allocated: set[int] = set()
         for number, buffer in enumerate(plan.buffers):
             if isinstance(buffer, External):
-                self.addresses[number] = inputs.found[buffer.position] + machine.DATA
+                self.addresses[number] = inputs.found[buffer.position] + bytecode.DATA
                 self.tensors[number] = inputs.objects[buffer.position]
 
     def pin_inputs(self) -> None:
@@ -127,9 +127,9 @@ class Steps:
     def _place(self, number: int, offset: int | Formula) -> tuple[int, int]:
         code, buffer = self._code, self._plan.buffers[number]
         if isinstance(buffer, Scratch):
-            return machine.ARENA, code.size(buffer.offset + offset)
+            return bytecode.ARENA, code.size(buffer.offset + offset)
         if isinstance(buffer, Status):
-            return machine.FRAME, code.size(8 * self._status_slot() + offset)
+            return bytecode.FRAME, code.size(8 * self._status_slot() + offset)
         return self.addresses[number], code.size(offset)
 
     def _status_slot(self) -> int:

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from firesteel import eager, torch_private
 from firesteel.errors import FiresteelError
-from firesteel.ir import machine
+from firesteel.ir import bytecode
+from firesteel.ir.bytecode import Op
 from firesteel.ir.image import Image
 from firesteel.ir.index import Formula
-from firesteel.ir.machine import Op
 from firesteel.ir.plan import External, Invoke, Plan
 from firesteel.ir.signature import Modes, Signature
+from firesteel.pytorch import eager, torch_private
 from firesteel.runtime.arguments import Arguments, check_modes
 from firesteel.runtime.assembler import BYTE, Assembler
 from firesteel.runtime.inputs import Inputs
@@ -41,7 +41,7 @@ class Span(NamedTuple):
     end: int
 
 
-class History(Protocol):
+class GradientRecorder(Protocol):
     """What gives a call's outputs their place in autograd's graph."""
 
     symbols: list[Formula]
@@ -68,7 +68,7 @@ class Variant:
         entry: Image,
         inputs: Sequence[torch.Tensor],
         *,
-        gradients: History | None = None,
+        gradients: GradientRecorder | None = None,
         trusted: bool = False,
         freeze: bool = False,
         weights: Weights | None = None,
@@ -105,9 +105,9 @@ class Variant:
         if plan.arena_bytes != 0:
             code.mark("allocation")
             needed = code.size(plan.arena_bytes)
-            with code.when(code.compute(Op.LEAST, needed, machine.ARENA_BYTES), needed, equal=False):
+            with code.when(code.compute(Op.LEAST, needed, bytecode.ARENA_BYTES), needed, equal=False):
                 given.pin()
-                code.apply(frames.grow_arena, code.box(machine.FRAME), code.box(needed))
+                code.apply(frames.grow_arena, code.box(bytecode.FRAME), code.box(needed))
         steps.write()
         code.mark("result")
         given.count_writes(plan.written)
@@ -121,11 +121,11 @@ class Variant:
 
     @property
     def on_miss(self) -> Callable[..., Any]:
-        return self._owner[machine.ON_MISS]
+        return self._owner[bytecode.ON_MISS]
 
     @on_miss.setter
     def on_miss(self, following: Callable[..., Any]) -> None:
-        self._owner[machine.ON_MISS] = following
+        self._owner[bytecode.ON_MISS] = following
 
     def name_range(self, name: str) -> None:
         """What `torch.profiler` calls a call."""
@@ -157,13 +157,13 @@ class Variant:
             self._stamps = array("q", bytes(_TIMESTAMPS.size * self._step_count))
             self._owner.append(self._stamps)
         stamps = self._stamps
-        self._owner[machine.PROGRAM][machine.CLOCK] = stamps.buffer_info()[0]
+        self._owner[bytecode.PROGRAM][bytecode.CLOCK] = stamps.buffer_info()[0]
         try:
             start = time.monotonic_ns()
             _result = self.function(*args, **kwargs)  # freeing it is no part of the call
             finish = time.monotonic_ns()
         finally:
-            self._owner[machine.PROGRAM][machine.CLOCK] = 0
+            self._owner[bytecode.PROGRAM][bytecode.CLOCK] = 0
         spans = (
             Span("kernel", at, begin * 10**9 + begin_ns, end * 10**9 + end_ns)
             for at, (begin, begin_ns, end, end_ns) in enumerate(_TIMESTAMPS.iter_unpack(stamps))
@@ -171,7 +171,7 @@ class Variant:
         return [span for span in spans if span.begin >= start], finish
 
 
-def _begin_recording(code: Assembler, given: Inputs, gradients: History | None) -> int:
+def _begin_recording(code: Assembler, given: Inputs, gradients: GradientRecorder | None) -> int:
     """A slot that holds what `begin` has returned, or 0."""
     recording, always = code.owned(), gradients is not None and gradients.in_any_mode
     grad_mode = code.number(1) if always else code.native(torch_private.GRAD_MODE_SYMBOL, mask=BYTE)
@@ -220,7 +220,7 @@ def _find_prepared(
     code: Assembler, plan: Plan, weights: Weights, given: Inputs, steps: Steps, assumed: set[int]
 ) -> None:
     found = code.owned()
-    impls = [given.found[position] + machine.IMPL for position in weights.positions if position not in assumed]
+    impls = [given.found[position] + bytecode.IMPL for position in weights.positions if position not in assumed]
     code.emit(Op.FIND, found, code.address_of(weights.sets), len(impls), *impls)
     with code.when(found, code.zero):
         given.pin()
@@ -228,8 +228,8 @@ def _find_prepared(
             given.check_tensor(position)
         made = code.apply(weights.prepare_from, *(given.objects[position] for position in weights.positions))
         code.emit(Op.HOLD, found, made)
-    length = code.compute(Op.MULTIPLY, code.load(found, 8 * machine.LENGTH_WORD), code.number(8))
-    end = code.compute(Op.ADD, code.load(found, 8 * machine.ITEMS_WORD), length)
+    length = code.compute(Op.MULTIPLY, code.load(found, 8 * bytecode.LENGTH_WORD), code.number(8))
+    end = code.compute(Op.ADD, code.load(found, 8 * bytecode.ITEMS_WORD), length)
     invoked = {source for step in plan.steps if isinstance(step, Invoke) for source in eager.sources_of(step.call)}
     for at, number in enumerate(weights.buffers):
         steps.addresses[number] = code.load(end, 8 * (at - len(weights.buffers)))

@@ -16,11 +16,11 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 
-from firesteel import eager, torch_private
 from firesteel.errors import FiresteelError
+from firesteel.pytorch import eager, torch_private
 from firesteel.runtime import holders, mappings, wires
 from firesteel.runtime.layout import layout, word_at
-from firesteel.runtime.native import Check, c_function, function_address
+from firesteel.runtime.native import NativeCheck, c_function, function_address
 from firesteel.runtime.packing import span_of
 
 Words = list[tuple[int, int]]  # addresses, each with its value
@@ -41,7 +41,7 @@ class _Storage:
         self.regions: WeakValueDictionary[tuple[int, int], _Region] = WeakValueDictionary()
         self.sealed_at: int | None = None  # the address of its data, unless it is exposed
         self.file: mappings.File | None = None
-        self.file_checks: tuple[Check, ...] = ()
+        self.file_checks: tuple[NativeCheck, ...] = ()
         self.exported_with: tuple[int, ...] | None = None  # its use counts when a search last found an export
 
     def is_intact(self) -> bool:
@@ -108,7 +108,7 @@ class Seen(NamedTuple):
     impl: int
     place: Words  # in order: each word proves that the addresses of the following ones are still alive
     contents: Words
-    checks: tuple[Check, ...]
+    checks: tuple[NativeCheck, ...]
     shadow: torch.Tensor | None  # only if it is exposed
     location: tuple[int, int]  # its storage's serial number, and its offset
     stamp: tuple[Any, ...]  # plain data that tells its contents apart
@@ -125,7 +125,7 @@ def look_at(weights: Sequence[torch.Tensor], beyond: bool = False) -> tuple[list
     _seal({storage: list(found.values()) for storage, found in members.items() if not storage.is_intact()}, few)
     # Once a second, an exposed weight is looked at again, since whatever exposed it may have gone.
     clock = function_address("time")
-    expiry = () if few else (Check(clock, 0, 0, 0, c_function(clock)(0, 0, 0)),)
+    expiry = () if few else (NativeCheck(clock, 0, 0, 0, c_function(clock)(0, 0, 0)),)
     pairs = [_look_at(x, owner, expiry, beyond) for x, owner in zip(weights, owners, strict=True)]
     return [seen for seen, _ in pairs], [source for _, source in pairs]
 
@@ -176,7 +176,7 @@ def _allocators_deleter(device: torch.device) -> int:
 
 
 def _look_at(
-    x: torch.Tensor, owner: torch.UntypedStorage, expiry: tuple[Check, ...], beyond: bool
+    x: torch.Tensor, owner: torch.UntypedStorage, expiry: tuple[NativeCheck, ...], beyond: bool
 ) -> tuple[Seen, torch.Tensor]:
     fields, impl, storage = layout(), torch_private.impl_address(x), _storages[owner]
     data, counter = word_at(storage.impl + fields.storage_data), word_at(impl + fields.impl_counter)
@@ -221,8 +221,8 @@ def bytes_of(x: torch.Tensor, size: int) -> torch.Tensor:
     return x.detach().as_strided((size // x.itemsize,), (1,)).view(torch.uint8)
 
 
-def _comparison(memory: torch.Tensor, shadow: torch.Tensor) -> Check:
-    return Check(function_address("memcmp"), memory.data_ptr(), shadow.data_ptr(), shadow.nbytes, kept=shadow)
+def _comparison(memory: torch.Tensor, shadow: torch.Tensor) -> NativeCheck:
+    return NativeCheck(function_address("memcmp"), memory.data_ptr(), shadow.data_ptr(), shadow.nbytes, kept=shadow)
 
 
 def _are_equal(memory: torch.Tensor, shadow: torch.Tensor) -> bool:

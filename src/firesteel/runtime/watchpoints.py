@@ -15,7 +15,7 @@ from typing import Any
 
 from firesteel.ir import access
 from firesteel.ir.access import ABSENT
-from firesteel.ir.machine import DICT_TAG_WORD, ITEMS_WORD, LENGTH_WORD, TYPE_WORD, WATCH_BLOCK
+from firesteel.ir.bytecode import DICT_TAG_WORD, ITEMS_WORD, LENGTH_WORD, TYPE_WORD, WATCH_BLOCK
 from firesteel.ir.signature import Guard, Plain, is_fixed
 
 Words = list[tuple[int, int]]  # addresses, each with what it holds

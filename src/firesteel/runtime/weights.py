@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from firesteel import eager, torch_private
 from firesteel.ir.plan import Invoke, Launch, Plan, Prepared
+from firesteel.pytorch import eager, torch_private
 from firesteel.runtime.preparation import Piece, prepare
 from firesteel.runtime.watches import Seen, look_at
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from firesteel import torch_private
+from firesteel.pytorch import torch_private
 from firesteel.runtime.layout import layout, word_at
 
 # Any harmless C function would do. This one outlives the interpreter.

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from firesteel.compilation import Source
-from firesteel.containers import assembled
-from firesteel.eager import shape_of, size_of
+from firesteel.driver.compilation import Source
 from firesteel.ir import access
 from firesteel.ir.signature import Container, Known, Object, Pattern, Size, Tensor
+from firesteel.pytorch.containers import assembled
+from firesteel.pytorch.eager import shape_of, size_of
 
 
 def examples_of(source: Source) -> list[torch.Tensor]:

@@ -16,9 +16,9 @@ import safetensors
 import safetensors.torch
 import torch
 
-from firesteel import torch_private
 from firesteel.errors import FiresteelError, FormatError
-from firesteel.runtime.crew import do_all
+from firesteel.pytorch import torch_private
+from firesteel.runtime.threads import run_jobs
 
 VERSION = 2
 _MARK = "firesteel_format"
@@ -77,7 +77,7 @@ def read(path: str) -> Contents:
             sums = json.loads(code.pop("crc32")) if "crc32" in code else None  # format 1 has none
             mapped = {name: file.get_tensor(name) for name in weights}
             copies = {name: torch.empty_like(x) for name, x in mapped.items()}
-            do_all((partial(copies[name].copy_, x) for name, x in mapped.items()), torch.get_num_threads())
+            run_jobs((partial(copies[name].copy_, x) for name, x in mapped.items()), torch.get_num_threads())
             if sums is not None and (actual := _weight_sums(copies)) != sums:
                 damaged, _ = min(actual.items() ^ sums.items())
                 raise FormatError(f"{path} is damaged: the checksum of {damaged} does not match.")
@@ -107,7 +107,7 @@ def _weight_sums(weights: Mapping[str, torch.Tensor]) -> dict[str, int]:
     def compute(name: str, x: torch.Tensor) -> None:
         sums[name] = zlib.crc32((ctypes.c_char * x.nbytes).from_address(torch_private.read_address(x)))
 
-    do_all((partial(compute, name, x) for name, x in weights.items() if x.nbytes), torch.get_num_threads())
+    run_jobs((partial(compute, name, x) for name, x in weights.items() if x.nbytes), torch.get_num_threads())
     return sums
 
 

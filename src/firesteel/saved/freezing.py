@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from firesteel.compilation import Compilation, Source
+from firesteel.driver.compilation import Compilation, Source
 from firesteel.errors import UnsupportedError
 from firesteel.ir import access
 from firesteel.ir.signature import Container, Effect, Guard, Known, Object, Pattern, Plain, Same, Size, Tensor, parts_of

@@ -6,24 +6,26 @@ from typing import Any
 
 import torch
 
-from firesteel import dispatch, pipeline
 from firesteel.capture.result import Untraceable
-from firesteel.compilation import Compilation, Source
-from firesteel.containers import leaves_of
-from firesteel.eager import dtype_name, operator_named
+from firesteel.driver import dispatch, pipeline
+from firesteel.driver.compilation import Compilation, Source
+from firesteel.driver.host import target_for
+from firesteel.driver.interpreter import compile_settings
 from firesteel.errors import FormatError, UnsupportedError
-from firesteel.headroom import room_to_compile
 from firesteel.options import Options, resolve_options
+from firesteel.pytorch.containers import leaves_of
+from firesteel.pytorch.eager import dtype_name, operator_named
 from firesteel.report import Ledger, Report
 from firesteel.saved import file, tensors
 from firesteel.saved.examples import examples_of
 from firesteel.saved.saving import save, stamp
 from firesteel.saved.variants import decode_variant
+from firesteel.tune.source import tuned_schedules
 
 _OPTIONS = ("strict", "freeze", "target")
 
 
-def load(path: str | os.PathLike[str], **options: Any) -> "Loaded":
+def load(path: str | os.PathLike[str], **options: Any) -> "LoadedProgram":
     """Open a program that `save` wrote. The options are `strict`, `freeze` and `target`.
 
     The file holds native code, which calls then run: load only files that you would run as programs.
@@ -41,10 +43,10 @@ def load(path: str | os.PathLike[str], **options: Any) -> "Loaded":
         sources = [decode_variant(x, held, code.get(f"code.{at}")) for at, x in enumerate(program["variants"])]
     except (LookupError, TypeError, ValueError) as error:
         raise FormatError(f"{path} is damaged: {type(error).__name__}: {error}.") from error
-    return Loaded(program["name"], sources, resolved)
+    return LoadedProgram(program["name"], sources, resolved)
 
 
-class Loaded(dispatch.Dispatcher):
+class LoadedProgram(dispatch.Dispatcher):
     """A saved program. It answers the calls that its variants match, and has no original to run for others."""
 
     def __init__(self, name: str, sources: list[Source], options: Options) -> None:
@@ -67,7 +69,7 @@ class Loaded(dispatch.Dispatcher):
     def _revive(self) -> None:
         """Rules and recipes follow the default dtype, so a variant for another one waits until that is set."""
         default = dtype_name(torch.get_default_dtype())
-        with dispatch.compiling(), room_to_compile():
+        with dispatch.compiling(), compile_settings():
             ready = [x for x in self._waiting if x.modes.default_dtype == default]
             if ready:
                 self._variants = [*self._variants, *(_revived(x, self._options, self._ledger) for x in ready)]
@@ -116,11 +118,11 @@ def _revived(source: Source, options: Options, ledger: Ledger) -> Compilation:
     from firesteel.capture.replay import replay
     from firesteel.ops import library  # noqa: F401  (registers the rules)
 
-    target = pipeline.target_for(options)
+    target = target_for(options)
     with ledger.stage("capture"), torch.no_grad():
         try:
             capture = replay(source.record, source.signature, examples_of(source), options.strict)
         except Untraceable as error:
             raise UnsupportedError(f"The saved program cannot be rebuilt: {error}.") from error
-    traced = pipeline.Traced(replace(capture, inputs=source.inputs), source.modes, target)
+    traced = pipeline.TracedVariant(replace(capture, inputs=source.inputs), source.modes, target, tuned_schedules)
     return pipeline.build_variant(traced, options, ledger)

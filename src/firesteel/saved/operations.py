@@ -11,7 +11,7 @@ import torch
 
 from firesteel.errors import UnsupportedError
 from firesteel.ir import access
-from firesteel.torch_private import float_tensor
+from firesteel.pytorch.torch_private import float_tensor
 
 _OWN = """itself attributes_of field_of items_of item_at length_of is_filled has_member is_small are_apart set_item
 set_field set_attributes extend fill new_object"""

@@ -8,12 +8,11 @@ from dataclasses import replace
 import torch
 
 from firesteel.build import cache
-from firesteel.compilation import Source
+from firesteel.driver.compilation import Source
+from firesteel.driver.host import resolve_target, target_for
 from firesteel.errors import FiresteelError
-from firesteel.host import resolve_target
 from firesteel.ir.target import CUDA
 from firesteel.options import Options
-from firesteel.pipeline import target_for
 from firesteel.saved import file, tensors
 from firesteel.saved.variants import encode_variant
 

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from firesteel import exclusion
 from firesteel.capture.result import Untraceable
-from firesteel.compilation import Compilation, Source
-from firesteel.dispatch import VARIANT_LIMIT, ProgramFailed, compiling
+from firesteel.driver import exclusion
+from firesteel.driver.compilation import Compilation, Source
+from firesteel.driver.dispatch import VARIANT_LIMIT, ProgramFailed, compiling
+from firesteel.driver.interpreter import compile_settings
+from firesteel.driver.pipeline import build_variant
+from firesteel.driver.specialization import Invocation
 from firesteel.errors import FiresteelError, UnsupportedError
-from firesteel.headroom import room_to_compile
-from firesteel.history import Call
-from firesteel.pipeline import build_variant
 from firesteel.report import Ledger
 from firesteel.runtime.matching import current_modes
 from firesteel.saved.examples import example_call
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 def variants_to_save(program: "Compiled") -> list[Source]:
     """Those that hold as the program's state is now, and the other side of each of their branches on a tensor."""
-    with exclusion.stepping_aside(), compiling(), room_to_compile():
+    with exclusion.stepping_aside(), compiling(), compile_settings():
         sources: list[Source] = []
         for compilation in sorted(program._variants, key=_largest_first):
             source = frozen(compilation, program._name())
@@ -79,7 +79,7 @@ def _traced_again(program: "Compiled", source: Source, outcomes: Sequence[bool])
     if source.modes != current_modes():
         return None
     try:
-        call = Call(program._callable(), *example_call(source))
+        call = Invocation(program._callable(), *example_call(source))
     except LookupError:
         return None
     ledger, options = Ledger(), replace(program._options, search_space=0)

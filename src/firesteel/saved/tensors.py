@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from firesteel.eager import dtype_name
 from firesteel.ir.dtypes import COMPUTABLE
+from firesteel.pytorch.eager import dtype_name
 from firesteel.saved.values import torch_object
 
 

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 
 from firesteel.capture.record import Ref
-from firesteel.eager import to_named, to_torch
 from firesteel.errors import UnsupportedError
 from firesteel.ir import index, scalar
 from firesteel.ir.access import ABSENT
 from firesteel.ir.calls import Named
 from firesteel.ir.index import Formula, Index
 from firesteel.ir.scalar import Scalar
+from firesteel.pytorch.eager import to_named, to_torch
 
 _TORCH_KINDS = (torch.dtype, torch.device, torch.layout, torch.memory_format, complex)
 _DEFINITIONS = (type, types.FunctionType, types.BuiltinFunctionType)

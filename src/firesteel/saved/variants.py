@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from firesteel.capture.record import FUNCTION, Record, Step
-from firesteel.compilation import Source, stand_in
+from firesteel.driver.compilation import Source, stand_in
 from firesteel.errors import UnsupportedError
 from firesteel.ir import access
 from firesteel.ir.signature import (
@@ -17,7 +17,7 @@ from firesteel.ir.signature import (
     InputSpec,
     Known,
     Modes,
-    Number,
+    NumberOutput,
     Object,
     Pattern,
     Plain,
@@ -26,9 +26,9 @@ from firesteel.ir.signature import (
     Size,
     Tensor,
 )
+from firesteel.pytorch.torch_private import pytree_node
 from firesteel.saved.operations import OPERATIONS, name_of_operation
 from firesteel.saved.values import decode, encode, imported, name_of, torch_object
-from firesteel.torch_private import pytree_node
 
 
 def encode_variant(source: Source, held: Mapping[int, int]) -> dict[str, Any]:
@@ -132,7 +132,7 @@ def _encode_pattern(x: Pattern) -> dict[str, Any]:
         return {"object": name_of(x.kind), "register": x.register}
     if isinstance(x, Known):
         return {"known": x.register}
-    if isinstance(x, (Tensor, Number)):
+    if isinstance(x, (Tensor, NumberOutput)):
         return {"tensor" if isinstance(x, Tensor) else "number": x.position}
     if isinstance(x, (Size, Plain, Same)):
         return {"size" if isinstance(x, Size) else "value": encode(x.value)}
@@ -161,7 +161,13 @@ def _keys(x: Container) -> tuple[Any, ...] | None:
 
 
 def _decode_pattern(x: Mapping[str, Any]) -> Pattern:
-    for word, leaf in (("tensor", Tensor), ("number", Number), ("size", Size), ("value", Plain), ("known", Known)):
+    for word, leaf in (
+        ("tensor", Tensor),
+        ("number", NumberOutput),
+        ("size", Size),
+        ("value", Plain),
+        ("known", Known),
+    ):
         if word in x:
             return leaf(decode(x[word]))
     if "object" in x:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from firesteel.build.batch import submit
 from firesteel.build.workers import shared_pool
+from firesteel.driver.host import resolve_target
 from firesteel.errors import BuildError
-from firesteel.host import resolve_target
 from firesteel.ir import serial
 from firesteel.ir.image import Image, Job
 from firesteel.tune.trials import Trial

@@ -25,7 +25,7 @@ class ClusterError(FiresteelError):
     """The cluster cannot be reached, or cannot do the work."""
 
 
-class Worker(NamedTuple):
+class ClusterWorker(NamedTuple):
     host: str
     targets: tuple[Target, ...]  # best first, each with as many threads as the host has cores
     processors: int
@@ -52,7 +52,7 @@ class ClusterExecutor:
         if not address.strip() or address.rpartition("://")[0] not in ("", "tcp", "tls"):
             raise ClusterError(f"{address!r} is not a scheduler's address, such as tcp://10.0.0.1:8786.")
         self.address, self.patience = address, patience
-        self.workers: dict[str, Worker] = {}
+        self.workers: dict[str, ClusterWorker] = {}
         try:
             self._client = Client(address, timeout=patience, set_as_default=False)
         except (OSError, ValueError, TypeError, ImportError, RuntimeError) as error:
@@ -101,7 +101,7 @@ class ClusterExecutor:
         running: dict[str, tuple[str, _Chunk, Any]] = {}  # by host: the worker, its chunk and the future
         news = threading.Event()
 
-        def start(address: str, worker: Worker) -> None:
+        def start(address: str, worker: ClusterWorker) -> None:
             queue = built if built and worker.can_measure(target) else unbuilt
             if queue and worker.host not in running:
                 chunk = queue.popleft()
@@ -181,7 +181,7 @@ class ClusterExecutor:
                 raise ClusterError(
                     f"Worker {address} has {theirs}, and this machine has {ours}. Install the same on both."
                 )
-            self.workers[address] = Worker(reply["host"], serial.loads(reply["targets"]), reply["processors"])
+            self.workers[address] = ClusterWorker(reply["host"], serial.loads(reply["targets"]), reply["processors"])
 
 
 def _after_loss(chunk: _Chunk, address: str) -> _Chunk:

@@ -19,6 +19,7 @@ from firesteel.errors import FiresteelError
 from firesteel.ir import serial
 from firesteel.ir.kernel import Kernel, Schedule
 from firesteel.ir.target import Target
+from firesteel.tune.validation import is_usable
 
 if TYPE_CHECKING:
     import sqlite3
@@ -102,8 +103,6 @@ class Database:
 
     def chosen(self, kernel: Kernel, target: Target) -> Schedule | None:
         """A choice that was made with Winograd allowed also serves without, unless it is Winograd."""
-        from firesteel.tune.choices import is_usable
-
         query = f"SELECT schedule FROM choices WHERE ({_KEY}) >= (?1, ?2, ?3, ?4) AND ({_KEY}) <= (?1, ?2, ?3, 1)"
         rows = self._read(f"{query} ORDER BY winograd", _key(kernel, target))
         schedule = _decode(Schedule, rows[0][0]) if rows else None

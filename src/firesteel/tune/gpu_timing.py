@@ -13,7 +13,8 @@ from firesteel.ir.image import Image
 from firesteel.ir.kernel import Schedule
 from firesteel.ir.plan import External, Launch, Plan
 from firesteel.ir.target import TF32_CONV, TF32_MATMUL
-from firesteel.ir.tiling import packings_for, task_count
+from firesteel.ir.tasks import task_count
+from firesteel.ir.tiling import packings_for
 from firesteel.runtime.gpu.devices import Device, Gpu, gpu_at
 from firesteel.runtime.gpu.execution import Execution
 from firesteel.runtime.sizes import Sizes

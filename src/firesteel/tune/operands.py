@@ -5,12 +5,12 @@ from math import inf, prod, sqrt
 
 import torch
 
-from firesteel.eager import CPU
 from firesteel.ir import dtypes
 from firesteel.ir.cost import Hints, points
 from firesteel.ir.index import high, low, with_sizes
 from firesteel.ir.kernel import Kernel, Packing
 from firesteel.ir.node import walk
+from firesteel.pytorch.eager import CPU
 from firesteel.runtime.packing import pack, packed_shape
 
 MARGIN = 1024  # elements on each side of a buffer: kernels may read a little beyond one, and must not write there

@@ -80,11 +80,11 @@ def tune_program(
 ) -> TuningResult:
     """Tune `model` at the sizes of `inputs`. The settings are those of `tune`."""
     from firesteel.capture.trace import capture
-    from firesteel.headroom import room_to_compile
+    from firesteel.driver.host import target_for
+    from firesteel.driver.interpreter import compile_settings
     from firesteel.options import Options
-    from firesteel.pipeline import target_for
 
-    with torch.no_grad(), room_to_compile():
+    with torch.no_grad(), compile_settings():
         traced = capture(model, tuple(inputs), kwargs or {}, symbolic=lambda *_: False)
         if not isinstance(target, Target):
             target = target_for(Options(target=target), traced.device)
@@ -310,10 +310,12 @@ class _Session:
                 found[task.space.kernel] = list(dict.fromkeys(leaders[:_IN_THE_MODEL] + kept))
         return found
 
-    def confirm(self, traced: Capture | None, tasks: Sequence[Task]) -> whole_model.Verdict:
+    def confirm(self, traced: Capture | None, tasks: Sequence[Task]) -> whole_model.ModelVerdict:
         finalists, tuned = self.finalists(tasks), set(tasks)
         if not finalists:
-            return whole_model.Verdict({}, "No candidate beat its default." if tasks else "Nothing was left to tune.")
+            return whole_model.ModelVerdict(
+                {}, "No candidate beat its default." if tasks else "Nothing was left to tune."
+            )
         if traced and isinstance(self.executor, LocalExecutor) and whole_model.can_run(self.plan, self.target):
             base = {
                 kernel: (None if task in tuned else self.database.chosen(kernel, self.target)) or task.space.default
@@ -325,4 +327,4 @@ class _Session:
         best = {kernel: (first, self.tasks[kernel].ratios.get(first, 1.0)) for kernel, (first, *_) in finalists.items()}
         winners = {kernel: pair for kernel, pair in best.items() if pair[1] < _CLEAR_GAIN}
         why = "" if self.target.is_gpu else ", since the whole model could not be run here"
-        return whole_model.Verdict(winners, f"Confirmed kernel by kernel{why}.")
+        return whole_model.ModelVerdict(winners, f"Confirmed kernel by kernel{why}.")

@@ -7,14 +7,15 @@ from math import prod
 
 import torch
 
-from firesteel import eager
 from firesteel.ir import dtypes
 from firesteel.ir.cost import guess
 from firesteel.ir.image import Image
 from firesteel.ir.kernel import Schedule
 from firesteel.ir.plan import External, Launch, Plan
 from firesteel.ir.signature import InputSpec, Plain, Signature, Tensor
-from firesteel.ir.tiling import packings_for, task_count
+from firesteel.ir.tasks import task_count
+from firesteel.ir.tiling import packings_for
+from firesteel.pytorch import eager
 from firesteel.runtime.memory import Block
 from firesteel.runtime.packing import packed_shape
 from firesteel.runtime.variant import Variant

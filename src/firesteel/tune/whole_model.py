@@ -10,8 +10,8 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from firesteel.capture.result import Capture
+from firesteel.driver.host import resolve_target
 from firesteel.errors import BuildError
-from firesteel.host import resolve_target
 from firesteel.ir.graph import Graph
 from firesteel.ir.image import Image, Job
 from firesteel.ir.kernel import Kernel, Schedule
@@ -29,7 +29,7 @@ _KERNEL_GAIN, _MODEL_GAIN = 0.99, 0.997  # the ratios that count as faster
 _TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}  # of the norm
 
 
-class Verdict(NamedTuple):
+class ModelVerdict(NamedTuple):
     winners: dict[Kernel, tuple[Schedule, float]]  # each with its time over that of the schedule that it replaces
     note: str
     seconds: tuple[float, float] | None = None  # of a whole call, before and after
@@ -54,7 +54,7 @@ def judge(
     base: Schedules,
     finalists: Mapping[Kernel, Sequence[Schedule]],
     seconds: float,
-) -> Verdict | None:
+) -> ModelVerdict | None:
     """Which finalists to keep in the place of `base`. None if the program rejects its own example."""
     deadline = time.monotonic() + seconds
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -75,16 +75,16 @@ def judge(
                 if ratio < (winners[kernel][1] if kernel in winners else _KERNEL_GAIN):
                     winners[kernel] = schedule, ratio
         if not winners:
-            return Verdict({}, "No finalist was faster inside the model.")
+            return ModelVerdict({}, "No finalist was faster inside the model.")
         after = example.program({**base, **{kernel: schedule for kernel, (schedule, _) in winners.items()}})
         del programs
         if not example.agrees(after, expected):
-            return Verdict({}, "The tuned model's results differed from the default's.")
+            return ModelVerdict({}, "The tuned model's results differed from the default's.")
         rounds = example.rounds([before, after], deadline - time.monotonic())
     whole, ratio = median(row[0][None] for row in rounds), median(row[1][None] / row[0][None] for row in rounds)
     if ratio > _MODEL_GAIN:
-        return Verdict({}, "The whole model was no faster with the finalists.", (whole, whole))
-    return Verdict(winners, "Confirmed in the whole model.", (whole, whole * ratio))
+        return ModelVerdict({}, "The whole model was no faster with the finalists.", (whole, whole))
+    return ModelVerdict(winners, "Confirmed in the whole model.", (whole, whole * ratio))
 
 
 class _Program(NamedTuple):

@@ -71,7 +71,7 @@ def _description() -> dict[str, Any]:
     import psutil
 
     from firesteel.build.cores import usable_cores
-    from firesteel.host import resolve_target, runnable_targets
+    from firesteel.driver.host import resolve_target, runnable_targets
     from firesteel.ir import serial
 
     sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_LIMIT))

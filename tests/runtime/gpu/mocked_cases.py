@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import firesteel
-from firesteel import host, pipeline
+from firesteel.driver import host, pipeline
 from firesteel.errors import BuildError, FallbackWarning, UnsupportedError
 from firesteel.ir.target import LIBRARIES, TF32_CONV
 from firesteel.options import Options

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import firesteel
-from firesteel import host
+from firesteel.driver import host
 from firesteel.errors import FallbackWarning, UnsupportedError
 from firesteel.ir.target import TF32_CONV, TF32_MATMUL
 from firesteel.runtime.gpu.settings import settings_as_features

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from firesteel.bench.comparison.results import SETTINGS, Result, read_results
 from firesteel.bench.comparison.sheet import ResultsError
-from firesteel.bench.comparison.verdicts import Change, Limits, Verdict, judge
+from firesteel.bench.comparison.verdicts import Change, Thresholds, Verdict, judge
 
 _NO_EVIDENCE = (Verdict.MISSING, Verdict.ADDED, Verdict.STILL_FAILING, Verdict.NOT_COMPARABLE)
 
@@ -16,7 +16,7 @@ _NO_EVIDENCE = (Verdict.MISSING, Verdict.ADDED, Verdict.STILL_FAILING, Verdict.N
 class Comparison:
     old_path: Path
     new_path: Path
-    limits: Limits
+    limits: Thresholds
     changes: list[Change]
     warnings: list[str]
 
@@ -31,7 +31,7 @@ class Comparison:
         return bool(counts[Verdict.REGRESSION] or counts[Verdict.NEWLY_FAILING] or missing)
 
 
-def compare(old_path: Path, new_path: Path, limits: Limits, engine: str | None = None) -> Comparison:
+def compare(old_path: Path, new_path: Path, limits: Thresholds, engine: str | None = None) -> Comparison:
     old, new = read_results(old_path), read_results(new_path)
     if engine is not None:
         old, new = _only(old_path, old, engine.casefold()), _only(new_path, new, engine.casefold())

@@ -32,7 +32,7 @@ class Verdict(StrEnum):
 
 
 @dataclass(frozen=True)
-class Limits:
+class Thresholds:
     threshold: float = 0.10
     compile_threshold: float | None = None  # one compile can take twice as long as the next, so it is opt-in
     fail_on_missing: bool = False
@@ -59,7 +59,7 @@ class Change:
     ratios: Ratios = field(default_factory=Ratios)
 
 
-def judge(label: str, old: Result | None, new: Result | None, limits: Limits) -> Change:
+def judge(label: str, old: Result | None, new: Result | None, limits: Thresholds) -> Change:
     if new is None:
         return Change(label, old, new, Verdict.MISSING, "only in the old file")
     if old is None:

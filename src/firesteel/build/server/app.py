@@ -20,24 +20,24 @@ from starlette.routing import Route
 
 from firesteel.build import protocol
 from firesteel.build.server.builds import Builds
-from firesteel.build.server.limits import Limits, Refusal
+from firesteel.build.server.limits import HttpRefusal, ServerLimits
 from firesteel.build.server.listening import is_loopback
 
 _QUIET_SECONDS = 1.0  # with no request, before memory is given back
 
 
-def application(limits: Limits, token: str = "") -> Starlette:
+def application(limits: ServerLimits, token: str = "") -> Starlette:
     service = _Service(limits, token)
     routes = [
         Route(protocol.BUILD_PATH, service.build, methods=["POST"]),
         Route("/health", service.health),
         Route("/metrics", service.metrics),
     ]
-    return Starlette(routes=routes, exception_handlers={Refusal: service.refuse}, lifespan=service.lifespan)
+    return Starlette(routes=routes, exception_handlers={HttpRefusal: service.refuse}, lifespan=service.lifespan)
 
 
 class _Service:
-    def __init__(self, limits: Limits, token: str) -> None:
+    def __init__(self, limits: ServerLimits, token: str) -> None:
         self._limits, self._token, self._version = limits, token, protocol.version()
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -64,19 +64,21 @@ class _Service:
     async def build(self, request: Request) -> Response:
         self._authorize(request)
         if request.headers.get(protocol.VERSION_HEADER) != self._version:
-            raise Refusal(409, "version", f"the server runs another version of firesteel or llvmlite, {self._version}")
+            raise HttpRefusal(
+                409, "version", f"the server runs another version of firesteel or llvmlite, {self._version}"
+            )
         async with self._turn():
             jobs = await self._jobs(request)
             try:
                 async with asyncio.timeout(self._limits.seconds):
                     results = await self._builds.results(jobs, request.is_disconnected)
             except TimeoutError:
-                raise Refusal(504, "time", f"a request may take at most {self._limits.seconds:g} s") from None
+                raise HttpRefusal(504, "time", f"a request may take at most {self._limits.seconds:g} s") from None
             answer = {"results": [protocol.encode_result(result) for result in results]}
             return JSONResponse(answer, headers={protocol.VERSION_HEADER: self._version})
 
     async def refuse(self, request: Request, refusal: Exception) -> Response:
-        assert isinstance(refusal, Refusal)
+        assert isinstance(refusal, HttpRefusal)
         self._refusals.labels(refusal.reason).inc()
         headers = {"WWW-Authenticate": "Bearer"} if refusal.status == 401 else None
         return JSONResponse({"error": str(refusal)}, refusal.status, headers)
@@ -85,14 +87,14 @@ class _Service:
         if self._token:
             given = request.headers.get("Authorization", "")
             if not hmac.compare_digest(given.encode(), f"Bearer {self._token}".encode()):
-                raise Refusal(401, "token", "the token is missing or wrong; set FIRESTEEL_SERVER_TOKEN")
+                raise HttpRefusal(401, "token", "the token is missing or wrong; set FIRESTEEL_SERVER_TOKEN")
         elif not is_loopback(request.url.hostname or ""):  # a web page can point its own name at this machine
-            raise Refusal(403, "host", "a server with no token answers only to localhost or a loopback address")
+            raise HttpRefusal(403, "host", "a server with no token answers only to localhost or a loopback address")
 
     @asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
         if self._requests >= self._limits.requests:
-            raise Refusal(503, "requests", f"at most {self._limits.requests} requests are served at once")
+            raise HttpRefusal(503, "requests", f"at most {self._limits.requests} requests are served at once")
         self._requests += 1
         if self._tidying:
             self._tidying.cancel()
@@ -113,15 +115,17 @@ class _Service:
                     _check_size(len(body) + len(part))
                     body += part
         except (TimeoutError, ClientDisconnect):
-            raise Refusal(408, "upload", f"a request must arrive within {self._limits.upload_seconds:g} s") from None
+            raise HttpRefusal(
+                408, "upload", f"a request must arrive within {self._limits.upload_seconds:g} s"
+            ) from None
         if not body or not body.isascii():
-            raise Refusal(400, "format", "a request is ASCII text, with one job a line")
+            raise HttpRefusal(400, "format", "a request is ASCII text, with one job a line")
         jobs = body.decode().removesuffix("\n").split("\n", protocol.REQUEST_JOBS)
         if len(jobs) > protocol.REQUEST_JOBS:
-            raise Refusal(413, "size", f"a request holds at most {protocol.REQUEST_JOBS} jobs")
+            raise HttpRefusal(413, "size", f"a request holds at most {protocol.REQUEST_JOBS} jobs")
         return jobs
 
 
 def _check_size(size: int) -> None:
     if size > protocol.REQUEST_BYTES:
-        raise Refusal(413, "size", f"a request holds at most {protocol.REQUEST_BYTES} bytes")
+        raise HttpRefusal(413, "size", f"a request holds at most {protocol.REQUEST_BYTES} bytes")

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from firesteel.build import cache, workers
-from firesteel.build.server.limits import Limits, Refusal
+from firesteel.build.server.limits import HttpRefusal, ServerLimits
 from firesteel.cpu.emit import ALGORITHMS
 from firesteel.ir.image import Image
 from firesteel.ir.verify import InvalidJob, verified_job
@@ -23,14 +23,14 @@ if resource.getrlimit(resource.RLIMIT_AS)[0] not in range({0}): resource.setrlim
 class _Flight:
     """A job from when it is queued until its last request has the result, so that none misses both it and the cache."""
 
-    def __init__(self, task: workers.Task) -> None:
+    def __init__(self, task: workers.BuildTask) -> None:
         self.task = task
         self.requests = 0
         self.landed = False
 
 
 class Builds:
-    def __init__(self, limits: Limits, registry: CollectorRegistry) -> None:
+    def __init__(self, limits: ServerLimits, registry: CollectorRegistry) -> None:
         self._limits = limits
         pool_limits = workers.Limits(limits.workers, job_seconds=limits.seconds)
         self._pool = workers.Pool(pool_limits, _CONFINE.format(limits.worker_bytes))
@@ -61,7 +61,7 @@ class Builds:
                 while not flight.task.done.is_set():
                     await asyncio.sleep(_POLL_SECONDS)
                     if await abandoned():
-                        raise Refusal(499, "abandoned", "the client has gone")
+                        raise HttpRefusal(499, "abandoned", "the client has gone")
                 self._land(flight)
                 found[flight.task.job] = flight.task.image or _summary(flight.task.error)
         finally:
@@ -88,7 +88,7 @@ class Builds:
         """Those of `jobs` that are not under way, if there is room for them."""
         new = [job for job in jobs if job not in self._flights]
         if self.queued + len(new) > self._limits.queue:
-            raise Refusal(503, "queue", f"the queue holds at most {self._limits.queue} jobs")
+            raise HttpRefusal(503, "queue", f"the queue holds at most {self._limits.queue} jobs")
         return new
 
     def _board(self, jobs: list[str]) -> list[_Flight]:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Limits(NamedTuple):
+class ServerLimits(NamedTuple):
     workers: int
     queue: int = 2048  # distinct jobs, waiting or running
     seconds: float = 60.0  # to answer a request
@@ -12,7 +12,7 @@ class Limits(NamedTuple):
     worker_bytes: int = 4 << 30  # of address space
 
 
-class Refusal(Exception):
+class HttpRefusal(Exception):
     """A whole request is turned down. `reason` labels it in the metrics."""
 
     def __init__(self, status: int, reason: str, message: str) -> None:

@@ -6,11 +6,11 @@ from typing import Any
 import numpy
 import torch
 
-from firesteel import torch_private
 from firesteel.capture.python.entry import Entry
 from firesteel.capture.python.heap import Heap
 from firesteel.capture.result import Untraceable
 from firesteel.ir import access
+from firesteel.pytorch import torch_private
 
 
 class Arrays:

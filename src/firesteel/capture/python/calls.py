@@ -27,7 +27,7 @@ from firesteel.capture.python.entry import Entry
 from firesteel.capture.python.heap import Heap
 from firesteel.capture.python.output import Output
 from firesteel.capture.python.scalars import concrete, scalar_of
-from firesteel.capture.python.settings import Settings
+from firesteel.capture.python.settings import TorchSettings
 from firesteel.capture.result import Untraceable
 from firesteel.capture.symbols import node_of, through_math
 from firesteel.ir import access
@@ -67,7 +67,7 @@ class Context(Protocol):
     """What these need of the observer."""
 
     heap: Heap
-    settings: Settings
+    settings: TorchSettings
     output: Output
     arrays: Arrays
     custom_function: Callable[[Any], Replacement]

@@ -12,13 +12,13 @@ import torch
 from firesteel.capture.python import values
 from firesteel.capture.python.entry import Entry, Field
 from firesteel.capture.python.items import Items
-from firesteel.capture.python.objects import ATTRIBUTES, CLASS, STARTED, Inputs
+from firesteel.capture.python.objects import ATTRIBUTES, CLASS, STARTED, TensorInputs
 from firesteel.capture.python.values import BUFFERS, INERT
 from firesteel.capture.result import Untraceable
 from firesteel.ir import access
 from firesteel.ir.access import ABSENT
 from firesteel.ir.signature import Guard, Same
-from firesteel.torch_private import MODULE_TABLES
+from firesteel.pytorch.torch_private import MODULE_TABLES
 
 # CPython looks these up by itself. The first three matter even where a class lacks them.
 _SPECIAL_METHODS = tuple(
@@ -31,7 +31,7 @@ _FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
 class Heap(Items):
-    def __init__(self, inputs: Inputs, changing: Collection[Hashable], scalars: bool) -> None:
+    def __init__(self, inputs: TensorInputs, changing: Collection[Hashable], scalars: bool) -> None:
         super().__init__(inputs, changing, scalars)
         self.made: dict[int, Any] = {}  # modules that the program has made itself
         self.settled: set[tuple[int, str]] = set()  # attributes, by the id of an entry's object, that have been read

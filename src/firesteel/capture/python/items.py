@@ -13,7 +13,7 @@ from firesteel.capture.python.values import BUFFERS, INERT
 from firesteel.ir import access
 from firesteel.ir.access import ABSENT
 from firesteel.ir.signature import Plain, Same
-from firesteel.torch_private import MODULE_TABLES
+from firesteel.pytorch.torch_private import MODULE_TABLES
 
 _plain_name = functools.lru_cache(4096)(Plain)
 

@@ -3,11 +3,11 @@
 import types
 from typing import Any
 
-from firesteel import torch_private
 from firesteel.capture.python.heap import Heap
 from firesteel.capture.python.objects import ABSENCE
 from firesteel.ir import access
 from firesteel.ir.signature import Guard, Plain, Same
+from firesteel.pytorch import torch_private
 
 _HOOKS = [(name, Plain(name)) for name in torch_private.MODULE_HOOKS]
 _FALSE = Same(False)

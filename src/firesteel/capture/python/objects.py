@@ -33,7 +33,7 @@ ABSENCE = Same(ABSENT)
 LENGTH, TRUTH, CLASS, ATTRIBUTES, STARTED = (Field(f"<{name}>") for name in ("len", "bool", "type", "vars", "call"))
 
 
-class Inputs(Protocol):
+class TensorInputs(Protocol):
     """What the heap needs of the trace."""
 
     def supply(self, x: torch.Tensor, name: str, place: Hashable, replaceable: bool) -> tuple[Pattern, torch.Tensor]:
@@ -52,7 +52,7 @@ class Inputs(Protocol):
 
 
 class Objects:
-    def __init__(self, inputs: Inputs, changing: Collection[Hashable], scalars: bool) -> None:
+    def __init__(self, inputs: TensorInputs, changing: Collection[Hashable], scalars: bool) -> None:
         self.inputs, self.changing = inputs, changing
         self.scalars = scalars  # whether a number may become a run-time scalar
         self.entries: dict[int, Entry] = {}

@@ -22,7 +22,6 @@ from typing import Any, NoReturn
 import numpy
 import torch
 
-from firesteel import torch_private
 from firesteel.capture.bindings import Bindings
 from firesteel.capture.fast_paths import FUSED_FORWARDS
 from firesteel.capture.origin import line_of
@@ -33,7 +32,7 @@ from firesteel.capture.python.frames import NULL, Stack
 from firesteel.capture.python.modules import Shortcuts
 from firesteel.capture.python.output import Output
 from firesteel.capture.python.scalars import concrete, scalar_of
-from firesteel.capture.python.settings import Settings
+from firesteel.capture.python.settings import TorchSettings
 from firesteel.capture.python.values import INERT
 from firesteel.capture.result import Untraceable
 from firesteel.capture.symbols import SYMBOLIC_TYPES, node_of
@@ -42,6 +41,7 @@ from firesteel.errors import first_line
 from firesteel.ir import access
 from firesteel.ir.access import ABSENT
 from firesteel.ir.signature import Plain, Same
+from firesteel.pytorch import torch_private
 
 active: contextvars.ContextVar["Observer | None"] = contextvars.ContextVar("observer", default=None)
 
@@ -95,7 +95,7 @@ class _Posing:
 class Observer:
     def __init__(self, bindings: Bindings, keywords: Collection[str]) -> None:
         self.heap, self.tracer, self.original = bindings.heap, bindings.tracer, bindings.original
-        self.settings, self._shortcuts = Settings(self.heap, keywords), Shortcuts(self.heap)
+        self.settings, self._shortcuts = TorchSettings(self.heap, keywords), Shortcuts(self.heap)
         self._of_any_tensor: set[str] = set()  # attributes whose guards do not depend on the tensor
         self.custom_function: Callable[[Any], calls.Replacement] = lambda _: None
         self.has_followed = False  # Dynamo's graphs run no Python of the user's

@@ -11,7 +11,6 @@ from typing import Any
 import numpy
 import torch
 
-from firesteel import containers
 from firesteel.capture.python import values
 from firesteel.capture.python.entry import Entry, Field, copy_of
 from firesteel.capture.python.heap import Heap
@@ -22,12 +21,13 @@ from firesteel.capture.symbols import node_of
 from firesteel.ir import access
 from firesteel.ir.access import ABSENT
 from firesteel.ir.signature import Container, Effect, Known, Pattern, Plain, Same
+from firesteel.pytorch import containers
 
 _COPIED_BASES = (object, dict, OrderedDict, defaultdict, list, deque, set, types.SimpleNamespace, types.CellType)
 _CONSTANT_HOMES = ("inspect", "logging", "typing")
 
 
-class Outcome:
+class Effects:
     """`output` gives the pattern of a tensor, a size or a number from a tensor."""
 
     def __init__(self, heap: Heap, output: Callable[[Any], Pattern], made_code: Collection[int]) -> None:

@@ -16,7 +16,7 @@ from firesteel.capture.symbols import Float, Node, node_of
 from firesteel.ir import access
 from firesteel.ir.index import SMALLEST_SYMBOL
 from firesteel.ir.signature import Container, Known, Object, Pattern, Plain, Same, Size, Tensor
-from firesteel.torch_private import float_tensor, plain_eager
+from firesteel.pytorch.torch_private import float_tensor, plain_eager
 
 if TYPE_CHECKING:
     from firesteel.capture.python.heap import Heap
@@ -26,7 +26,7 @@ _LINEAR = (operator.add, operator.sub, operator.mul, operator.floordiv, operator
 _LARGEST_SCALE = 1 << 24  # sizes are computed in 64 bits
 
 
-class Scalar(Node):
+class RuntimeScalar(Node):
     """The number in a register."""
 
     __slots__ = ("_entered", "example", "heap", "is_decided", "is_shared", "name", "register", "terms", "tracer")
@@ -52,7 +52,7 @@ class Scalar(Node):
         """A symbol is at least 2, so it stands for the number's distance from 0 if that is less."""
         if self.terms:  # so that rules can see how it relates to other sizes
             function, *operands, _ = self.terms
-            return function(*[x.value if type(x) is Scalar else x for x in operands])
+            return function(*[x.value if type(x) is RuntimeScalar else x for x in operands])
         example, source = int(self.example), self.pattern()
         self.heap.guard(access.is_small, (source,), Same(True), f"whether {self.name} is small enough for a size")
         if type(self.example) is not int:
@@ -98,9 +98,9 @@ class Scalar(Node):
         return self.example if self.is_decided else (_Int if self.kind is int else _Float)(self)  # type: ignore[arg-type]
 
 
-def scalar_of(x: Any) -> Scalar | None:
+def scalar_of(x: Any) -> RuntimeScalar | None:
     node = node_of(x)
-    return node if type(node) is Scalar else None
+    return node if type(node) is RuntimeScalar else None
 
 
 def concrete(x: Any) -> Any:
@@ -127,7 +127,7 @@ def computed(function: Callable[..., Any], *arguments: Any, held: Pattern | None
     operands[0] = held or operands[0]
     if values.is_number(result):
         heap.guard(function, tuple(operands), Object(type(result), register := heap.register(result)), live.name)
-        made = Scalar(live.tracer, heap, register, result, live.name)
+        made = RuntimeScalar(live.tracer, heap, register, result, live.name)
         if function in _LINEAR and all(type(x) is int for x in examples):
             made.terms = _terms(function, *[scalar or x for scalar, x in zip(scalars, examples, strict=True)])
         return made.wrapped()

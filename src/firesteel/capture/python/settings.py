@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from firesteel import torch_private
 from firesteel.capture.origin import is_users
 from firesteel.capture.python import values
 from firesteel.capture.python.entry import Entry
@@ -15,11 +14,12 @@ from firesteel.capture.python.heap import Heap
 from firesteel.capture.result import Untraceable
 from firesteel.ir.access import ABSENT, is_same
 from firesteel.ir.signature import Guard, Plain, Same
+from firesteel.pytorch import torch_private
 
 GRAD_MODE = "grad mode"  # the name of its guard
 
 
-class Settings:
+class TorchSettings:
     def __init__(self, heap: Heap, keywords: Collection[str]) -> None:
         self.heap, self.keywords = heap, frozenset(keywords) if len(keywords) > 1 else frozenset()
         self.has_mapping = False  # whether the program has had its keywords as a dict

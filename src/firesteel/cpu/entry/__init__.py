@@ -1,4 +1,4 @@
-"""The native entry point that every program shares: an interpreter of `ir.machine`."""
+"""The native entry point that every program shares: an interpreter of `ir.bytecode`."""
 
 import platform
 

@@ -6,8 +6,8 @@ from itertools import pairwise
 from firesteel.cpu.code import Reg, constant
 from firesteel.cpu.entry.flow import Flow, Word
 from firesteel.cpu.entry.instruction import Instruction
-from firesteel.ir import machine
-from firesteel.ir.machine import ITEMS_WORD, WATCH_BLOCK
+from firesteel.ir import bytecode
+from firesteel.ir.bytecode import ITEMS_WORD, WATCH_BLOCK
 
 _INLINE_RANK = 5  # beyond it, sizes and strides lie behind a pointer
 
@@ -38,16 +38,16 @@ def tensor(x: Instruction) -> Word:
     end = code.select(empty, 0, code.add(start, code.times(loop.carried[0], item)))
     x.fail_if("sgt", end, code.word(code.field(storage, "storage_bytes")))
     base, result = code.word(code.field(storage, "storage_data")), x.slot(1)
-    code.set_word(result, machine.IMPL, impl)
-    code.set_word(result, machine.DATA, code.add(base, start))
-    code.set_word(result, machine.LAST_BYTE, code.add(code.select(empty, 0, code.add(base, end)), -1))
+    code.set_word(result, bytecode.IMPL, impl)
+    code.set_word(result, bytecode.DATA, code.add(base, start))
+    code.set_word(result, bytecode.LAST_BYTE, code.add(code.select(empty, 0, code.add(base, end)), -1))
     return x.end_of(6, 4)
 
 
 def _dense_impl(x: Instruction) -> Reg:
     """The TensorImpl of the object, once it is known to be an ordinary CPU tensor of the right dtype."""
     code, candidate, accepted = x.code, x.get(2), x.code.new_label()
-    kind = code.word(candidate, machine.TYPE_WORD)
+    kind = code.word(candidate, bytecode.TYPE_WORD)
     with code.region():
         code.jump_if(code.compare("eq", kind, x.literal(3)), accepted)
         code.jump_if(code.compare("eq", kind, code.setting("tensor_type")), accepted)
@@ -129,7 +129,7 @@ def apart(x: Instruction) -> Word:
 
 def find(x: Instruction) -> Word:
     code, candidates, done = x.code, x.literal(2), x.code.new_label()
-    with code.region(), code.loop(0, code.word(candidates, machine.LENGTH_WORD)) as search:
+    with code.region(), code.loop(0, code.word(candidates, bytecode.LENGTH_WORD)) as search:
         rejected = code.new_label()
         with code.region():
             candidate = code.word(code.word(candidates, ITEMS_WORD), search.counter)

@@ -1,4 +1,4 @@
-"""One instruction of `ir.machine`, as the code that implements it sees it."""
+"""One instruction of `ir.bytecode`, as the code that implements it sees it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

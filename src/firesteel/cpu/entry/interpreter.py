@@ -8,18 +8,18 @@ from firesteel.cpu.entry import guards
 from firesteel.cpu.entry.flow import Flow, Word
 from firesteel.cpu.entry.instruction import Instruction
 from firesteel.cpu.entry.launches import run
-from firesteel.ir import machine
-from firesteel.ir.machine import ITEMS_WORD, Op
+from firesteel.ir import bytecode
+from firesteel.ir.bytecode import ITEMS_WORD, Op
 
 
 def emit_interpreter() -> Flow:
     code = Flow("entry", ["ptr", "ptr", "i64", "ptr"], "i64")
     owner, *call = code.parameters
     result, finished = code.allocate("i64", 1), code.new_label()
-    program = code.address(code.word(_member(code, owner, machine.PROGRAM), ITEMS_WORD))
+    program = code.address(code.word(_member(code, owner, bytecode.PROGRAM), ITEMS_WORD))
     code.c_call("Py_NewRef", owner)  # another thread may drop the variant while it runs
     slots = _take_frame(code, owner, program)
-    for slot, value in zip((machine.ARGS, machine.ARG_COUNT, machine.KEYWORDS), call, strict=True):
+    for slot, value in zip((bytecode.ARGS, bytecode.ARG_COUNT, bytecode.KEYWORDS), call, strict=True):
         code.set_word(slots, slot, value)
     code.set_word(result, 0, 0)
 
@@ -32,7 +32,7 @@ def emit_interpreter() -> Flow:
         return case(Instruction(code, address, slots, finished))
 
     cases: dict[int, Callable[[Instruction], Word]] = {**_CASES, Op.RETURN: leave, Op.RUN: partial(run, program)}
-    code.interpret(code.at(program, machine.FIRST_INSTRUCTION), {op: partial(start, f) for op, f in cases.items()})
+    code.interpret(code.at(program, bytecode.FIRST_INSTRUCTION), {op: partial(start, f) for op, f in cases.items()})
     code.place(finished)
     _return_frame(code, program, slots)
 
@@ -41,7 +41,7 @@ def emit_interpreter() -> Flow:
         _leave(code, owner, answer)
     with code.when(code.compare("ne", code.c_call("PyErr_Occurred"), 0)):
         _leave(code, owner, constant(0))
-    on_miss = code.c_call("Py_NewRef", _member(code, owner, machine.ON_MISS))  # it may replace itself
+    on_miss = code.c_call("Py_NewRef", _member(code, owner, bytecode.ON_MISS))  # it may replace itself
     answer = code.c_call("PyObject_Vectorcall", on_miss, *call)
     code.c_call("Py_DecRef", on_miss)
     _leave(code, owner, answer)
@@ -59,25 +59,25 @@ def _member(code: Flow, owner: Reg, position: int) -> Reg:
 
 def _take_frame(code: Flow, owner: Reg, program: Reg) -> Reg:
     """The GIL guards the list of idle frames. Python makes a new one, as an array that it keeps."""
-    with code.when(code.compare("eq", code.word(program, machine.IDLE_FRAME), 0)):
-        made = code.c_call("PyObject_Vectorcall", _member(code, owner, machine.NEW_FRAME), 0, 0, 0)
+    with code.when(code.compare("eq", code.word(program, bytecode.IDLE_FRAME), 0)):
+        made = code.c_call("PyObject_Vectorcall", _member(code, owner, bytecode.NEW_FRAME), 0, 0, 0)
         with code.when(code.compare("eq", made, 0)):
             _leave(code, owner, constant(0))
         fresh = code.word(made, ITEMS_WORD)
         code.c_call("Py_DecRef", made)
         _make_idle(code, program, fresh)
-    slots = code.address(code.word(program, machine.IDLE_FRAME))
-    code.set_word(program, machine.IDLE_FRAME, code.word(slots, machine.NEXT_FRAME))
+    slots = code.address(code.word(program, bytecode.IDLE_FRAME))
+    code.set_word(program, bytecode.IDLE_FRAME, code.word(slots, bytecode.NEXT_FRAME))
     return slots
 
 
 def _make_idle(code: Flow, program: Reg, slots: Reg) -> None:
-    code.set_word(slots, machine.NEXT_FRAME, code.word(program, machine.IDLE_FRAME))
-    code.set_word(program, machine.IDLE_FRAME, slots)
+    code.set_word(slots, bytecode.NEXT_FRAME, code.word(program, bytecode.IDLE_FRAME))
+    code.set_word(program, bytecode.IDLE_FRAME, slots)
 
 
 def _return_frame(code: Flow, program: Reg, slots: Reg) -> None:
-    listed = Instruction(code, code.at(program, code.word(program, machine.OWNED)), slots, "")
+    listed = Instruction(code, code.at(program, code.word(program, bytecode.OWNED)), slots, "")
     with listed.each(0) as (_, owned):
         _drop(owned, 0)
     _make_idle(code, program, slots)

@@ -9,7 +9,7 @@ A region that has lasted a while ends after a launch, so that Python can answer 
 from firesteel.cpu.code import Reg, constant
 from firesteel.cpu.entry.flow import Flow, Word
 from firesteel.cpu.entry.instruction import Instruction
-from firesteel.ir import machine
+from firesteel.ir import bytecode
 from firesteel.ir.loop import FIRST_TURN
 
 # What the threads of a region share. The count of arrivals has its cache lines to itself.
@@ -30,7 +30,7 @@ def run(program: Reg, x: Instruction) -> Word:
     code.set_word(region, _INSTRUCTION, x.address)
     code.set_word(region, _SLOTS, x.slots)
     code.set_word(region, _SHARES, 1)
-    code.set_word(region, _CLOCK, code.word(program, machine.CLOCK))
+    code.set_word(region, _CLOCK, code.word(program, bytecode.CLOCK))
     code.set_word(region, _PAUSE, 0)
     releases = code.compare("ne", x.get(2), 0)
     threaded = code.select(code.compare("ne", x.get(3), 0), code.word(code.imported("threads_usable")), 0)
@@ -78,11 +78,11 @@ def emit_worker(x86: bool) -> Flow:
         _stamp_start(launch, timed, clock, turn)
         begin, end = _own_tasks(launch, first, last, shares)
         with code.when(code.compare("slt", begin, end)):
-            with launch.each(machine.ARGUMENT_COUNT, 2) as (at, pair):
+            with launch.each(bytecode.ARGUMENT_COUNT, 2) as (at, pair):
                 code.set_word(arguments, at, code.add(pair.get(0), pair.get(1)))
-            code.set_word(arguments, launch.literal(machine.TURN_PLACE), code.add(turn, FIRST_TURN))
-            code.call(code.address(launch.literal(machine.KERNEL)), "void", begin, end, arguments)
-        waits = code.select(alone, 0, code.binary("or", launch.literal(machine.BARRIER), clock))
+            code.set_word(arguments, launch.literal(bytecode.TURN_PLACE), code.add(turn, FIRST_TURN))
+            code.call(code.address(launch.literal(bytecode.KERNEL)), "void", begin, end, arguments)
+        waits = code.select(alone, 0, code.binary("or", launch.literal(bytecode.BARRIER), clock))
         # The other threads learn of a pause at the barrier.
         may_pause = code.binary("and", watches_time, code.binary("or", alone, code.compare("ne", waits, 0)))
         with code.when(may_pause), code.when(code.compare("sgt", _now(code), code.word(deadline))):
@@ -93,7 +93,7 @@ def emit_worker(x86: bool) -> Flow:
         with code.when(timed):
             code.c_call("clock_gettime", _MONOTONIC_CLOCK, code.at(_stamps(launch, clock), _TIMESPEC_WORDS))
         # Each check has a status of its own, so all the threads stop after the same launch.
-        with code.when(code.compare("ne", launch.get(machine.STATUS), 0)):
+        with code.when(code.compare("ne", launch.get(bytecode.STATUS), 0)):
             with code.when(watches_time):
                 code.set_word(region, _PAUSE, 0)
             code.leave()
@@ -102,14 +102,14 @@ def emit_worker(x86: bool) -> Flow:
 
     with code.loop(0, x.literal(5), [x.moved(6).address], maybe_empty=False) as runs:
         run = x._replace(address=runs.carried[0])
-        start = [run.moved(machine.FIRST_LAUNCH).address]
-        with code.loop(0, run.get(machine.TURNS), start, maybe_empty=False) as turns:
-            with code.loop(0, run.literal(machine.LAUNCH_COUNT), start, maybe_empty=False) as launches:
+        start = [run.moved(bytecode.FIRST_LAUNCH).address]
+        with code.loop(0, run.get(bytecode.TURNS), start, maybe_empty=False) as turns:
+            with code.loop(0, run.literal(bytecode.LAUNCH_COUNT), start, maybe_empty=False) as launches:
                 launch = x._replace(address=launches.carried[0])
                 code.set_word(count, 0, number := code.add(code.word(count), 1))
                 with code.when(code.compare("sgt", number, done)):
                     perform(launch, turns.counter, number)
-                launches.carried = [launch.moved(launch.end_of(machine.ARGUMENT_COUNT, 2)).address]
+                launches.carried = [launch.moved(launch.end_of(bytecode.ARGUMENT_COUNT, 2)).address]
             turns.carried = launches.carried
         runs.carried = turns.carried
     return code
@@ -134,8 +134,8 @@ def _now(code: Flow) -> Reg:
 
 def _own_tasks(launch: Instruction, first: Reg, last: Reg, shares: Reg) -> tuple[Reg, Reg]:
     """Rounding up gives the first share the most, so a lone task stays with the serial launches' data."""
-    code, tasks = launch.code, launch.get(machine.TASKS)
-    parts = code.select(code.compare("ne", launch.get(machine.PARALLEL), 0), shares, 1)
+    code, tasks = launch.code, launch.get(bytecode.TASKS)
+    parts = code.select(code.compare("ne", launch.get(bytecode.PARALLEL), 0), shares, 1)
 
     def boundary(share: Reg) -> Reg:
         done = code.times(tasks, code.intrinsic("smin", share, parts))
@@ -162,7 +162,7 @@ def _meet(code: Flow, arrivals: Reg, amount: Reg, goal: Reg, x86: bool) -> None:
 
 def _stamps(launch: Instruction, clock: Reg) -> Reg:
     """Each step has two timespecs: when it began, and when it ended."""
-    return launch.code.at(clock, launch.code.times(launch.literal(machine.STEP), 2 * _TIMESPEC_WORDS))
+    return launch.code.at(clock, launch.code.times(launch.literal(bytecode.STEP), 2 * _TIMESPEC_WORDS))
 
 
 def _stamp_start(launch: Instruction, timed: Reg, clock: Reg, turn: Reg) -> None:

@@ -10,7 +10,15 @@ from firesteel.ir.kernel import Kernel, Schedule, indices_in
 from firesteel.ir.lanes import TYPICAL_SIZE, fitted
 from firesteel.ir.scalar import Scalar, const
 from firesteel.ir.target import Target
-from firesteel.ir.tiling import Attention, Contraction, as_half, attention_of, contraction_of, tile_counts, weight_load
+from firesteel.ir.tiling import (
+    AttentionParts,
+    Contraction,
+    as_half,
+    attention_of,
+    contraction_of,
+    tile_counts,
+    weight_load,
+)
 from firesteel.passes.schedules.loops import grown, may_grow
 from firesteel.passes.schedules.winograd import winograd_schedule
 
@@ -197,7 +205,7 @@ def attention_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedule
     return replace(schedule, parallel=parallel, fewest_points=fewest)
 
 
-def _query_blocks(parts: Attention, width: int, tallest: int, threads: int, hints: Hints) -> int:
+def _query_blocks(parts: AttentionParts, width: int, tallest: int, threads: int, hints: Hints) -> int:
     """How many share a task's copy of the keys and the values. That copy takes as long as some 8 queries."""
     length = parts.query.extent
     blocks = ceil(length if isinstance(length, int) else max(guess(length, hints), TYPICAL_SIZE), width)

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from firesteel import containers
-from firesteel.eager import dtype_name
 from firesteel.ir import dtypes
 from firesteel.ir.dtypes import DType
-from firesteel.ir.signature import Container, Number, Pattern, Tensor
+from firesteel.ir.signature import Container, NumberOutput, Pattern, Tensor
+from firesteel.pytorch import containers
+from firesteel.pytorch.eager import dtype_name
 
 # Of the largest value. They leave room for the rounding of a deep network, which eager does at other places.
 _TOLERANCES = {dtypes.BF16: 8e-2, dtypes.F16: 2e-2, dtypes.F32: 1e-3, dtypes.F64: 1e-8}
@@ -24,7 +24,7 @@ def tolerance_for(used: Collection[DType], tf32: bool) -> float:
 
 def result_difference(pattern: Pattern, outputs: Sequence[torch.Tensor], theirs: Any, tolerance: float) -> str:
     """Between our outputs and eager's result. Empty if there is none."""
-    if isinstance(pattern, (Tensor, Number)):
+    if isinstance(pattern, (Tensor, NumberOutput)):
         ours = outputs[pattern.position] if isinstance(pattern, Tensor) else outputs[pattern.position].item()
         return first_difference([(f"output {pattern.position}", ours, theirs)], tolerance)
     if not isinstance(pattern, Container):

@@ -10,8 +10,8 @@ import torch
 
 from firesteel.ir.cubin import Cubin
 from firesteel.ir.dtypes import DType
+from firesteel.pytorch.torch_private import read_address
 from firesteel.runtime.gpu import launcher
-from firesteel.torch_private import read_address
 
 Place: TypeAlias = tuple[torch.Tensor, int]  # so many bytes after a tensor's first element
 Kernel: TypeAlias = Callable[[int, Sequence[Place], Sequence[int], Any], None]  # blocks, buffers, sizes and stream

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from firesteel import eager
 from firesteel.errors import LaunchError
 from firesteel.ir.calls import EagerCall, Failure
 from firesteel.ir.cubin import ALIGNMENT, Cubin
 from firesteel.ir.loop import FIRST_TURN, TURN
 from firesteel.ir.plan import Allocate, Invoke, Launch, Owned, Plan, Scratch, Status, Step, runs_of
+from firesteel.pytorch import eager
 from firesteel.runtime.gpu.devices import Device, Place, flat_at
 from firesteel.runtime.sizes import Sizes
 

@@ -9,13 +9,13 @@ import torch
 
 from firesteel.errors import first_line
 from firesteel.ir.plan import Owned, Plan
+from firesteel.pytorch.torch_private import read_address
 from firesteel.runtime.gpu.devices import Gpu
 from firesteel.runtime.gpu.execution import STATUS, Execution, Tensors
 from firesteel.runtime.gpu.staging import Inputs, Staging
 from firesteel.runtime.holders import own_graphs
 from firesteel.runtime.packing import span_of
 from firesteel.runtime.sizes import Sizes
-from firesteel.torch_private import read_address
 
 _GRAPHS_KEPT = 32  # Dynamo calls one variant with the weights of each of a model's equal layers
 _CAPTURES_ALLOWED = 128  # beyond this, the addresses change too often for a graph to pay

@@ -5,24 +5,24 @@ from typing import Any, Protocol
 
 import torch
 
-from firesteel import eager, torch_private
 from firesteel.errors import first_line
 from firesteel.ir.cubin import Cubin
 from firesteel.ir.index import Formula
 from firesteel.ir.plan import Launch, Plan
 from firesteel.ir.signature import Signature
 from firesteel.ir.target import INTERPRETED, TF32_CONV, TF32_MATMUL
+from firesteel.pytorch import eager, torch_private
 from firesteel.runtime.gpu import comparison
 from firesteel.runtime.gpu.devices import Device, Gpu, gpu_at
 from firesteel.runtime.gpu.execution import Execution, Stopped, Tensors
 from firesteel.runtime.gpu.replay import Replays
 from firesteel.runtime.gpu.settings import Surroundings
 from firesteel.runtime.gpu.staging import Staging
-from firesteel.runtime.gpu.weights import PreparedSet, Weights
+from firesteel.runtime.gpu.weights import GpuPreparedSet, GpuWeights
 from firesteel.runtime.inputs import refuse_inference_write
 from firesteel.runtime.matching import Match, Matcher
 from firesteel.runtime.steps import raise_failure
-from firesteel.runtime.variant import History, no_variant
+from firesteel.runtime.variant import GradientRecorder, no_variant
 
 
 class Referee(Protocol):
@@ -46,7 +46,7 @@ class GpuVariant:
         inputs: Sequence[torch.Tensor],
         surroundings: Surroundings,
         *,
-        gradients: History | None = None,
+        gradients: GradientRecorder | None = None,
         freeze: bool = False,
         note: Callable[[str], None] = lambda _: None,
     ) -> None:
@@ -61,8 +61,10 @@ class GpuVariant:
         self.matcher = Matcher(signature, inputs, plan.written, modes, place.type, settings)
         self._staging = Staging(plan, signature, place)
         self._execution = Execution(plan, cubins, device)
-        self.weights = Weights(plan, device, freeze)
-        self._captured: set[PreparedSet] = set()  # by a CUDA graph of the caller's, which may be replayed at any time
+        self.weights = GpuWeights(plan, device, freeze)
+        self._captured: set[GpuPreparedSet] = (
+            set()
+        )  # by a CUDA graph of the caller's, which may be replayed at any time
         used = {dtype for cubin in cubins for dtype in cubin.buffers}
         self._tolerance = comparison.tolerance_for(used, target.has(TF32_MATMUL) or target.has(TF32_CONV))
         self._replays: Replays | None = None
@@ -148,7 +150,7 @@ class GpuVariant:
         return self._run(match, prepared, copies, capturing)
 
     def _run(
-        self, match: Match, prepared: PreparedSet, kept: dict[int, torch.Tensor] | None, capturing: bool
+        self, match: Match, prepared: GpuPreparedSet, kept: dict[int, torch.Tensor] | None, capturing: bool
     ) -> Tensors:
         inputs, sizes, staging = match.inputs, match.sizes, self._staging
         if not capturing:

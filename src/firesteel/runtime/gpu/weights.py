@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from firesteel import torch_private
 from firesteel.ir.plan import Plan
+from firesteel.pytorch import torch_private
 from firesteel.runtime import weights
 from firesteel.runtime.gpu.devices import Device
 from firesteel.runtime.watches import bytes_of
@@ -16,7 +16,7 @@ from firesteel.runtime.watches import bytes_of
 _value = operator.attrgetter("value")
 
 
-class PreparedSet:
+class GpuPreparedSet:
     def __init__(self, made: weights.PreparedSet, numbers: Sequence[int], frozen: bool) -> None:
         self.pieces, self._seen = made.pieces, made.seen
         self.buffers = {number: piece.tensor for number, piece in zip(numbers, made.pieces, strict=True)}
@@ -40,17 +40,17 @@ class PreparedSet:
         return not (changes and torch.stack(changes).any())
 
 
-class Weights:
+class GpuWeights:
     def __init__(self, plan: Plan, device: Device, frozen: bool) -> None:
         self._shared = weights.Weights(plan, device.place)
         self._device, self._frozen = device, frozen
         self.positions = self._shared.positions
 
     @property
-    def sets(self) -> list[PreparedSet]:
+    def sets(self) -> list[GpuPreparedSet]:
         return [made.on_device for made in self._shared.sets[:] if made.on_device]
 
-    def find(self, inputs: Sequence[torch.Tensor], capturing: bool) -> PreparedSet:
+    def find(self, inputs: Sequence[torch.Tensor], capturing: bool) -> GpuPreparedSet:
         """Nothing may wait for the device while a CUDA graph is `capturing`."""
         sources = [inputs[position] for position in self.positions]
         impls = list(map(torch_private.impl_address, sources))
@@ -59,11 +59,11 @@ class Weights:
                 return found
         return self.prepare(inputs)
 
-    def prepare(self, inputs: Sequence[torch.Tensor]) -> PreparedSet:
+    def prepare(self, inputs: Sequence[torch.Tensor]) -> GpuPreparedSet:
         with weights.preparing():
             earlier = self.sets
             made = self._shared.prepare_from(*(inputs[position] for position in self.positions))
-            found = PreparedSet(made, list(self._shared.buffers), self._frozen)
+            found = GpuPreparedSet(made, list(self._shared.buffers), self._frozen)
             if found.pieces and not any(found.pieces is old.pieces for old in earlier):
                 self._device.finish()  # other streams may read them next
             made.on_device = found

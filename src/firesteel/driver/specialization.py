@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from firesteel import torch_private
 from firesteel.capture.python import values
-from firesteel.containers import leaves_of
 from firesteel.ir.access import is_same
 from firesteel.ir.signature import Container, Guard, Plain, Same
+from firesteel.pytorch import torch_private
+from firesteel.pytorch.containers import leaves_of
 
 if TYPE_CHECKING:
     from firesteel.runtime.matching import Difference
@@ -22,7 +22,7 @@ _OPTIONS_TRIED = 8
 _REPLACEMENTS = 2  # an object that is replaced once, as a checkpoint replaces a buffer, may well stay from then on
 
 
-class Call:
+class Invocation:
     """The arguments of a call that no variant has answered."""
 
     def __init__(self, program: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
@@ -34,9 +34,9 @@ class Call:
         self.kind: Hashable = (modes, *kwargs, *dict.fromkeys(map(_kind, self.leaves)))
         self.options = tuple([x for x in self.leaves if isinstance(x, (str, enum.Enum))])  # which may well decide it
 
-    def described(self) -> "Call":
+    def described(self) -> "Invocation":
         """One that keeps neither the program nor its arguments."""
-        made = Call(tuple, (), {})
+        made = Invocation(tuple, (), {})
         made.kind, made.options = self.kind, self.options
         return made
 
@@ -66,7 +66,7 @@ def obstacle_in_modes() -> str:
     return "it is called inside a transform of torch.func" * torch_private.in_transform()
 
 
-class History:
+class Specializer:
     """It keeps descriptions and never a tensor."""
 
     def __init__(self, dynamic: bool | None) -> None:
@@ -76,7 +76,7 @@ class History:
         self._numbers: dict[int, Any] = {}
         self._replaced: Counter[Hashable] = Counter()
 
-    def is_symbolic(self, call: Call, place: Hashable, axis: int | None, size: int) -> bool:
+    def is_symbolic(self, call: Invocation, place: Hashable, axis: int | None, size: int) -> bool:
         """Whether the next variant should take any size at `axis` of a tensor, or any int if `axis` is None."""
         x = call.leaves[place] if type(place) is int else None
         marked = None if axis is None or x is None else torch_private.marked_dynamic(x, axis)
@@ -88,7 +88,7 @@ class History:
         seen.add(size)
         return len(seen) > 1
 
-    def learn(self, call: Call, differences: Sequence["Difference"]) -> None:
+    def learn(self, call: Invocation, differences: Sequence["Difference"]) -> None:
         """From a call that is about to be traced, and from how it differs from the variants."""
         for leaf, x in enumerate(call.leaves):
             if type(x) is int and self._dynamic is None:
@@ -111,13 +111,13 @@ class Refusal:
     """Calls of one kind run as Python. With no `guards`, there is no telling whether that is still needed."""
 
     def __init__(
-        self, call: Call, guards: Sequence[Guard] | None, stops_modules: bool, earlier: "Refusal | None"
+        self, call: Invocation, guards: Sequence[Guard] | None, stops_modules: bool, earlier: "Refusal | None"
     ) -> None:
         self.guards, self.stops_modules = guards, stops_modules
         self._calls: int = earlier._calls if earlier else 0
         self._options: set[Any] = {call.options, *(earlier._options if earlier else ())}
 
-    def concerns(self, call: Call) -> bool:
+    def concerns(self, call: Invocation) -> bool:
         return call.options in self._options or len(self._options) >= _OPTIONS_TRIED
 
     def stands(self) -> bool:

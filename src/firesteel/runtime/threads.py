@@ -16,7 +16,7 @@ from firesteel.runtime.native import keep_to_this_thread
 Job = Callable[[], object]
 
 
-def do_all(jobs: Iterable[Job], threads: int) -> None:
+def run_jobs(jobs: Iterable[Job], threads: int) -> None:
     """`jobs` is consumed in this thread, only a little ahead of the others. With no `threads`, it does them too."""
     waiting: Queue[Job | None] = Queue(threads)
     errors: list[Exception] = []
@@ -30,18 +30,18 @@ def do_all(jobs: Iterable[Job], threads: int) -> None:
             except Exception as error:
                 errors.append(error)
 
-    crew = []
+    workers = []
     with suppress(RuntimeError):  # the interpreter is exiting, or the system allows no more
         for _ in range(threads):
-            (member := threading.Thread(target=work, name="firesteel-prepare", daemon=True)).start()
-            crew.append(member)
+            (worker := threading.Thread(target=work, name="firesteel-prepare", daemon=True)).start()
+            workers.append(worker)
     try:
         for job in jobs:
-            waiting.put(job) if crew else job()
+            waiting.put(job) if workers else job()
     finally:
-        for _ in crew:
+        for _ in workers:
             waiting.put(None)
-        for member in crew:
-            member.join()
+        for worker in workers:
+            worker.join()
     if errors:
         raise errors[0]

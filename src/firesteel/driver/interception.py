@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from firesteel.torch_private import MODULE_INTERCEPTOR
+from firesteel.pytorch.torch_private import MODULE_INTERCEPTOR
 
 Choose = Callable[[nn.Module], Any]  # gives what to call for a module, or None for the module itself
 

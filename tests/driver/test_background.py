@@ -11,7 +11,7 @@ from support import assert_calls_match, assert_same
 from torch import nn
 
 import firesteel
-from firesteel import pipeline
+from firesteel.driver import pipeline
 
 
 def report_of(fast):

@@ -11,6 +11,7 @@ import torch
 from firesteel.capture.result import Untraceable
 from firesteel.errors import UnsupportedError
 from firesteel.ir.target import CUDA, INTERPRETED, LIBRARIES, TARGETS, Target, gpu_target
+from firesteel.options import Options
 
 _AVX2 = ("avx2", "fma3", "f16c", "bmi", "bmi2", "lzcnt")
 _NEEDS = {  # best first, in PyTorch's spelling
@@ -20,6 +21,21 @@ _NEEDS = {  # best first, in PyTorch's spelling
 }
 _OLDEST_GPU, _OLDEST_TRITON = 80, (3, 6)
 _INTERPRETED_BLOCKS = 4  # that schedules aim for: the interpreter takes as long for a small tile as for a large one
+
+
+def target_for(options: Options, device: torch.device | None = None) -> Target:
+    """`device` is where the program's tensors are, if that is known."""
+    on_gpu = device is not None and device.type == CUDA
+    if on_gpu and options.target not in (None, CUDA):
+        raise Untraceable(f"target={options.target!r} is a CPU, and the tensors are on {device}")
+    if options.target == CUDA:
+        return resolve_gpu(device, libraries=not options.strict)
+    if on_gpu:
+        try:
+            return resolve_gpu(device, libraries=not options.strict)
+        except UnsupportedError as error:  # nobody asked for Triton, so the call goes on without it
+            raise Untraceable(" ".join(str(error).split()).rstrip(".")) from None
+    return replace(resolve_target(options.target, torch.get_num_threads()), winograd=options.winograd)
 
 
 def resolve_target(name: str | None, threads: int) -> Target:

@@ -29,7 +29,7 @@ class Decline(Exception):
 
 
 @dataclass
-class Draft:
+class GraphBuilder:
     # Applies an operator to arrays, so that its result has a recipe and can be precomputed.
     dispatch: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
     hints: dict[Formula, int] = field(default_factory=dict)
@@ -54,7 +54,7 @@ class Draft:
         return self.values[-1]
 
 
-current: ContextVar[Draft] = ContextVar("draft")
+current: ContextVar[GraphBuilder] = ContextVar("builder")
 
 
 def on_gpu() -> bool:
@@ -74,10 +74,10 @@ def holds(condition: bool | Scalar) -> bool:
     """Decide a comparison of sizes, such as `holds(a < b)`."""
     if not isinstance(condition, Scalar):
         return condition
-    draft = current.get()
-    answer = with_sizes(condition, draft.hints) is TRUE
+    builder = current.get()
+    answer = with_sizes(condition, builder.hints) is TRUE
     if condition.op != "const":
-        draft.conditions[condition if answer else ~condition] = None
+        builder.conditions[condition if answer else ~condition] = None
     return answer
 
 
@@ -136,14 +136,14 @@ def compute(
     give each its own array, and fusion joins them. `innermost` and `stored` are as in `Map`.
     """
     require(dtype in dtypes.COMPUTABLE, f"no kernel computes in {dtype}")
-    draft = current.get()
-    result = draft.new_value(dtype, shape, strides)
+    builder = current.get()
+    result = builder.new_value(dtype, shape, strides)
 
     def define() -> Map:
         element = 0 if 0 in result.shape else body(*axes_of(result.shape))
         return Map(result, scalar.lift(element, dtype), innermost, stored)
 
-    draft.definitions[result] = define
+    builder.definitions[result] = define
     return Array.of(result)
 
 
@@ -153,9 +153,9 @@ def copy(x: Array, dtype: DType | None = None, strides: Sequence[Index] | None =
 
 def updatable(x: Array, strides: Sequence[Index] | None = None) -> Array:
     """What to `overwrite` to get an updated `x`: a copy with `strides`, or `x` itself in the in-place form."""
-    draft = current.get()
-    if x is draft.in_place:
-        draft.in_place = None
+    builder = current.get()
+    if x is builder.in_place:
+        builder.in_place = None
         return x
     return copy(x, strides=strides)
 
@@ -173,15 +173,15 @@ def overwrite(
     """
     if 0 in shape or 0 in target.shape:
         return target
-    draft, base, domain = current.get(), target.value, tuple(map(settled, shape))
-    result = draft.new_value(base.dtype, base.shape, base.strides)
+    builder, base, domain = current.get(), target.value, tuple(map(settled, shape))
+    result = builder.new_value(base.dtype, base.shape, base.strides)
 
     def define() -> Write:
         axes = axes_of(domain)
         element = scalar.bitcast(scalar.lift(body(*axes), target.dtype), base.dtype)
         return Write(result, base, domain, target.locate(place(*axes)), element, combiner)
 
-    draft.definitions[result] = define
+    builder.definitions[result] = define
     return Array(result, target.dtype, target.shape, target.strides, target.offset, target.steps)
 
 
@@ -191,12 +191,12 @@ def repeated(turns: Index) -> Iterator[Index]:
     if turns == 1:
         yield 0
         return
-    draft = current.get()
-    draft.loop = Loop(len(draft.values), turns)
+    builder = current.get()
+    builder.loop = Loop(len(builder.values), turns)
     try:
         yield TURN - FIRST_TURN
     finally:
-        draft.loop = None
+        builder.loop = None
 
 
 def carry(state: Array, contents: Array) -> Array:
@@ -215,9 +215,9 @@ def concatenate(pieces: Sequence[Array], axis: int, dtype: DType, strides: Seque
         return compute(shape, dtype, lambda *_: 0, strides)
     filled = [piece for piece in pieces if piece.shape[axis] != 0]
     parts = tuple((x if x.steps is None and x.dtype == dtype else copy(x, dtype)).value for x in filled)
-    draft = current.get()
-    result = draft.new_value(dtype, shape, strides)
-    draft.definitions[result] = lambda: Concat(result, axis, parts)
+    builder = current.get()
+    result = builder.new_value(dtype, shape, strides)
+    builder.definitions[result] = lambda: Concat(result, axis, parts)
     return Array.of(result)
 
 
@@ -227,16 +227,16 @@ def check(
     """Stop the call with `failure` unless `condition(*i)` is true for each `i` of `shape`."""
     if 0 in shape:
         return
-    draft = current.get()
-    result = draft.new_value(dtypes.BOOL, shape)
+    builder = current.get()
+    result = builder.new_value(dtypes.BOOL, shape)
 
     def define() -> Check:
         axes = axes_of(result.shape)
         return Check(result, condition(*axes), scalar.lift(detail(*axes) if detail else 0, dtypes.I64), failure)
 
-    draft.definitions[result] = define
-    draft.required.add(result)
-    draft.raises += [failure.exception] if failure.exception else []
+    builder.definitions[result] = define
+    builder.required.add(result)
+    builder.raises += [failure.exception] if failure.exception else []
 
 
 # For use inside a body
@@ -244,9 +244,9 @@ def check(
 
 def loops(extents: Sequence[Index]) -> Shape:
     """Fresh variables for `scalar.reduce`, `dot`, `attention`, `scan` or `sort` to run over."""
-    draft = current.get()
-    draft.loops += len(extents)
-    return tuple(var(f"r{draft.loops - at}", extent) for at, extent in enumerate(extents))
+    builder = current.get()
+    builder.loops += len(extents)
+    return tuple(var(f"r{builder.loops - at}", extent) for at, extent in enumerate(extents))
 
 
 def reduction(combiner: str, extents: Sequence[Index], body: Callable[..., Scalar]) -> Scalar:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from firesteel.errors import UnsupportedError
-from firesteel.torch_private import pytree_node
+from firesteel.pytorch.torch_private import pytree_node
 
 DEEPEST = 200  # containers inside one another
 

@@ -21,7 +21,7 @@ os.register_at_fork(before=_limit_lock.acquire, after_in_parent=_limit_lock.rele
 
 
 @contextmanager
-def room_to_compile(collect: bool = False) -> Iterator[None]:
+def compile_settings(collect: bool = False) -> Iterator[None]:
     """Compiling makes many objects and little garbage, so the cycle collector would only cost time.
 
     It must go on, with `collect`, while the user's code runs in another thread.

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from firesteel import UnsupportedError
-from firesteel.host import resolve_target
+from firesteel.driver.host import resolve_target
 
 AVX2 = dict.fromkeys(["avx2", "fma3", "f16c", "bmi", "bmi2", "lzcnt"], True)
 AVX512 = AVX2 | {f"avx512_{part}": True for part in ("f", "bw", "cd", "dq", "vl")}

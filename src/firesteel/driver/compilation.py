@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from firesteel.capture.record import GUARD, Record, Step
-from firesteel.eager import Sizes, dtype_name, shape_of
 from firesteel.ir.signature import InputSpec, Modes, Signature
-from firesteel.torch_private import plain_eager
+from firesteel.pytorch.eager import Sizes, dtype_name, shape_of
+from firesteel.pytorch.torch_private import plain_eager
 
 if TYPE_CHECKING:
     from firesteel.runtime.gpu.variant import GpuVariant

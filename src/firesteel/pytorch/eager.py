@@ -13,7 +13,7 @@ import torch
 from firesteel.errors import UnsupportedError
 from firesteel.ir.calls import EagerCall, Item, Named, Window, windows_in
 from firesteel.ir.index import Formula, Index, Shape, with_sizes
-from firesteel.torch_private import schema_of
+from firesteel.pytorch.torch_private import schema_of
 
 Sizes = Mapping[Formula, int]
 CPU = torch.device("cpu")

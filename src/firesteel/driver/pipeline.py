@@ -4,27 +4,28 @@ import functools
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 
 from firesteel import build
 from firesteel.build import cache
 from firesteel.capture.result import Capture, Untraceable
-from firesteel.compilation import Compilation, Source, fits, stand_in
-from firesteel.containers import leaves_of
-from firesteel.eager import CPU
-from firesteel.errors import BuildError, LaunchError, UnsupportedError, first_line
-from firesteel.headroom import on_a_large_stack
-from firesteel.host import resolve_gpu, resolve_target
+from firesteel.driver.compilation import Compilation, Source, fits, stand_in
+from firesteel.driver.host import resolve_target, target_for
+from firesteel.driver.interpreter import on_a_large_stack
+from firesteel.errors import BuildError, LaunchError, first_line
 from firesteel.ir import serial
+from firesteel.ir.cost import Hints
 from firesteel.ir.image import Image, Job
+from firesteel.ir.kernel import Kernel, Schedule
 from firesteel.ir.plan import Launch, Plan
 from firesteel.ir.signature import Modes
 from firesteel.ir.target import CUDA, INTERPRETED, Target
 from firesteel.options import Options
+from firesteel.pytorch.containers import leaves_of
+from firesteel.pytorch.eager import CPU
 from firesteel.report import Ledger
-from firesteel.tune.choices import Choices
 
 if TYPE_CHECKING:
     from firesteel.gradients import Gradients
@@ -35,30 +36,31 @@ if TYPE_CHECKING:
 _LARGE_GRAPH = 400  # nodes
 
 
-class Traced(NamedTuple):
+class Schedules(Protocol):
+    """Picks the schedules of one compile. `revision` changes when its picks may, and `used` counts the tuned ones."""
+
+    revision: str
+    used: int
+
+    def __call__(self, kernel: Kernel, target: Target, hints: Hints) -> Schedule: ...
+
+    def abandon(self, reason: str) -> None:
+        """Pick only default schedules from now on."""
+
+
+ScheduleSource = Callable[["TracedVariant", Options, Ledger, Callable[..., None] | None], Schedules]
+
+
+class TracedVariant(NamedTuple):
     capture: Capture
     modes: Modes
     target: Target
+    schedules: ScheduleSource
     trusted: bool = False  # Dynamo guards the calls
     early_entry: "build.Batch | None" = None
     example: Capture | None = None  # with the arguments themselves, for tuning to run
     beside_gpu: tuple[Any, ...] = ()  # the tracing thread's settings, for a program on a GPU
     replans: bool = False  # whether calls of far other sizes can get another plan
-
-
-def target_for(options: Options, device: torch.device | None = None) -> Target:
-    """`device` is where the program's tensors are, if that is known."""
-    on_gpu = device is not None and device.type == CUDA
-    if on_gpu and options.target not in (None, CUDA):
-        raise Untraceable(f"target={options.target!r} is a CPU, and the tensors are on {device}")
-    if options.target == CUDA:
-        return resolve_gpu(device, libraries=not options.strict)
-    if on_gpu:
-        try:
-            return resolve_gpu(device, libraries=not options.strict)
-        except UnsupportedError as error:  # nobody asked for Triton, so the call goes on without it
-            raise Untraceable(" ".join(str(error).split()).rstrip(".")) from None
-    return replace(resolve_target(options.target, torch.get_num_threads()), winograd=options.winograd)
 
 
 def trace_variant(
@@ -68,12 +70,13 @@ def trace_variant(
     options: Options,
     ledger: Ledger,
     *,
+    schedules: ScheduleSource,
     symbolic: Callable[[Any, int | None, int], bool],
     weights: Collection[int] = (),
     trusted: bool = False,
     changing: set[Hashable] | None = None,
     outcomes: Sequence[bool] | None = None,
-) -> Traced:
+) -> TracedVariant:
     """The only part of compiling that touches the program. Unless tuning, it keeps no argument but weights."""
     with ledger.stage("capture"):
         expected = _gpu_among(args, kwargs)
@@ -98,7 +101,9 @@ def trace_variant(
         example = found if options.search_space and not options.background else None
         modes = current_modes(found.device.type)
         beside_gpu = () if found.device == CPU else thread_settings()
-        return Traced(replace(found, inputs=inputs), modes, target, trusted, early_entry, example, beside_gpu)
+        return TracedVariant(
+            replace(found, inputs=inputs), modes, target, schedules, trusted, early_entry, example, beside_gpu
+        )
 
 
 def _gpu_among(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> torch.device | None:
@@ -108,7 +113,7 @@ def _gpu_among(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> torch.device
 
 
 def build_variant(
-    traced: Traced, options: Options, ledger: Ledger, checkpoint: Callable[..., None] | None = None
+    traced: TracedVariant, options: Options, ledger: Ledger, checkpoint: Callable[..., None] | None = None
 ) -> Compilation:
     """Any thread may do this. `checkpoint` is called now and then, and may raise to end the work."""
     try:
@@ -120,14 +125,11 @@ def build_variant(
 
 
 def _build_variant(
-    traced: Traced, options: Options, ledger: Ledger, checkpoint: Callable[..., None] | None
+    traced: TracedVariant, options: Options, ledger: Ledger, checkpoint: Callable[..., None] | None
 ) -> Compilation:
     capture, target = traced.capture, traced.target
-    if options.search_space:
-        with ledger.stage("tune"):
-            _tune(traced, options.search_space, checkpoint)
+    choices = traced.schedules(traced, options, ledger, checkpoint)
     with ledger.stage("cache"):
-        choices = Choices()
         key = cache.key_of("program", torch.__version__, capture.fingerprint, repr(target), choices.revision)
         code = found = cache.fetch(key)
         if found:
@@ -167,26 +169,6 @@ def _gradients(source: Source, plan: Plan, grad_mode: bool, ledger: Ledger) -> "
     return Gradients(source.record, plan.written, grad_mode, source.modes.dual_level >= 0, ledger.counts)
 
 
-def _tune(traced: Traced, search_space: int, checkpoint: Callable[..., None] | None) -> None:
-    """A note in the cache spares a program that is already tuned from being lowered to find that out."""
-    from firesteel.tune.database import Database
-
-    database, capture = Database(), traced.capture
-
-    def note() -> str:
-        state = database.path, database.revision(), str(search_space)
-        return cache.key_of("tuned", torch.__version__, capture.fingerprint, repr(traced.target), *state)
-
-    if cache.fetch(note()) is None:
-        from firesteel.tune.session import tune
-
-        tune(
-            capture.lower(), traced.example, traced.target, search_space=search_space, database=database,
-            progress=(lambda _: checkpoint()) if checkpoint else None, skip_settled=True,
-        )  # fmt: skip
-        cache.store(note(), b"")
-
-
 def from_code(source: Source, options: Options, ledger: Ledger) -> Compilation:
     """A variant from a plan and images that were made for this firesteel and this CPU."""
     assert source.code is not None
@@ -212,7 +194,7 @@ def _load(
 
 
 def _load_on_gpu(
-    source: Source, plan: Plan, images: list[Image], traced: Traced, options: Options, ledger: Ledger,
+    source: Source, plan: Plan, images: list[Image], traced: TracedVariant, options: Options, ledger: Ledger,
     gradients: "Gradients | None",
 ) -> "GpuVariant":  # fmt: skip
     with ledger.stage("load"):
@@ -264,7 +246,7 @@ def _submit_entry() -> "build.Batch":
 
 
 def _plan_and_build(
-    traced: Traced, choices: Choices, ledger: Ledger, checkpoint: Callable[..., None] | None
+    traced: TracedVariant, choices: Schedules, ledger: Ledger, checkpoint: Callable[..., None] | None
 ) -> tuple[Plan, list[Image], "Weights | None"]:
     """A CPU's weights are prepared while the workers build."""
     plan = _plan(traced.capture, traced.target, choices, ledger, checkpoint)
@@ -284,7 +266,7 @@ def _plan_and_build(
 
 
 def _plan(
-    traced: Capture, target: Target, choices: Choices, ledger: Ledger, checkpoint: Callable[..., None] | None
+    traced: Capture, target: Target, choices: Schedules, ledger: Ledger, checkpoint: Callable[..., None] | None
 ) -> Plan:
     with ledger.stage("lower"):
         graph = traced.lower()

@@ -21,9 +21,9 @@ def test_the_report_says_why_each_further_variant_was_compiled():
     fast(x)
     branch, *others = fast.report().recompiles
     assert "a branch on a tensor's value" in branch and branch in repr(fast.report())
-    assert others[0].startswith("argument 'x' has dtype float64, not float32 (test_history.py:18, in ")
+    assert others[0].startswith("argument 'x' has dtype float64, not float32 (test_specialization.py:18, in ")
     assert others[1].startswith("the call has 1 positional arguments and the keywords ['mode'], where ")
-    assert others[2] == "Scaled.training is True, not False (test_history.py:9, in Scaled.forward)"
+    assert others[2] == "Scaled.training is True, not False (test_specialization.py:9, in Scaled.forward)"
 
 
 def test_a_report_with_nothing_compiled_says_why():

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from firesteel import torch_private
 from firesteel.capture.rerun import random_state
-from firesteel.compilation import Compilation
+from firesteel.driver.compilation import Compilation
 from firesteel.gradients import draws
+from firesteel.pytorch import torch_private
 
 _MISS = object()
 

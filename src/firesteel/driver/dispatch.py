@@ -12,21 +12,21 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
-from firesteel import exclusion
 from firesteel.capture.origin import UNKNOWN, is_users, line_of
 from firesteel.capture.result import Untraceable
-from firesteel.compilation import Compilation
-from firesteel.eager import dtype_name
+from firesteel.driver import exclusion
+from firesteel.driver.compilation import Compilation
+from firesteel.driver.interpreter import compile_settings
+from firesteel.driver.pipeline import TracedVariant, build_variant
+from firesteel.driver.specialization import Invocation, Refusal, Specializer
 from firesteel.errors import FallbackWarning, FiresteelError, UnsupportedError, first_line
-from firesteel.headroom import room_to_compile
-from firesteel.history import Call, History, Refusal
 from firesteel.ir.signature import Guard, Plain, Same
 from firesteel.options import Options
-from firesteel.pipeline import Traced, build_variant
+from firesteel.pytorch.eager import dtype_name
 from firesteel.report import Ledger
 
 if TYPE_CHECKING:
-    from firesteel.background import Build
+    from firesteel.driver.background import Build
     from firesteel.runtime.matching import Difference
 
 VARIANT_LIMIT = 16
@@ -67,7 +67,7 @@ class Dispatcher(functools.partial[Any]):
         self._program = program
         self._options = options
         self._ledger = ledger
-        self._history = History(options.dynamic)
+        self._specializer = Specializer(options.dynamic)
         self._variants: list[Compilation] = []
         self._refusals: dict[Hashable, Refusal] = {}  # by kind of call
         self._rounds: dict[int, int] = {}  # by thread
@@ -83,10 +83,10 @@ class Dispatcher(functools.partial[Any]):
         program = self._callable()
         return getattr(program, "__qualname__", type(program).__name__)
 
-    def _trace(self, call: Call) -> Traced:
+    def _trace(self, call: Invocation) -> TracedVariant:
         raise NotImplementedError
 
-    def _step_down(self, call: Call) -> Any:
+    def _step_down(self, call: Invocation) -> Any:
         """Run a call that cannot be compiled whole."""
         return call.program(*call.args, **call.kwargs)
 
@@ -97,7 +97,7 @@ class Dispatcher(functools.partial[Any]):
         for compilation in reversed(self._variants):
             signature = compilation.source.signature
             if signature.carried or signature.repeats_errors or signature.lock:
-                from firesteel import stateful
+                from firesteel.driver import stateful
 
                 following = stateful.wrapped(compilation, following, self._state_lock, weakref.ref(self))
             else:
@@ -107,7 +107,7 @@ class Dispatcher(functools.partial[Any]):
     # Calls that no variant has answered
 
     def _answer(self, generation: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call, thread = Call(self._callable(), args, kwargs), threading.get_ident()
+        call, thread = Invocation(self._callable(), args, kwargs), threading.get_ident()
         done = self._rounds.pop(thread, 0)
         if (building := self._building) is not None and building.is_over:
             self._adopt(building)
@@ -139,13 +139,13 @@ class Dispatcher(functools.partial[Any]):
             self._start_building()  # only now, so that the first call has the interpreter to itself
 
     def _run_in_pytorch(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        from firesteel.interception import intercepting
+        from firesteel.driver.interception import intercepting
 
         with exclusion.python_call(), intercepting(None):
             self._ledger.counts["eager_calls"] += 1
             return self._callable()(*args, **kwargs)
 
-    def _after_failure(self, call: Call, failure: BaseException) -> Any:
+    def _after_failure(self, call: Invocation, failure: BaseException) -> Any:
         """Eager raises the program's own error, and leaves what precedes it. If not, tracing was to blame."""
         if not self._ledger.counts["variants"]:
             self._ledger.idle = f"tracing raised {first_line(failure)}"
@@ -154,7 +154,7 @@ class Dispatcher(functools.partial[Any]):
         self._give_up(call, f"tracing raised {first_line(failure)}" + f". {notes}" * bool(notes))
         return result
 
-    def _compile_for(self, call: Call, generation: int, done: int) -> int:
+    def _compile_for(self, call: Invocation, generation: int, done: int) -> int:
         """Returns what has now been done for the call, or 0 if it must run as Python."""
         background = self._options.background
         if not _compiling.acquire(blocking=not background):
@@ -184,13 +184,13 @@ class Dispatcher(functools.partial[Any]):
         if not is_traced():
             try:
                 with exclusion.stepping_aside(), _compiling:
-                    self._add_variant(Call(self._callable(), args, {}), [])
+                    self._add_variant(Invocation(self._callable(), args, {}), [])
             except ProgramFailed as error:
                 raise error.__cause__ from None  # type: ignore[misc]
             self._start_building()
 
-    def _add_variant(self, call: Call, compared: list[tuple[Compilation, list["Difference"]]]) -> bool:
-        self._history.learn(call, [x for _, differences in compared for x in differences])
+    def _add_variant(self, call: Invocation, compared: list[tuple[Compilation, list["Difference"]]]) -> bool:
+        self._specializer.learn(call, [x for _, differences in compared for x in differences])
         outdated = [x for x, differences in compared if any(map(_is_replaced, differences))]
         nearest, differences = min(reversed(compared), key=lambda x: sum(y.weight for y in x[1]), default=(None, []))
         is_replan = all(x for _, x in compared) and any(_is_out_of_reach(x) for _, x in compared)
@@ -202,7 +202,7 @@ class Dispatcher(functools.partial[Any]):
             )
             return False
         try:
-            with room_to_compile():
+            with compile_settings():
                 if (traced := self._trace_alone(call)) is None:
                     return False
                 # Otherwise a call that has code would wait for minutes, or run in PyTorch.
@@ -220,7 +220,7 @@ class Dispatcher(functools.partial[Any]):
         outdated += [x for x, differences in compared if any(_is_bound_at(y.guard, opened) for y in differences)]
         self._variants = [x for x in self._variants if x not in outdated]
         if added is None:
-            from firesteel.background import Build
+            from firesteel.driver.background import Build
 
             self._ledger.idle = "its code is being built in the background"
             self._building = Build(
@@ -232,7 +232,9 @@ class Dispatcher(functools.partial[Any]):
             self._keep(added)
         return True
 
-    def _trace_alone(self, call: Call, trace: Callable[[Call], Traced] | None = None) -> Traced | None:
+    def _trace_alone(
+        self, call: Invocation, trace: Callable[[Invocation], TracedVariant] | None = None
+    ) -> TracedVariant | None:
         """None if calls that run as Python are under way, and this one can as well run like them."""
         background = self._options.background and trace is None
         with exclusion.alone(insist=background) as quiet, self._state_lock:
@@ -254,7 +256,7 @@ class Dispatcher(functools.partial[Any]):
         self._link()
 
     def _give_up(
-        self, call: Call, reason: str, guards: Sequence[Guard] | None = (), stops_modules: bool = False
+        self, call: Invocation, reason: str, guards: Sequence[Guard] | None = (), stops_modules: bool = False
     ) -> None:
         self._fall_back(reason, stops_modules)
         self._refusals[call.kind] = Refusal(call, guards, stops_modules, self._refusals.get(call.kind))
@@ -301,7 +303,7 @@ class Dispatcher(functools.partial[Any]):
     # A variant's first use on a GPU
 
     def _run_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        from firesteel.interception import intercepting
+        from firesteel.driver.interception import intercepting
 
         with exclusion.python_call() if self._options.background else nullcontext(), intercepting(None):
             return self._callable()(*args, **kwargs)
@@ -310,7 +312,7 @@ class Dispatcher(functools.partial[Any]):
         with exclusion.stepping_aside(), _compiling:
             self._variants = [compilation for compilation in self._variants if compilation.variant is not variant]
             self._link()
-            self._give_up(Call(self._callable(), args, kwargs), reason, stops_modules=True)
+            self._give_up(Invocation(self._callable(), args, kwargs), reason, stops_modules=True)
             self._ledger.counts["eager_calls"] += 1
 
 
@@ -344,7 +346,7 @@ def _why_another(nearest: Compilation, differences: list["Difference"]) -> str:
 
 
 def _build_aside(
-    traced: Traced, options: Options, ledger: Ledger, checkpoint: Callable[..., None]
+    traced: TracedVariant, options: Options, ledger: Ledger, checkpoint: Callable[..., None]
 ) -> Compilation | None:
     """Rules and recipes follow the default dtype. If the user changes it meanwhile, a later call starts again."""
 
@@ -354,7 +356,7 @@ def _build_aside(
             raise InterruptedError
 
     try:
-        with room_to_compile(collect=True):
+        with compile_settings(collect=True):
             check()
             return build_variant(traced, options, ledger, check)
     except InterruptedError:

@@ -10,7 +10,7 @@ from firesteel.ir.node import substitute
 from firesteel.ir.scalar import Scalar
 
 
-def plain_form(node: Scalar) -> Scalar:
+def decomposed(node: Scalar) -> Scalar:
     """`node` itself if it is a reduction in a type that has arithmetic. Otherwise a step towards such ones."""
     if node.op != "reduce":
         return _PLAIN_FORMS[node.op](*node.args)
