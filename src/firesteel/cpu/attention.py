@@ -49,7 +49,7 @@ class _Attention:
         self.values = scratch(self.dtype, self.key_rows * self.features)
         self.scores = scratch(self.dtype, self.key_rows * self.width)
         self.fades = scratch(self.dtype, self.width + lanes)
-        # Each block of queries keeps itself, its results, its maxima and its sums from one block of keys to the next.
+        # Each query block keeps its queries, results, maxima and sums from one block of keys to the next.
         sizes = (depth + lanes) * self.width, (self.width + schedule.rows) * self.features, *[self.width + lanes] * 2
         self.kept = [(scratch(self.dtype, size * schedule.row_block), size) for size in sizes]
 
@@ -119,7 +119,7 @@ class _Attention:
                 put(task, self.scores, tile * height * self.width + place * self.schedule.lanes, total)
 
     def score(self, task: Point, queries: TileRange, keys: TileRange) -> Scalar:
-        """The score, on the stored products. A mask that has a row for each query is first turned around."""
+        """The score, on the stored products. A mask that has a row for each query is transposed first."""
         parts, query = self.parts, self.parts.query
         address = (self.key - keys.start) * self.width + query - queries.start
         score, _, visible = parts.node.args[:3]
@@ -133,7 +133,7 @@ class _Attention:
         return scalar.where(self.key < visible, score, -inf)
 
     def softmax(self, task: Point, queries: TileRange, keys: TileRange) -> None:
-        """Turn products into weights, and note by how much the earlier ones fade under a new maximum."""
+        """Turn products into weights, and store the factor that rescales earlier ones to the new maximum."""
         code, frame, lanes, dtype = self.code, self.frame, self.schedule.lanes, self.dtype
         score, query = self.score(task, queries, keys), self.parts.query
         for vector in frame.steps(self.schedule.vectors, 0, ceildiv(queries.length, lanes)):
@@ -142,9 +142,9 @@ class _Attention:
             top = [get(task, self.tops, at, self.zero)]
             put(task, self.fades, at, top[0])
             for key in frame.steps(keys.most, 0, keys.length, top):
-                found = column.at({self.key: keys.start + key}).vector(score)
-                put(task, self.scores, key * self.width + at, found)
-                top[0] = ordered_extreme(code, "max", top[0], found)
+                logits = column.at({self.key: keys.start + key}).vector(score)
+                put(task, self.scores, key * self.width + at, logits)
+                top[0] = ordered_extreme(code, "max", top[0], logits)
             put(task, self.tops, at, top[0])
             place = query - queries.start
             newest = scalar.load(self.tops, dtype, place)
@@ -153,7 +153,7 @@ class _Attention:
             fade = column.vector(exp_of_nonpositive(scalar.load(self.fades, dtype, place) - shift))
             put(task, self.fades, at, fade)
             total = [code.binary("fmul", get(task, self.totals, at, self.zero), fade)]
-            shifted = column.value(shift)  # read from the stack, so it would not leave the loop by itself
+            shifted = column.value(shift)  # read from the stack, so it would not be hoisted automatically
             for key in frame.steps(keys.most, 0, keys.length, total):
                 stored = scalar.load(self.scores, dtype, key * self.width + place)
                 weight = column.at({}).knowing(shift, shifted).vector(exp_of_nonpositive(stored - shift))

@@ -173,7 +173,7 @@ class Code:
     def loop(
         self, start: Reg | int, stop: Reg | int, carrying: Sequence[Reg] = (), maybe_empty: bool = True, turns: int = 16
     ) -> Iterator[OpenLoop]:
-        """Count from `start` up to `stop`. About how many `turns` that takes tells LLVM what to keep in registers."""
+        """Count from `start` up to `stop`. `turns`, the rough trip count, tells LLVM what to keep in registers."""
         first, last = (constant(end) if isinstance(end, int) else end for end in (start, stop))
         carrying = tuple(carrying)
         head, after = self._fresh("loop"), self._fresh("after")

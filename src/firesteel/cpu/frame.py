@@ -17,7 +17,7 @@ from firesteel.ir.target import Target
 
 UNBOUNDED = 1 << 48
 SMALL_KERNEL = 1 << 14  # points
-MOST_TURNS = 64  # that a loop is expected to take; deep nests would overflow LLVM's frequencies
+MOST_TURNS = 64  # cap on a loop's expected trip count; deep nests would overflow LLVM's frequencies
 
 
 class Frame:

@@ -72,7 +72,7 @@ def points_of(point: Point, kernel: Kernel, schedule: Schedule, axes: Sequence[F
 
 
 def _store_interleaved(point: Point, stores: Sequence[Store], values: Sequence[Reg]) -> set[Store]:
-    """Do as one the strided stores that together leave no gap, and return those."""
+    """Merge strided stores that together leave no gap into one store, and return those that were merged."""
     done: set[Store] = set()
     if point.lane is None or len(stores) < 2:
         return done

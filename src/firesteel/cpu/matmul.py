@@ -35,7 +35,7 @@ from firesteel.ir.lanes import fitted
 from firesteel.ir.scalar import Scalar
 from firesteel.ir.tiling import as_half, contraction_of, tile_counts, weight_load
 
-Step = dict[Formula, Index]  # of a sum
+Step = dict[Formula, Index]  # the indices of one step of a sum
 
 
 def emit_matmul(point: Point, kernel: Kernel, schedule: Schedule) -> None:
@@ -45,24 +45,24 @@ def emit_matmul(point: Point, kernel: Kernel, schedule: Schedule) -> None:
 class _Matmul:
     def __init__(self, point: Point, kernel: Kernel, schedule: Schedule) -> None:
         self.frame, self.code, self.kernel, self.schedule = point.frame, point.code, kernel, schedule
-        self.found = found = contraction_of(kernel, schedule.vector_axis)
-        self.dtype, self.panel = found.node.dtype, schedule.lanes * schedule.vectors
+        self.gemm = gemm = contraction_of(kernel, schedule.vector_axis)
+        self.dtype, self.panel = gemm.node.dtype, schedule.lanes * schedule.vectors
         self.zero = constant(0, ELEMENTS[self.dtype], schedule.lanes)
-        self.row_tiles, self.column_tiles = tile_counts(found, schedule)
+        self.row_tiles, self.column_tiles = tile_counts(gemm, schedule)
         self.block_rows = schedule.row_block * schedule.rows
-        self.depth_blocks = ceildiv(found.depth[0].extent, schedule.depth_block) if schedule.depth_block else 1
-        self.inner_depth = product(axis.extent for axis in found.depth[1:])
+        self.depth_blocks = ceildiv(gemm.depth[0].extent, schedule.depth_block) if schedule.depth_block else 1
+        self.inner_depth = product(axis.extent for axis in gemm.depth[1:])
         # Between blocks of depth, the sums of all the task's rows wait on the stack.
         self.sums = self.frame.scratch(
             self.dtype, (schedule.rows if self.depth_blocks == 1 else self.block_rows) * self.panel
         )
         self.row = var("row", self.block_rows + 1)  # within the task
-        narrow = as_half(found.left, BF16) if schedule.paired else None
-        self.source = self.left = found.left if narrow is None else narrow
+        narrow = as_half(gemm.left, BF16) if schedule.paired else None
+        self.source = self.left = gemm.left if narrow is None else narrow
         self.stride = 2 if schedule.paired else 1  # of the innermost loop of the sum
 
     def emit(self, point: Point) -> None:
-        frame, schedule, first = self.frame, self.schedule, self.found.depth[0]
+        frame, schedule, first = self.frame, self.schedule, self.gemm.depth[0]
         for task, rows, columns in task_blocks(point, self.kernel, schedule):
             if schedule.stage_left:
                 self.left = self.staged_left(task, rows)
@@ -76,47 +76,47 @@ class _Matmul:
                         self.tile(task, rows, tile, column_tile, depth, right)
 
     def row_at(self, point: Point, row: Index) -> Point:
-        coords = unflatten(row, [axis.extent for axis in self.found.rows])
-        return point.at(dict(zip(self.found.rows, coords, strict=True)))
+        coords = unflatten(row, [axis.extent for axis in self.gemm.rows])
+        return point.at(dict(zip(self.gemm.rows, coords, strict=True)))
 
     def staged_left(self, task: Point, rows: TileRange) -> Scalar:
-        found, first = self.found, rows.start * self.schedule.rows
-        *outer, inner = found.depth
+        gemm, first = self.gemm, rows.start * self.schedule.rows
+        *outer, inner = gemm.depth
         lanes = fitted(self.schedule.lanes, inner.extent)
-        pitch = ceildiv(found.depth_count, self.schedule.lanes) * self.schedule.lanes
+        pitch = ceildiv(gemm.depth_count, self.schedule.lanes) * self.schedule.lanes
         buffer = self.frame.scratch(self.source.dtype, self.block_rows * pitch)  # type: ignore[arg-type]
-        count = least(rows.length * self.schedule.rows, found.row_count - first)
+        count = least(rows.length * self.schedule.rows, gemm.row_count - first)
         for row in self.frame.steps(self.block_rows, 0, count):
-            line = self.row_at(task, self.frame.named(first + row, found.row_count))
+            line = self.row_at(task, self.frame.named(first + row, gemm.row_count))
             for taps in line.nest(outer):
                 for point in taps.sweep(inner, lanes):
-                    point.store(buffer, row * pitch + flat(found.depth), point.value(self.source))
-        return scalar.load(buffer, self.source.dtype, self.row * pitch + flat(found.depth))
+                    point.store(buffer, row * pitch + flat(gemm.depth), point.value(self.source))
+        return scalar.load(buffer, self.source.dtype, self.row * pitch + flat(gemm.depth))
 
     def right_operand(self, task: Point, column_tile: Index, depth: TileRange) -> Scalar:
-        found, panel = self.found, self.panel
+        gemm, panel = self.gemm, self.panel
         if self.schedule.packed:
-            load = weight_load(self.kernel, found)
+            load = weight_load(self.kernel, gemm)
             assert load is not None
-            address = self.packed_start(column_tile) + flat(found.depth) * panel + found.column % panel
+            address = self.packed_start(column_tile) + flat(gemm.depth) * panel + gemm.column % panel
             return scalar.load(load.args[0], load.dtype, address).to(self.dtype)
         if not self.schedule.stage_right:
-            return found.right
-        lanes, (*outer, inner) = self.schedule.lanes, found.depth
+            return gemm.right
+        lanes, (*outer, inner) = self.schedule.lanes, gemm.depth
         buffer = self.frame.scratch(self.dtype, (depth.most * self.inner_depth + lanes) * panel)  # type: ignore[arg-type]
         start = column_tile * panel
-        width = panel if found.column.extent % panel == 0 else least(panel, found.column.extent - start)
-        columns, step = TileRange(found.column, start, width, panel), flat(found.depth) - depth.start * self.inner_depth
+        width = panel if gemm.column.extent % panel == 0 else least(panel, gemm.column.extent - start)
+        columns, step = TileRange(gemm.column, start, width, panel), flat(gemm.depth) - depth.start * self.inner_depth
         if not outer:
-            copy_block(task, found.right, depth, columns, lanes, buffer, 0)
+            copy_block(task, gemm.right, depth, columns, lanes, buffer, 0)
         for at in self.frame.steps(depth.most, 0, depth.length if outer else 0):
             for point in task.at({depth.variable: depth.start + at}).nest(outer[1:]):
                 whole = TileRange(inner, 0, inner.extent, inner.extent)  # type: ignore[arg-type]
-                copy_block(point, found.right, whole, columns, lanes, buffer, point.bound(step - inner) * panel)
-        return scalar.load(buffer, self.dtype, step * panel + found.column % panel)
+                copy_block(point, gemm.right, whole, columns, lanes, buffer, point.bound(step - inner) * panel)
+        return scalar.load(buffer, self.dtype, step * panel + gemm.column % panel)
 
     def packed_start(self, column_tile: Index) -> Index:
-        return (flat(self.found.batch) * self.column_tiles + column_tile) * self.found.depth_count * self.panel
+        return (flat(self.gemm.batch) * self.column_tiles + column_tile) * self.gemm.depth_count * self.panel
 
     def tile(
         self, task: Point, rows: TileRange, tile: Index, column_tile: Index, depth: TileRange, right: Scalar
@@ -124,7 +124,7 @@ class _Matmul:
         code, height = self.code, self.schedule.rows
         number = self.frame.named(rows.start + tile, self.row_tiles)
         first, sums = number * height, 0 if self.depth_blocks == 1 else tile * height * self.panel
-        for start, count in tile_heights(task, self.found.row_count, height, number):
+        for start, count in tile_heights(task, self.gemm.row_count, height, number):
             self.multiply(task, start, tile, count, column_tile, depth, right, sums)
         if self.depth_blocks == 1:
             self.finish(task, first, column_tile, sums)
@@ -143,18 +143,18 @@ class _Matmul:
         right: Scalar,
         at: Index,
     ) -> None:
-        found, schedule, lanes = self.found, self.schedule, self.schedule.lanes
+        gemm, schedule, lanes = self.gemm, self.schedule, self.schedule.lanes
         rows = []
         for i in range(height):
-            row = first + i if isinstance(found.row_count, int) else least(first + i, found.row_count - 1)
+            row = first + i if isinstance(gemm.row_count, int) else least(first + i, gemm.row_count - 1)
             local = {self.row: tile * schedule.rows + row - first}
             rows.append(task.at(local) if schedule.stage_left else self.row_at(task, row))  # type: ignore[arg-type]
-        padded = right is not found.right or found.column.extent % self.panel == 0
+        padded = right is not gemm.right or gemm.column.extent % self.panel == 0
         starts = [column_tile * self.panel + j * lanes for j in range(schedule.vectors)]
-        if not padded and any(stride_along(index, found.column) is None for index in indices_in([right])):
+        if not padded and any(stride_along(index, gemm.column) is None for index in indices_in([right])):
             # Lanes may share one load, which no mask covers, so a vector past the edge repeats the last one.
-            starts = [least(start // lanes, (found.column.extent - 1) // lanes) * lanes for start in starts]
-        columns = [task.across(found.column, start, lanes, padded) for start in starts]
+            starts = [least(start // lanes, (gemm.column.extent - 1) // lanes) * lanes for start in starts]
+        columns = [task.across(gemm.column, start, lanes, padded) for start in starts]
         places = [at + i * self.panel + j * lanes for i in range(height) for j in range(schedule.vectors)]
         sums = [self.zero] * len(places)
         if self.depth_blocks != 1:
@@ -174,8 +174,8 @@ class _Matmul:
             put(task, self.sums, place, total)
 
     def add_pairs(self, sums: list[Reg], rows: list[Point], step: Point, load: Scalar, starts: list[Index]) -> None:
-        inner, lanes, (buffer, address) = self.found.depth[-1], self.schedule.lanes, load.args
-        first, like = step.at({self.found.column: starts[0]}).bound(address), constant(0, "i16", 2 * lanes)
+        inner, lanes, (buffer, address) = self.gemm.depth[-1], self.schedule.lanes, load.args
+        first, like = step.at({self.gemm.column: starts[0]}).bound(address), constant(0, "i16", 2 * lanes)
         columns = [get(step, buffer, first + 2 * (start - starts[0]), like) for start in starts]
         pairs = (row.at(step.bindings).across(inner, step.bindings[inner], 2, whole=True) for row in rows)
         add_paired_products(self.code, sums, (pair.value(self.left) for pair in pairs), columns)
@@ -186,7 +186,7 @@ class _Matmul:
         """The loops of the sum. Neighbours that both operands walk through as one become one."""
         indices, loops = indices_in([self.left, right]), [(depth.variable, depth.most, depth.start, depth.length)]
         step: Step = {}
-        for inner in self.found.depth[1:]:
+        for inner in self.gemm.depth[1:]:
             outer, most, start, count = loops[-1]
             if walk_as_one(outer, inner, indices):
                 step[outer] = 0
@@ -206,19 +206,19 @@ class _Matmul:
         return nest(0, step)
 
     def prefetch(self, point: Point, tile: Index, column_tile: Index, depth: TileRange, length: int) -> None:
-        load = weight_load(self.kernel, self.found)
+        load = weight_load(self.kernel, self.gemm)
         assert load is not None
         done, steps = depth.start * self.inner_depth, depth.length * self.inner_depth
         following = self.packed_start(column_tile) + (done + steps) * self.panel
-        step = tile * steps + flat(self.found.depth) - done
+        step = tile * steps + flat(self.gemm.depth) - done
         prefetch_share(point, load.args[0], load.dtype, following, step, self.panel, self.schedule.row_block, length)
 
     def finish(self, task: Point, first: Index, column_tile: Index, at: Index) -> None:
-        found, frame, height = self.found, self.frame, self.schedule.rows
-        count = height if found.row_count % height == 0 else least(height, found.row_count - first)
+        gemm, frame, height = self.gemm, self.frame, self.schedule.rows
+        count = height if gemm.row_count % height == 0 else least(height, gemm.row_count - first)
         for i in frame.steps(height, 0, count):
-            row = self.row_at(task, frame.named(first + i, found.row_count) if len(found.rows) > 1 else first + i)
-            result = scalar.load(self.sums, self.dtype, at + i * self.panel + found.column % self.panel)
+            row = self.row_at(task, frame.named(first + i, gemm.row_count) if len(gemm.rows) > 1 else first + i)
+            result = scalar.load(self.sums, self.dtype, at + i * self.panel + gemm.column % self.panel)
             stores = stores_reading(self.kernel, result)
-            for point in panel_vectors(row, found.column, column_tile, self.schedule):
+            for point in panel_vectors(row, gemm.column, column_tile, self.schedule):
                 emit_stores(point, stores)

@@ -32,12 +32,12 @@ def pointer_to(
     That choice is made outside the loops that `valid` does not depend on, so padding costs nothing within them.
     """
     code, pointer = point.code, point.frame.pointers[buffer]
-    found, start = terms(address)
-    key = (pointer, element, *found.items())
-    shareable = valid is None and not any(term.loads for term in found)
+    scales, start = terms(address)
+    key = (pointer, element, *scales.items())
+    shareable = valid is None and not any(term.loads for term in scales)
     if shareable and (known := code.recall(key)):
         return code.offset(known, element, start)
-    steps = sorted(((scaled(code, point.integer(term), c), (term, c)) for term, c in found.items()), key=_depth)
+    steps = sorted(((scaled(code, point.integer(term), c), (term, c)) for term, c in scales.items()), key=_depth)
     if valid is not None:
         inner = [step for step in steps if step[0].depth > valid.depth]
         reach = linear(part for _, part in inner)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 LONGEST_SINGLE_SUM = 1024  # float32 terms in one accumulator; more are added in float64
 MOST_UNROLLED = 160  # nodes in all the copies of a body
-ACCUMULATORS = 4  # that hide the latency of an addition
+ACCUMULATORS = 4  # enough to hide the latency of an addition
 
 
 def emit_reduction(point: "Point", node: Scalar) -> Reg:

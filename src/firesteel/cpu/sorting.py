@@ -40,7 +40,7 @@ def _entry(code: Code, entries: Reg, at: Reg) -> Reg:
 
 
 def _insert(code: Code, entries: Reg, count: Reg, entry: Reg) -> None:
-    """Put `entry` among `count` sorted ones. The last of them all lands just past those."""
+    """Insert `entry` among `count` sorted entries. The one that sorts last ends up at index `count`."""
     last = code.load(_entry(code, entries, code.intrinsic("smax", code.binary("sub", count, 1), 0)), "i64")
     code.store(_entry(code, entries, count), entry)
     with code.when(code.compare("slt", code.lane(entry, 0), last)), code.loop(0, count) as loop:

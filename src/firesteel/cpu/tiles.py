@@ -51,18 +51,18 @@ def flat(variables: tuple[Formula, ...]) -> Index:
 
 def task_blocks(point: Point, kernel: Kernel, schedule: Schedule) -> Iterator[tuple[Point, TileRange, TileRange]]:
     """Each task, with its row tiles and its column tiles."""
-    frame, found, grid = point.frame, contraction_of(kernel, schedule.vector_axis), task_grid(kernel, schedule)
+    frame, gemm, grid = point.frame, contraction_of(kernel, schedule.vector_axis), task_grid(kernel, schedule)
     order = -1 if schedule.columns_first else 1
     for *batch, first, second in frame.tasks(grid):
         spans = []
         sizes = schedule.row_block, schedule.column_block
         for tiles, blocks, block, most in zip(
-            tile_counts(found, schedule), grid[-2:][::order], (first, second)[::order], sizes, strict=True
+            tile_counts(gemm, schedule), grid[-2:][::order], (first, second)[::order], sizes, strict=True
         ):
             start, stop = even_part(tiles, blocks, block)
             count = stop - start
-            spans.append(TileRange(found.column, frame.named(start, tiles), frame.named(count, most + 1), most))
-        yield point.at(dict(zip(found.batch, batch, strict=True))), spans[0], spans[1]
+            spans.append(TileRange(gemm.column, frame.named(start, tiles), frame.named(count, most + 1), most))
+        yield point.at(dict(zip(gemm.batch, batch, strict=True))), spans[0], spans[1]
 
 
 def tile_heights(point: Point, total: Index, height: int, tile: Index) -> Iterator[tuple[Index, int]]:
@@ -133,7 +133,7 @@ def add_paired_products(code: Code, sums: list[Reg], rows: Iterable[Reg], column
 def prefetch_share(
     point: Point, buffer: int, dtype: DType, start: Index, step: Index, panel: int, tiles: int, stride: int = 1
 ) -> None:
-    """Ask for a little of the block of weights at `start`, so that all of it has come after `tiles` row tiles."""
+    """Prefetch part of the block of weights at `start`, so that all of it is fetched after `tiles` row tiles."""
     share, line = ceil(panel, tiles), LINE_BYTES // BYTES[dtype]
     for at in range(0, share * stride, line):
         point.code.prefetch(pointer_to(point, buffer, IN_MEMORY[dtype], point.bound(start + step * share + at)))
@@ -144,7 +144,7 @@ def copy_block(
 ) -> None:
     """Copy `source` into buffer `goal` from `start` on, in rows of `columns.most` elements.
 
-    The last vector of a row is filled up with anything, and as many as `lanes - 1` more rows may be.
+    The last vector of a row is padded with arbitrary values, which may also fill up to `lanes - 1` more rows.
     """
     frame, code, pitch = point.frame, point.code, columns.most
     nodes = walk([source])

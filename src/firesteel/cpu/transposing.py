@@ -1,4 +1,4 @@
-"""Loops that read across the grain: such operands are first turned around in blocks, in registers."""
+"""Loops that read an operand against its memory order: it is first transposed in blocks, in registers."""
 
 from firesteel.cpu.loops import emit_stores
 from firesteel.cpu.point import Point

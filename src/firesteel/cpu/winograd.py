@@ -47,11 +47,11 @@ def emit_winograd(point: Point, kernel: Kernel, schedule: Schedule) -> None:
 class _Winograd:
     def __init__(self, point: Point, kernel: Kernel, schedule: Schedule) -> None:
         self.frame, self.code, self.kernel, self.schedule = point.frame, point.code, kernel, schedule
-        self.found = found = contraction_of(kernel, schedule.vector_axis)
-        self.dtype, lanes = found.node.dtype, schedule.lanes
+        self.conv = conv = contraction_of(kernel, schedule.vector_axis)
+        self.dtype, lanes = conv.node.dtype, schedule.lanes
         self.zero = constant(0, ELEMENTS[self.dtype], lanes)
         self.panel, self.side = lanes * schedule.vectors, schedule.winograd + 2
-        self.channel, self.grid = found.depth[2], tile_rows(found, schedule)
+        self.channel, self.grid = conv.depth[2], tile_rows(conv, schedule)
         self.channels = ceil(int(self.channel.high) + 1, lanes) * lanes
         # A vector more, so that the rows of a tile fall in different sets of the cache.
         self.input_pitch = self.side**2 * self.channels + lanes
@@ -61,13 +61,13 @@ class _Winograd:
         self.outputs = self.frame.scratch(self.dtype, self.block_rows * self.output_pitch)
 
     def emit(self, point: Point) -> None:
-        frame, column_tiles = self.frame, tile_counts(self.found, self.schedule)[1]
+        frame, column_tiles = self.frame, tile_counts(self.conv, self.schedule)[1]
         for task, rows, columns in task_blocks(point, self.kernel, self.schedule):
             for patch, at in self.patches(rows):
                 self.transform_input(task, patch, at * self.input_pitch)
             for column_tile in frame.steps(column_tiles, columns.start, columns.start + columns.length):
                 for position in frame.steps(self.side**2):
-                    block = (task.bound(flat(self.found.batch)) * column_tiles + column_tile) * self.side**2 + position
+                    block = (task.bound(flat(self.conv.batch)) * column_tiles + column_tile) * self.side**2 + position
                     for tile in frame.steps(rows.most, 0, rows.length):
                         for _, height in tile_heights(task, product(self.grid), self.schedule.rows, rows.start + tile):
                             self.multiply(task, block, position, tile, height)
@@ -89,13 +89,13 @@ class _Winograd:
 
     def columns(self, task: Point, patch: Sequence[Index]) -> Iterator[tuple[list[Index], list[Reg]]]:
         """Each column of a patch's input, a vector of channels at a time, with where its pixels go."""
-        found, side, lanes = self.found, self.side, self.schedule.lanes
-        (*outer, y, x), (down, across, channel) = found.rows, found.depth
+        conv, side, lanes = self.conv, self.side, self.schedule.lanes
+        (*outer, y, x), (down, across, channel) = conv.rows, conv.depth
         task = task.at(dict(zip(outer, patch, strict=False)))
         for j in self.frame.steps(side):
             pixels = []
             for i in range(side):
-                pixel = substitute(found.left, {down: 0, across: 0, y: patch[-2] + i, x: patch[-1] + j})
+                pixel = substitute(conv.left, {down: 0, across: 0, y: patch[-2] + i, x: patch[-1] + j})
                 within = scalar.inside(patch[-2] + i, y.extent + 2) & scalar.inside(patch[-1] + j, x.extent + 2)
                 pixels.append(_within(within, pixel))
             for at in self.frame.steps(self.channels // lanes):
@@ -123,7 +123,7 @@ class _Winograd:
 
     def multiply(self, task: Point, block: Index, position: Index, tile: Index, height: int) -> None:
         load, depth, starts = (
-            weight_load(self.kernel, self.found),
+            weight_load(self.kernel, self.conv),
             self.channel.extent,
             range(0, self.panel, self.schedule.lanes),
         )
@@ -159,15 +159,15 @@ class _Winograd:
         return reduce(partial(code.intrinsic, "smax"), [code.binary("and", x, _MAGNITUDE) for x in bits])
 
     def smallest_trusted(self, task: Point, start: Index) -> Reg:
-        """The rounding errors of a patch follow its largest product. Between them, these positions see every input."""
+        """A patch's rounding errors scale with its largest product. Together, these positions cover every input."""
         code, lines = self.code, (0, 1, self.side - 1)
         peak = self.peak(task, [start + (i * self.side + j) * self.panel for i in lines for j in lines])
         largest = code.reinterpret(fold_lanes(code, "max", I32, peak), "float")
         return code.reinterpret(code.binary("fmul", largest, 1 / WIDEST_RANGE), "i32")
 
     def is_spoilt(self, task: Point, patch: Sequence[Index], start: Index, floor: Reg) -> Reg:
-        """Whether an output is not finite, or a pixel's are all below `floor`. A window of zeros is put right here."""
-        code, found, infinite = self.code, self.found, constant(_INFINITY, "i32", self.schedule.lanes)
+        """Whether an output is not finite, or all of a pixel's are below `floor`. A window of zeros is fixed here."""
+        code, conv, infinite = self.code, self.conv, constant(_INFINITY, "i32", self.schedule.lanes)
         worst = [constant(0, "i32", self.schedule.lanes)]
         flag = code.allocate("i8", 1)
         code.store(flag, constant(0, "i8"))
@@ -175,7 +175,7 @@ class _Winograd:
             peak = self.peak(task, [place])
             worst[0] = code.intrinsic("smax", worst[0], peak)
             with code.when(code.binary("xor", any_lane(code, code.compare("sge", peak, floor)), 1)):
-                window = pixel.at({}).value(scalar.reduce("add", abs(found.left), *found.depth))
+                window = pixel.at({}).value(scalar.reduce("add", abs(conv.left), *conv.depth))
                 with code.when(code.compare("une", window, 0.0)):
                     code.store(flag, constant(1, "i8"))
                 for at in range(0, self.panel, self.schedule.lanes):
@@ -185,8 +185,8 @@ class _Winograd:
 
     def sum_directly(self, task: Point, patch: Sequence[Index], column_tile: Index, start: Index) -> None:
         """As many rows of pixels at a time as the registers hold, since they share the work of recovering a tap."""
-        found, frame, size, lanes = self.found, self.frame, self.schedule.winograd, self.schedule.lanes
-        (down, across, channel), weight = found.depth, self.original_weight(column_tile)
+        conv, frame, size, lanes = self.conv, self.frame, self.schedule.winograd, self.schedule.lanes
+        (down, across, channel), weight = conv.depth, self.original_weight(column_tile)
         copy = frame.scratch(self.dtype, self.input_pitch)
         for places, pixels in self.columns(task, patch):
             for place, pixel in zip(places, pixels, strict=True):
@@ -195,7 +195,7 @@ class _Winograd:
         for part, vector in frame.nest([size // height, self.schedule.vectors]):
             positions = [(part * height + i) * self.side + j for i in range(height) for j in range(size)]
             sums = [self.zero] * len(positions)
-            for step in task.across(found.column, vector * lanes, lanes, whole=True).nest(found.depth, sums):
+            for step in task.across(conv.column, vector * lanes, lanes, whole=True).nest(conv.depth, sums):
                 addresses = [(at + down * self.side + across) * self.channels + channel for at in positions]
                 inputs = (step.value(scalar.load(copy, self.dtype, address)) for address in addresses)
                 add_products(self.code, sums, inputs, [step.vector(weight)])
@@ -204,13 +204,13 @@ class _Winograd:
 
     def original_weight(self, column_tile: Index) -> scalar.Scalar:
         """The filter's tap, from its transformed form. The column counts from the start of its panel."""
-        found, matrix, load = self.found, FILTER[self.schedule.winograd], weight_load(self.kernel, self.found)
+        conv, matrix, load = self.conv, FILTER[self.schedule.winograd], weight_load(self.kernel, self.conv)
         assert load is not None
-        down, across, channel = found.depth
-        block = (flat(found.batch) * tile_counts(found, self.schedule)[1] + column_tile) * self.side**2
+        down, across, channel = conv.depth
+        block = (flat(conv.batch) * tile_counts(conv, self.schedule)[1] + column_tile) * self.side**2
 
         def stored(i: Index, j: Index) -> scalar.Scalar:
-            address = ((block + i * self.side + j) * channel.extent + channel) * self.panel + found.column
+            address = ((block + i * self.side + j) * channel.extent + channel) * self.panel + conv.column
             return scalar.load(load.args[0], self.dtype, address)
 
         def tap(at: Index, row: Callable[[Index], scalar.Scalar]) -> scalar.Scalar:
@@ -226,14 +226,14 @@ class _Winograd:
         self, task: Point, patch: Sequence[Index], start: Index, carried: list[Reg] | None = None
     ) -> Iterator[tuple[Point, Index]]:
         """Each pixel of a patch that lies within the image, and where its panel of outputs starts."""
-        (*outer, y, x), size = self.found.rows, self.schedule.winograd
+        (*outer, y, x), size = self.conv.rows, self.schedule.winograd
         for i in self.frame.steps(size, 0, least(size, y.extent - patch[-2]), carried):
             for j in self.frame.steps(size, 0, least(size, x.extent - patch[-1]), carried):
                 pixel = task.at(dict(zip(outer, patch, strict=False)) | {y: patch[-2] + i, x: patch[-1] + j})
                 yield pixel, start + (i * self.side + j) * self.panel
 
     def finish(self, task: Point, patch: Sequence[Index], column_tile: Index, start: Index) -> None:
-        column = self.found.column
+        column = self.conv.column
         for pixel, place in self.pixels(task, patch, start):
             stores = stores_reading(self.kernel, scalar.load(self.outputs, self.dtype, place + column % self.panel))
             for point in panel_vectors(pixel, column, column_tile, self.schedule):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-# Each eager operator lets go of the interpreter, and would wait the usual 5 ms to get it back from a build.
+# Each eager operator releases the GIL, and would wait the usual 5 ms to get it back from a build.
 _SWITCH_SECONDS = 5e-5
 # A build makes enough objects to bring on a full collection, which would stop the callers for half a second.
 _YOUNG_OBJECTS = 200_000
@@ -34,7 +34,7 @@ class Build:
     """`work(checkpoint)` in a thread. Once this object is dropped, `checkpoint` raises and so ends the work."""
 
     def __init__(self, work: Callable[[Callable[..., None]], Any], call: Any) -> None:
-        self.call = call  # that was traced
+        self.call = call  # the call that was traced
         self.stale = False  # whether the weights were refreshed meanwhile
         self._thread = _Builder(work)
         self._starting = threading.Lock()

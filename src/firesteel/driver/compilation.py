@@ -28,7 +28,7 @@ class Source(NamedTuple):
     modes: Modes
     fallbacks: tuple[str, ...]
     code: bytes | None  # the plan and the images
-    traced_for: Any = None  # while saving, the form of the variant in whose stead or beside which it was traced
+    traced_for: Any = None  # while saving, the form of the variant that this trace replaces or accompanies
 
     def held(self) -> dict[int, torch.Tensor]:
         """The inputs that no call supplies, by position."""
@@ -67,7 +67,7 @@ class Compilation:
         from firesteel.runtime.matching import Matcher
 
         signature, _, inputs, modes, *_ = self.source
-        own = getattr(self.variant, "matcher", None)  # by which a GPU's variant answers
+        own = getattr(self.variant, "matcher", None)  # a GPU variant has its own
         return own or Matcher(signature, inputs, self._written, None if self._trusted else modes)
 
 

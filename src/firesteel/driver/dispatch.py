@@ -146,7 +146,7 @@ class Dispatcher(functools.partial[Any]):
             return self._callable()(*args, **kwargs)
 
     def _after_failure(self, call: Invocation, failure: BaseException) -> Any:
-        """Eager raises the program's own error, and leaves what precedes it. If not, tracing was to blame."""
+        """Rerun eagerly, for the program's own error and the effects before it. If none is raised, tracing failed."""
         if not self._ledger.counts["variants"]:
             self._ledger.idle = f"tracing raised {first_line(failure)}"
         result = self._run_in_pytorch(call.args, call.kwargs)
@@ -215,7 +215,7 @@ class Dispatcher(functools.partial[Any]):
             del self._refusals[call.kind]
         if reason:
             self._ledger.recompiles.append(reason)
-        # One that is bound to a value which the new one leaves open has been superseded.
+        # A variant specialised on a value that the new one leaves open is superseded.
         opened = {x.place for x in traced.capture.signature.guards if type(x.expected) not in (Same, Plain)} - {None}
         outdated += [x for x, differences in compared if any(_is_bound_at(y.guard, opened) for y in differences)]
         self._variants = [x for x in self._variants if x not in outdated]
@@ -282,7 +282,7 @@ class Dispatcher(functools.partial[Any]):
             building.start()
 
     def _adopt(self, building: "Build") -> None:
-        """Take up what a build in the background has come to."""
+        """Take the result of a finished background build."""
         with exclusion.stepping_aside(), _compiling:
             if self._building is not building:
                 return
@@ -317,7 +317,7 @@ class Dispatcher(functools.partial[Any]):
 
 
 def _is_replaced(difference: "Difference") -> bool:
-    """Whether a weight or a module has gone. A flag may well change back, and these seldom do."""
+    """Whether a weight or a module was replaced. Unlike a flag, these seldom change back."""
     guard = difference.guard
     held = guard.expected.value if guard and guard.place is not None and type(guard.expected) is Same else None
     return isinstance(held, (torch.Tensor, torch.nn.Module))

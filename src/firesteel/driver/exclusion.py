@@ -48,7 +48,7 @@ def python_call() -> Iterator[None]:
 
 @contextmanager
 def stepping_aside() -> Iterator[None]:
-    """A Python call that has come to compiling one of its modules must not keep that waiting."""
+    """Suspend this thread's Python calls, so that compiling one of their modules does not wait for them."""
     count = _leave(None)
     try:
         yield
@@ -61,7 +61,7 @@ def alone(insist: bool) -> Iterator[bool]:
     """Keep new Python calls out, and say whether those under way have ended. One thread at a time may ask.
 
     One of them may be waiting for this very thread, so the wait has a limit. With `insist`, the caller will ask again,
-    and the limit grows each time that it is met.
+    and the limit grows each time that it is reached.
     """
     try:
         with _shared.changed:

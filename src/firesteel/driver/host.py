@@ -20,7 +20,7 @@ _NEEDS = {  # best first, in PyTorch's spelling
     "neon": ("neon",),
 }
 _OLDEST_GPU, _OLDEST_TRITON = 80, (3, 6)
-_INTERPRETED_BLOCKS = 4  # that schedules aim for: the interpreter takes as long for a small tile as for a large one
+_INTERPRETED_BLOCKS = 4  # the count that schedules aim for: a small tile takes as long to interpret as a large one
 
 
 def target_for(options: Options, device: torch.device | None = None) -> Target:
@@ -96,9 +96,9 @@ def _triton_feature() -> str:
     """As a feature, the version is part of every key of the cache."""
     version = _triton_version()
     if version is None or tuple(map(int, version.split(".")[:2])) < _OLDEST_TRITON:
-        found = f"this is Triton {version}" if version else "it is not installed"
+        installed = f"this is Triton {version}" if version else "it is not installed"
         raise UnsupportedError(
-            f"Compiling for a GPU needs Triton {'.'.join(map(str, _OLDEST_TRITON))} or later, and {found}.\n"
+            f"Compiling for a GPU needs Triton {'.'.join(map(str, _OLDEST_TRITON))} or later, and {installed}.\n"
             "Install the cuda extra: pip install 'firesteel[cuda]'."
         )
     return f"+triton-{version}"

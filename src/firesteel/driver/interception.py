@@ -22,7 +22,7 @@ _scope = _Scope()
 
 
 class _Interceptor:
-    """It stands on `nn.Module` for as long as some program needs it, since changing a class slows its subclasses."""
+    """Installed on `nn.Module` for as long as some program needs it, since changing a class slows its subclasses."""
 
     def __get__(self, module: nn.Module | None, owner: type) -> Any:
         if module is None or torch.compiler.is_dynamo_compiling() or _scope.choose is None:
@@ -54,7 +54,7 @@ class Lease:
 
 @contextmanager
 def intercepting(choose: Choose | None) -> Iterator[None]:
-    """In this thread alone. It takes a `Lease` to have any effect."""
+    """Intercept module calls in this thread only. It has no effect without a `Lease`."""
     outer, _scope.choose = _scope.choose, choose
     try:
         yield

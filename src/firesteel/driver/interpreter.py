@@ -24,7 +24,7 @@ os.register_at_fork(before=_limit_lock.acquire, after_in_parent=_limit_lock.rele
 def compile_settings(collect: bool = False) -> Iterator[None]:
     """Compiling makes many objects and little garbage, so the cycle collector would only cost time.
 
-    It must go on, with `collect`, while the user's code runs in another thread.
+    `collect` keeps it on, which is needed while the user's code runs in another thread.
     """
     pausing, mine = gc.isenabled() and not collect, object()
     if pausing:

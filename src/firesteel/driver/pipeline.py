@@ -60,7 +60,7 @@ class TracedVariant(NamedTuple):
     early_entry: "build.Batch | None" = None
     example: Capture | None = None  # with the arguments themselves, for tuning to run
     beside_gpu: tuple[Any, ...] = ()  # the tracing thread's settings, for a program on a GPU
-    replans: bool = False  # whether calls of far other sizes can get another plan
+    replans: bool = False  # whether calls with very different sizes can get another plan
 
 
 def trace_variant(
@@ -86,23 +86,23 @@ def trace_variant(
         from firesteel.runtime.gpu.settings import thread_settings
         from firesteel.runtime.matching import current_modes
 
-        found = capture(
+        captured = capture(
             program, args, kwargs, symbolic=symbolic, weights=weights, strict=options.strict,
             are_sizes=trusted, changing=changing, outcomes=outcomes,
         )  # fmt: skip
-        assert found.record is not None
-        if target is None or found.device != (expected or CPU):
-            target = target_for(options, found.device)
-        specs, supplied, sizes = found.signature.inputs, found.signature.supplied(), dict(found.record.hints)
+        assert captured.record is not None
+        if target is None or captured.device != (expected or CPU):
+            target = target_for(options, captured.device)
+        specs, supplied, sizes = captured.signature.inputs, captured.signature.supplied(), dict(captured.record.hints)
         inputs = tuple(
             stand_in(spec, sizes, type(x) is torch.nn.Parameter) if at in supplied and not spec.weight else x
-            for at, (spec, x) in enumerate(zip(specs, found.inputs, strict=True))
+            for at, (spec, x) in enumerate(zip(specs, captured.inputs, strict=True))
         )
-        example = found if options.search_space and not options.background else None
-        modes = current_modes(found.device.type)
-        beside_gpu = () if found.device == CPU else thread_settings()
+        example = captured if options.search_space and not options.background else None
+        modes = current_modes(captured.device.type)
+        beside_gpu = () if captured.device == CPU else thread_settings()
         return TracedVariant(
-            replace(found, inputs=inputs), modes, target, schedules, trusted, early_entry, example, beside_gpu
+            replace(captured, inputs=inputs), modes, target, schedules, trusted, early_entry, example, beside_gpu
         )
 
 
@@ -131,11 +131,11 @@ def _build_variant(
     choices = traced.schedules(traced, options, ledger, checkpoint)
     with ledger.stage("cache"):
         key = cache.key_of("program", torch.__version__, capture.fingerprint, repr(target), choices.revision)
-        code = found = cache.fetch(key)
-        if found:
-            plan, images = _unpack(found)
+        code = cached = cache.fetch(key)
+        if cached:
+            plan, images = _unpack(cached)
     weights = None
-    if not found:
+    if not cached:
         plan, images, weights = _plan_and_build(traced, choices, ledger, checkpoint)
         with ledger.stage("cache"):
             cache.store(key, code := _pack(plan, images))
@@ -159,7 +159,7 @@ def _build_variant(
         weights = weights or _prepare(plan, source, ledger)
         variant = _load(source, plan, images, weights, options, ledger, gradients, traced.trusted)
     kernels = len(images) if target.is_gpu else len(images) - 1
-    ledger.add_variant(kernels, fallbacks, capture.notes, cached=bool(found))
+    ledger.add_variant(kernels, fallbacks, capture.notes, cached=bool(cached))
     return Compilation(variant, source, plan.written, capture.device.type, traced.trusted)
 
 
@@ -281,7 +281,7 @@ def _plan(
 
 @contextmanager
 def building(plan: Plan, target: Target, entry: "build.Batch | None" = None) -> Iterator[Callable[..., list[Image]]]:
-    """Starts the workers, and gives what waits for the images: a CPU's entry point, then the kernels."""
+    """Starts the workers, and yields a function that waits for the images: a CPU's entry point, then the kernels."""
     origins = {step.kernel: step.origin for step in plan.steps if isinstance(step, Launch) and step.origin}
     names = [f"kernel {at} ({origins[at]})" if at in origins else f"kernel {at}" for at in range(len(plan.kernels))]
     batches = [] if target.is_gpu else [entry or _submit_entry()]
@@ -304,7 +304,7 @@ def _prepare(plan: Plan, source: Source | Capture, ledger: Ledger) -> "Weights":
 
 
 def _are_as_traced(source: Source | Capture, weights: Collection[int]) -> bool:
-    """After a build in the background, they may be other than they were, and then no call matches."""
+    """The weights may have changed during a background build, and then no call matches."""
     return all(fits(source.inputs[at], source.signature.inputs[at]) for at in weights)
 
 

@@ -35,7 +35,7 @@ class Invocation:
         self.options = tuple([x for x in self.leaves if isinstance(x, (str, enum.Enum))])  # which may well decide it
 
     def described(self) -> "Invocation":
-        """One that keeps neither the program nor its arguments."""
+        """A copy that keeps neither the program nor its arguments."""
         made = Invocation(tuple, (), {})
         made.kind, made.options = self.kind, self.options
         return made
@@ -89,7 +89,7 @@ class Specializer:
         return len(seen) > 1
 
     def learn(self, call: Invocation, differences: Sequence["Difference"]) -> None:
-        """From a call that is about to be traced, and from how it differs from the variants."""
+        """Record what changes, from a call that is about to be traced and its differences from the variants."""
         for leaf, x in enumerate(call.leaves):
             if type(x) is int and self._dynamic is None:
                 self._sizes.setdefault((leaf, None, None), set()).add(x)
@@ -121,7 +121,7 @@ class Refusal:
         return call.options in self._options or len(self._options) >= _OPTIONS_TRIED
 
     def stands(self) -> bool:
-        """The state that had led to it may be gone, as after a first call's set-up. Calls 1, 2, 4... ask."""
+        """Whether it still applies, rechecked on calls 1, 2, 4... Its cause may go, as after a first call's set-up."""
         from firesteel.runtime.watchpoints import holds
 
         self._calls += 1

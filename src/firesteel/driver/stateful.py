@@ -1,4 +1,4 @@
-"""What a variant that writes Python state needs around it."""
+"""Wrappers for a variant that writes Python state."""
 
 import traceback
 import weakref

@@ -22,7 +22,7 @@ _PY_EQ = 2
 
 
 class Arguments:
-    """Slots: `tensors` of each input that a call supplies, `sizes` of the ints, unchecked, and `registers`."""
+    """Holds slots: `tensors` for the inputs that a call supplies, `sizes` for its ints (unchecked), and `registers`."""
 
     def __init__(self, code: Assembler, signature: Signature, more: Sequence[Guard] = ()) -> None:
         self._code = code

@@ -100,8 +100,8 @@ class Assembler:
 
     def _evaluate(self, x: Formula) -> int:
         if x.op == "sum":
-            found, constant = terms(x)
-            parts = [self._scaled(self.size(term), scale) for term, scale in found.items()]
+            scales, constant = terms(x)
+            parts = [self._scaled(self.size(term), scale) for term, scale in scales.items()]
             return self._fold(Op.ADD, parts + [self.number(constant)] * bool(constant))
         if x.op == "mod":
             a, b = map(self.size, x.args)
@@ -162,7 +162,7 @@ class Assembler:
         return result
 
     def ask(self, function: Callable[..., Any], *arguments: int) -> int:
-        """Call `function`. If it raises, the call is another variant's."""
+        """Call `function`. If it raises, this variant does not match the call."""
         count = len(arguments)
         self.emit(Op.ASK, result := self.owned(), self.constant(function), self.zero, count, count, *arguments)
         return result

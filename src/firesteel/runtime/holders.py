@@ -42,7 +42,7 @@ class Budget:
 
 
 def use_counts(storage: int, weights: Iterable[torch.Tensor]) -> tuple[int, ...]:
-    """How many others hold the storage, and each of the distinct `weights` that look into it. Its object exists."""
+    """How many others hold the storage, and each of the distinct `weights` that view it. Its Python object exists."""
     others = [torch_private.use_count(x) - 1 for x in weights]
     return torch_private.storage_use_count(storage) - 1 - len(others), *others
 
@@ -55,18 +55,18 @@ def exported(weights: Mapping[int, Sequence[torch.Tensor]], mappings: Collection
     fields = layout()
     holders: defaultdict[int, list[torch.Tensor]] = defaultdict(list)
     storages, replayed = set(weights), False
-    for found in instances:
-        if issubclass(type(found), torch.Tensor):
-            impl = word_at(id(found) + fields.tensor_impl)
+    for instance in instances:
+        if issubclass(type(instance), torch.Tensor):
+            impl = word_at(id(instance) + fields.tensor_impl)
             if storage := impl and word_at(impl + fields.impl_storage):
                 storages.add(storage)
                 if storage in weights:
-                    holders[storage].append(found)
-        elif issubclass(type(found), torch.UntypedStorage):
-            storages |= {torch_private.impl_address(found)}.difference(mappings)
+                    holders[storage].append(instance)
+        elif issubclass(type(instance), torch.UntypedStorage):
+            storages |= {torch_private.impl_address(instance)}.difference(mappings)
         else:
-            replayed |= found not in own_graphs
-    instances = found = None  # references are counted below
+            replayed |= instance not in own_graphs
+    instances = instance = None  # references are counted below
     result = _overlapping(storages) & weights.keys()
     result.update(storage for storage, tensors in holders.items() if _is_held_natively(tensors))
     # A replay writes to addresses that were taken when the graph was captured.

@@ -70,9 +70,9 @@ def _impl_words(x: torch.Tensor) -> list[int]:
 def layout() -> Layout:
     _verify_python()
     with torch_private.no_torch_function(), torch_private.no_torch_dispatch(), torch.inference_mode(False):
-        found = _probe()
-        _verify(found)
-    return found
+        probed = _probe()
+        _verify(probed)
+    return probed
 
 
 def _probe() -> Layout:
@@ -115,33 +115,35 @@ def _probe() -> Layout:
 
 def _only_set_in(having: torch.Tensor, lacking: torch.Tensor, before: int, what: str) -> int:
     pairs = list(zip(_impl_words(having), _impl_words(lacking), strict=True))[: before // 8]
-    found = [8 * at for at, (one, other) in enumerate(pairs) if one and not other]
-    _expect(len(found) == 1, what)
-    return found[0]
+    candidates = [8 * at for at, (one, other) in enumerate(pairs) if one and not other]
+    _expect(len(candidates) == 1, what)
+    return candidates[0]
 
 
-def _verify(found: Layout) -> None:
+def _verify(probed: Layout) -> None:
     """Read other tensors than those that were probed, in the way that the entry point does."""
     base = empty_strided_cpu((2003,), (1,), torch.int16)
     storage = impl_address(base.untyped_storage())
     for shape, strides in (((2, 3, 4, 5, 6), (400, 130, 31, 6, 1)), ((2, 3, 2, 4, 2, 5), (700, 200, 90, 21, 10, 2))):
         x, rank = base.as_strided(shape, strides, 9), len(shape)
-        impl = word_at(id(x) + found.tensor_impl)
-        _expect(impl == impl_address(x) and word_at(impl + found.impl_rank) == rank, "a tensor's rank")
-        sizes = impl + found.impl_sizes if rank == 5 else word_at(impl + found.impl_sizes)
+        impl = word_at(id(x) + probed.tensor_impl)
+        _expect(impl == impl_address(x) and word_at(impl + probed.impl_rank) == rank, "a tensor's rank")
+        sizes = impl + probed.impl_sizes if rank == 5 else word_at(impl + probed.impl_sizes)
         _expect(_words(sizes, 2 * rank) == [*shape, *strides], "a tensor's sizes and strides")
-        fields = (found.impl_storage, found.impl_offset, found.impl_numel, found.impl_keys)
-        _expect([word_at(impl + at) for at in fields] == [storage, 9, x.numel(), found.dense_keys], "a tensor's fields")
+        fields = (probed.impl_storage, probed.impl_offset, probed.impl_numel, probed.impl_keys)
+        _expect(
+            [word_at(impl + at) for at in fields] == [storage, 9, x.numel(), probed.dense_keys], "a tensor's fields"
+        )
     codes = {
-        _dtype_code(found, empty_strided_cpu((), (), dtype)) for dtype in (torch.int16, torch.half, torch.bfloat16)
+        _dtype_code(probed, empty_strided_cpu((), (), dtype)) for dtype in (torch.int16, torch.half, torch.bfloat16)
     }
-    _expect(len(codes) == 3 and _dtype_code(found, base) in codes, "a tensor's dtype")
+    _expect(len(codes) == 3 and _dtype_code(probed, base) in codes, "a tensor's dtype")
     shared = torch_private.copy_on_write(base)
-    was_shared = word_at(storage + found.storage_deleter) == found.shared_deleter
+    was_shared = word_at(storage + probed.storage_deleter) == probed.shared_deleter
     stored = [base.data_ptr(), 4006]  # asking for the address ends the sharing
-    _expect(was_shared and word_at(storage + found.storage_deleter) != found.shared_deleter, "a storage's owner")
-    _expect([word_at(storage + at) for at in (found.storage_data, found.storage_bytes)] == stored, "a storage's data")
-    _expect(word_at(storage + found.storage_context) == stored[0], "a storage's owner")
+    _expect(was_shared and word_at(storage + probed.storage_deleter) != probed.shared_deleter, "a storage's owner")
+    _expect([word_at(storage + at) for at in (probed.storage_data, probed.storage_bytes)] == stored, "a storage's data")
+    _expect(word_at(storage + probed.storage_context) == stored[0], "a storage's owner")
     del shared
 
 
@@ -158,8 +160,8 @@ def _verify_python() -> None:
     _expect(holds, "the items of Python's containers")
 
 
-def _dtype_code(found: Layout, x: torch.Tensor) -> int:
-    return word_at(impl_address(x) + found.impl_dtype) & 0xFFFF
+def _dtype_code(fields: Layout, x: torch.Tensor) -> int:
+    return word_at(impl_address(x) + fields.impl_dtype) & 0xFFFF
 
 
 @cache

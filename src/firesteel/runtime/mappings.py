@@ -35,7 +35,7 @@ class File:
         self._checks: tuple[NativeCheck, ...] = ()
 
     def checks(self) -> tuple[NativeCheck, ...]:
-        """They pass until the file is next written. Until then, this returns equal ones."""
+        """Checks that pass until the file is next written. Until then, each call returns equal checks."""
         status = os.fstat(self._descriptor)
         times = array("q", [*divmod(status.st_mtime_ns, 10**9), *divmod(status.st_ctime_ns, 10**9)])
         if times != self._times:

@@ -1,6 +1,6 @@
 """A signature's arguments and guards, evaluated in Python. `arguments.py` and `inputs.py` do the same natively.
 
-It answers for a GPU's variants, and says for any variant how a call differs from what it takes.
+It matches calls to GPU variants, and reports for any variant how a call differs from its signature.
 """
 
 import math
@@ -60,13 +60,13 @@ def current_modes(device: str = "cpu") -> Modes:
 
 
 class Match:
-    """What a call has been found to hold."""
+    """The inputs, registers and sizes bound while matching a call."""
 
     def __init__(self, held: Sequence[Any]) -> None:
         self.inputs: list[Any] = list(held)  # as the signature lists them
         self.names: dict[int, tuple[str, Guard | None]] = {}  # of the supplied ones, with the guards that find them
         self.registers: dict[int, Any] = {}
-        self.claims: list[tuple[Index, int, Index, Any]] = []  # a size, its value, a size that excuses it if 1, whose
+        self.claims: list[tuple[Index, int, Index, Any]] = []  # size, value, size that waives the check if 1, owner
         self.sizes = Sizes()
 
     def operand(self, pattern: Pattern) -> Any:
@@ -85,7 +85,7 @@ class Match:
         return self.sizes.of(pattern.value) if isinstance(pattern, Size) else self.operand(pattern)
 
     def finish(self, signature: Signature, outputs: Sequence[torch.Tensor]) -> Any:
-        """Bring about the effects, and give the result."""
+        """Apply the effects and return the result."""
         for operation, operands, register in signature.effects:
             made = operation(*[self.built(x, outputs) for x in operands])
             if register is not None:
@@ -96,7 +96,7 @@ class Match:
 class Matcher:
     """With no `modes`, Dynamo has guarded them. `written` has the positions of the inputs that a call writes.
 
-    `settings` says how those of a GPU differ.
+    `settings` returns the differences in a GPU's settings.
     """
 
     def __init__(
@@ -115,7 +115,7 @@ class Matcher:
         self._kinds = [(type(x), torch.Tensor, torch.nn.Parameter) for x in examples]
         self._groups = [at if spec.anchor is None else spec.anchor[0] for at, spec in enumerate(specs)]
         self._changing = {self._groups[at] for at in written}
-        # A model has hundreds of weights, which get a closer look only when a quick one finds them changed.
+        # A model has hundreds of weights, which are checked in full only when a quick check finds a change.
         static = [all(isinstance(size, int) for size in (*spec.shape, *spec.strides)) for spec in specs]
         self._steady = [at for at, spec in enumerate(specs) if static[at] and (at not in supplied or spec.weight)]
         self._varying = sorted(set(range(len(specs))).difference(self._steady))
@@ -127,10 +127,10 @@ class Matcher:
         return Watchpoints(self._signature.guards)
 
     def match(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Match | None:
-        found = Match(self._held)
+        match = Match(self._held)
         return (
-            found
-            if self._watchpoints.hold() and not any(self._compare(found, args, kwargs, self._watchpoints.others))
+            match
+            if self._watchpoints.hold() and not any(self._compare(match, args, kwargs, self._watchpoints.others))
             else None
         )
 
@@ -139,14 +139,14 @@ class Matcher:
             return list(self._compare(Match(self._held), args, kwargs, self._signature.guards))
 
     def state(self) -> tuple[Match, list[Difference]]:
-        """What the guards find that depend on no argument."""
-        found = Match(self._held)
-        differences = [*self._guarded(found, self._signature.guards)]
-        known = [at for at, x in enumerate(found.inputs) if x is not None]
-        return found, differences + [x for at in known for x in self._tensor(found, at)]
+        """Evaluate the guards that depend on no argument."""
+        match = Match(self._held)
+        differences = [*self._guarded(match, self._signature.guards)]
+        known = [at for at, x in enumerate(match.inputs) if x is not None]
+        return match, differences + [x for at in known for x in self._tensor(match, at)]
 
     def _compare(
-        self, found: Match, args: tuple[Any, ...], kwargs: Mapping[str, Any], guards: Sequence[Guard]
+        self, match: Match, args: tuple[Any, ...], kwargs: Mapping[str, Any], guards: Sequence[Guard]
     ) -> Iterator[Difference]:
         signature, names = self._signature, [name for name, _ in self._signature.kwargs]
         if len(args) != len(signature.args) or (
@@ -161,22 +161,22 @@ class Matcher:
             return
         yield from chain(self._in_modes(), self._settings())
         whole = True
-        for difference in chain(self._arguments(found, args, kwargs), self._guarded(found, guards)):
+        for difference in chain(self._arguments(match, args, kwargs), self._guarded(match, guards)):
             whole = False
             yield difference
-        for at in self._varying if whole and self._steady_fit(found) else range(len(found.inputs)):
-            for difference in self._tensor(found, at) if found.inputs[at] is not None else ():
+        for at in self._varying if whole and self._steady_fit(match) else range(len(match.inputs)):
+            for difference in self._tensor(match, at) if match.inputs[at] is not None else ():
                 whole = False
                 yield difference
                 break
         if whole:
-            yield from islice(self._together(found), 1)
+            yield from islice(self._together(match), 1)
 
-    def _arguments(self, found: Match, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Iterator[Difference]:
+    def _arguments(self, match: Match, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Iterator[Difference]:
         for at, pattern in enumerate(self._signature.args):
-            yield from self._pattern(found, pattern, args[at], f"argument {at}", None)
+            yield from self._pattern(match, pattern, args[at], f"argument {at}", None)
         for name, pattern in self._signature.kwargs:
-            yield from self._pattern(found, pattern, kwargs[name], f"argument {name!r}", None)
+            yield from self._pattern(match, pattern, kwargs[name], f"argument {name!r}", None)
 
     def _in_modes(self) -> Iterator[Difference]:
         if self._modes is None:
@@ -193,10 +193,10 @@ class Matcher:
         if torch.jit.is_tracing():
             yield Difference("torch.jit.trace", "is running")
 
-    def _guarded(self, found: Match, guards: Sequence[Guard]) -> Iterator[Difference]:
+    def _guarded(self, match: Match, guards: Sequence[Guard]) -> Iterator[Difference]:
         for guard in guards:
             try:
-                operands = [found.operand(x) for x in guard.operands]
+                operands = [match.operand(x) for x in guard.operands]
             except LookupError:
                 continue
             try:
@@ -205,9 +205,9 @@ class Matcher:
                 yield Difference(guard.name, f"raises {first_line(error)}", guard)
                 continue
             if type(expected := guard.expected) not in (Same, Plain) or not matches(expected, value):
-                yield from self._pattern(found, expected, value, guard.name, guard)
+                yield from self._pattern(match, expected, value, guard.name, guard)
 
-    def _pattern(self, found: Match, expected: Any, x: Any, name: str, guard: Guard | None) -> Iterator[Difference]:
+    def _pattern(self, match: Match, expected: Any, x: Any, name: str, guard: Guard | None) -> Iterator[Difference]:
         kind = type(expected)
         if kind is Size and not isinstance(expected.value, Formula):
             expected, kind = Plain(expected.value), Plain
@@ -215,25 +215,25 @@ class Matcher:
             if not matches(expected, x):
                 yield Difference(name, _contrast(x, expected.value), guard)
         elif kind is Known:
-            if found.registers.get(expected.register, x) is not x:
+            if match.registers.get(expected.register, x) is not x:
                 yield Difference(name, "is another object than the one that it has to be", guard)
         elif not (isinstance(x, torch.Tensor) if kind is Tensor else type(x) is getattr(expected, "kind", int)):
             wanted = "Tensor" if kind is Tensor else getattr(expected, "kind", int).__name__
             yield Difference(name, f"is {_article(x)}, not {_with_article(wanted)}", guard)
         elif kind is Tensor:
-            if expected.position not in found.names:
-                found.inputs[expected.position], found.names[expected.position] = x, (name, guard)
-            elif found.inputs[expected.position] is not x:
-                yield Difference(name, f"must be the same tensor as {found.names[expected.position][0]}", guard)
+            if expected.position not in match.names:
+                match.inputs[expected.position], match.names[expected.position] = x, (name, guard)
+            elif match.inputs[expected.position] is not x:
+                yield Difference(name, f"must be the same tensor as {match.names[expected.position][0]}", guard)
         elif kind is Size:
-            found.claims.append((expected.value, x if x.bit_length() < 64 else 0, 0, (name, guard)))
+            match.claims.append((expected.value, x if x.bit_length() < 64 else 0, 0, (name, guard)))
         else:
             if expected.register is not None:
-                found.registers[expected.register] = x
+                match.registers[expected.register] = x
             if kind is not Object:
-                yield from self._container(found, expected, x, name, guard)
+                yield from self._container(match, expected, x, name, guard)
 
-    def _container(self, found: Match, expected: Container, x: Any, name: str, guard: Any) -> Iterator[Difference]:
+    def _container(self, match: Match, expected: Container, x: Any, name: str, guard: Any) -> Iterator[Difference]:
         children = containers.children_of(expected.kind, expected.keys, x)
         if children is None:
             keys = containers.parts_of(x)[1]  # type: ignore[index]
@@ -243,29 +243,29 @@ class Matcher:
         else:
             keys = expected.keys if expected.kind is dict else range(len(children))
             for key, pattern, child in zip(keys, expected.children, children, strict=True):
-                yield from self._pattern(found, pattern, child, f"{name}[{key!r}]", guard)
+                yield from self._pattern(match, pattern, child, f"{name}[{key!r}]", guard)
 
-    def _steady_fit(self, found: Match) -> bool:
-        steady = [found.inputs[at] for at in self._steady]
+    def _steady_fit(self, match: Match) -> bool:
+        steady = [match.inputs[at] for at in self._steady]
         try:
             facts = [list(map(fact, steady)) for fact in _FACTS]
-        except (AttributeError, RuntimeError, TypeError):  # one is no dense tensor
+        except (AttributeError, RuntimeError, TypeError):  # one of them is not a dense tensor
             return False
         if facts != self._accepted:
-            if any(difference for at in self._steady for difference in self._tensor(found, at)):
+            if any(difference for at in self._steady for difference in self._tensor(match, at)):
                 return False
             self._accepted = facts
         return True
 
-    def _name(self, found: Match, position: int) -> tuple[str, Guard | None]:
-        if position in found.names:
-            return found.names[position]
-        x = found.inputs[position]
+    def _name(self, match: Match, position: int) -> tuple[str, Guard | None]:
+        if position in match.names:
+            return match.names[position]
+        x = match.inputs[position]
         guard = next((g for g in self._signature.guards if type(g.expected) is Same and g.expected.value is x), None)
         return (guard.name, guard._replace(place=None)) if guard else ("a weight", None)
 
-    def _tensor(self, found: Match, position: int) -> Iterator[Difference]:
-        spec, x, text = self._signature.inputs[position], found.inputs[position], ""
+    def _tensor(self, match: Match, position: int) -> Iterator[Difference]:
+        spec, x, text = self._signature.inputs[position], match.inputs[position], ""
         if type(x) not in self._kinds[position]:
             text = f"is a {type(x).__name__}, not a Tensor"
         elif x.device != _plain_tensors(spec.device)[0]:
@@ -286,46 +286,46 @@ class Matcher:
         ):
             text = "has lost its memory"
         if text:
-            name, guard = self._name(found, position)
+            name, guard = self._name(match, position)
             yield Difference(name, text, guard)
             return
         for axis, (size, stride) in enumerate(zip(spec.shape, spec.strides, strict=True)):
             if type(size) is not int:
-                found.claims.append((size, x.shape[axis], 0, ("size", axis, position)))
+                match.claims.append((size, x.shape[axis], 0, ("size", axis, position)))
             if type(stride) is not int:
-                found.claims.append((stride, x.stride(axis), size if x.numel() else 1, ("stride", axis, position)))
+                match.claims.append((stride, x.stride(axis), size if x.numel() else 1, ("stride", axis, position)))
             elif stride != x.stride(axis) and x.shape[axis] != 1 and x.numel():
-                name, guard = self._name(found, position)
+                name, guard = self._name(match, position)
                 yield Difference(f"stride {axis} of {name}", f"is {x.stride(axis)}, not {stride}", guard)
 
-    def _together(self, found: Match) -> Iterator[Difference]:
-        """What concerns several tensors. Each difference may count on there having been none so far."""
+    def _together(self, match: Match) -> Iterator[Difference]:
+        """The checks that span several tensors. Each may assume that the earlier ones passed."""
 
         def about(whose: Any, text: str) -> Difference:
-            name, guard = whose if len(whose) == 2 else self._name(found, whose[2])
+            name, guard = whose if len(whose) == 2 else self._name(match, whose[2])
             return Difference(name if len(whose) == 2 else f"{whose[0]} {whose[1]} of {name}", text, guard)
 
-        sizes = found.sizes
-        symbols = [claim for claim in found.claims if isinstance(claim[0], Formula) and claim[0].op == "symbol"]
+        sizes = match.sizes
+        symbols = [claim for claim in match.claims if isinstance(claim[0], Formula) and claim[0].op == "symbol"]
         for symbol, value, _, whose in sorted(symbols, key=lambda claim: claim[2] != 0 and low(claim[2]) <= 1):
             if sizes.setdefault(symbol, value) < SMALLEST_SYMBOL:  # type: ignore[arg-type]
                 yield about(whose, f"is {value}, and must be at least {SMALLEST_SYMBOL}")
         bound = dict(sizes)
-        for size, value, along, whose in found.claims:
+        for size, value, along, whose in match.claims:
             if sizes.of(size) != value and sizes.of(along) != 1:
                 yield about(whose, f"is {value}, not {sizes.of(size)}")
         for condition in self._signature.conditions:
             if not sizes.holds(condition):
                 yield Difference("the sizes", f"{bound} do not meet the condition {condition}")
-        if self._modes and len({id(found.inputs[at]) for at in found.names}) < len(found.names):
+        if self._modes and len({id(match.inputs[at]) for at in match.names}) < len(match.names):
             yield Difference("one tensor", "is given twice, where the variant takes different ones")
-        if not self._lie_apart(found.inputs):
+        if not self._lie_apart(match.inputs):
             yield Difference("a tensor that is written", "overlaps the others in another way")
         if (reach := self._signature.reach) and not reach.least <= sizes.of(reach.footprint) <= reach.most:
             yield OUT_OF_REACH
 
     def _lie_apart(self, inputs: Sequence[torch.Tensor]) -> bool:
-        """Whether what is written overlaps just what it did in the trace."""
+        """Whether the written inputs overlap other inputs exactly as they did in the trace."""
         if not self._changing and not self._anchored:
             return True
         for x, group in zip(inputs, self._groups, strict=True):

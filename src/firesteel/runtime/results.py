@@ -1,4 +1,4 @@
-"""The end of a program: bring about its effects and build its result, from the plan's outputs."""
+"""The end of a program: apply its effects and build its result, from the plan's outputs."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -19,9 +19,9 @@ def outputs_of(code: Assembler, plan: Plan, steps: Steps) -> list[int]:
     return [_output(code, plan, steps, window) for window in plan.outputs]
 
 
-def return_result(code: Assembler, signature: Signature, outputs: Sequence[int], found: Mapping[int, int]) -> None:
-    """`found` has the slots of the registers that the arguments and the guards have filled."""
-    registers = dict(found)
+def return_result(code: Assembler, signature: Signature, outputs: Sequence[int], filled: Mapping[int, int]) -> None:
+    """`filled` has the slots of the registers that the arguments and the guards have filled."""
+    registers = dict(filled)
     for operation, operands, register in signature.effects:
         made = code.apply(operation, *[_build(code, outputs, registers, x) for x in operands])
         if register is not None:

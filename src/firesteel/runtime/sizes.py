@@ -35,8 +35,8 @@ class Sizes(dict[Formula, int]):
         if size.op == "symbol":
             raise FiresteelError(f"No argument gives the size {size}.")
         if size.op == "sum":
-            found, constant = terms(size)
-            return constant + sum(self[term] * scale for term, scale in found.items())
+            scales, constant = terms(size)
+            return constant + sum(self[term] * scale for term, scale in scales.items())
         operands = self.shape(size.args)
         if size.op in _FOLDS:
             return _FOLDS[size.op](operands)

@@ -17,7 +17,7 @@ Job = Callable[[], object]
 
 
 def run_jobs(jobs: Iterable[Job], threads: int) -> None:
-    """`jobs` is consumed in this thread, only a little ahead of the others. With no `threads`, it does them too."""
+    """`jobs` is consumed in this thread, only a little ahead of the others. With 0 `threads`, they run here too."""
     waiting: Queue[Job | None] = Queue(threads)
     errors: list[Exception] = []
 

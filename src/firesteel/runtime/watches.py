@@ -1,4 +1,4 @@
-"""Telling whether weights still hold what they did, however they may have been written.
+"""Detects whether weights have changed, however they may have been written.
 
 A storage is *sealed* if every write to it must first trip its wire. Any other is *exposed*, and its weights are
 compared in full with shadow copies. All programs share what is known here, under the lock of `weights.preparing`.
@@ -52,7 +52,7 @@ class _Storage:
         return False
 
     def seal(self, device: torch.device, maps: mappings.Maps | None) -> None:
-        """Arm the wire, if the memory is PyTorch's alone. Its holders are still to be looked at.
+        """Arm the wire, if the memory is PyTorch's alone. Its holders are checked later.
 
         Given no `maps`, a mapped file stays exposed.
         """
@@ -122,7 +122,7 @@ def look_at(weights: Sequence[torch.Tensor], beyond: bool = False) -> tuple[list
     for x, owner in zip(weights, owners, strict=True):
         members.setdefault(_known(owner), {})[id(x)] = x
     few = all(x.is_cpu for x in weights) and sum(owner.nbytes() for owner in owners) <= _FEW_BYTES
-    _seal({storage: list(found.values()) for storage, found in members.items() if not storage.is_intact()}, few)
+    _seal({storage: list(by_id.values()) for storage, by_id in members.items() if not storage.is_intact()}, few)
     # Once a second, an exposed weight is looked at again, since whatever exposed it may have gone.
     clock = function_address("time")
     expiry = () if few else (NativeCheck(clock, 0, 0, 0, c_function(clock)(0, 0, 0)),)

@@ -29,7 +29,7 @@ _memory: Any = memoryview((ctypes.c_char * (1 << 60)).from_address(0)).cast("B")
 
 
 def holds(guard: Guard) -> bool:
-    """For one that `is_fixed`."""
+    """Evaluate a guard that `is_fixed`."""
     try:
         return matches(guard.expected, guard.operation(*[x.value for x in guard.operands]))  # type: ignore[union-attr]
     except Exception:
@@ -56,7 +56,7 @@ class _Group:
         self.lookup: array[int] | None = None  # for a dict's items: its address, a count, and the entries
 
     def words(self) -> tuple[Words, Words]:
-        """As they are now: those inside an object, and those that can be read only while the former are unchanged."""
+        """The current words: those inside the object, and those readable only while the former are unchanged."""
         guard = self.guards[0]
         operation, x, key = guard.operation, guard.operands[0].value, guard.operands[-1].value
         if operation is dict.get:
@@ -118,12 +118,12 @@ class Watchpoints:
         filler = [(_word(_FILLER, at), None) for at in (TYPE_WORD, LENGTH_WORD)] * WATCH_BLOCK
         for section in sections:
             section += filler[: -len(section) % WATCH_BLOCK]
-        found = [*chain.from_iterable(sections)]
-        self.twins = range(len(sections[0]), len(found) - len(sections[-1]))
-        self._groups: list[Any] = [group for _, group in found]
-        self.pairs = array("q", chain.from_iterable([word for word, _ in found]))
+        watched = [*chain.from_iterable(sections)]
+        self.twins = range(len(sections[0]), len(watched) - len(sections[-1]))
+        self._groups: list[Any] = [group for _, group in watched]
+        self.pairs = array("q", chain.from_iterable([word for word, _ in watched]))
         self.lookups = array("q", [x.lookup.buffer_info()[0] if x and x.lookup else 0 for x in self._groups])
-        self._indices = [address >> 3 for (address, _), _ in found]
+        self._indices = [address >> 3 for (address, _), _ in watched]
         for at, group in enumerate(self._groups):
             if group:
                 group.pairs.append(at)
@@ -145,16 +145,16 @@ class Watchpoints:
     def rearm(self, at: int) -> bool:
         """A word has changed. If its guards still hold, watch the words as they are now."""
         group = self._groups[at]
-        self.pairs[2 * group.pairs[0] + 1] = _NEVER  # the objects that it compared with are let go
+        self.pairs[2 * group.pairs[0] + 1] = _NEVER  # the objects that it compared with are released
         sections = _by_section(*group.words())
         words, twins = [*chain.from_iterable(sections)], len(sections[1] + sections[2])
-        found = [guard.operation(*[x.value for x in guard.operands]) for guard in group.guards] if group.lookup else ()
+        values = [guard.operation(*[x.value for x in guard.operands]) for guard in group.guards] if group.lookup else ()
         if not all(map(holds, group.guards)) or len(words) != len(group.pairs):
             return False
         if twins != sum(pair in self.twins for pair in group.pairs):
             return False
         if group.lookup:
-            group.lookup[2:] = array("q", group.entries(found))
+            group.lookup[2:] = array("q", group.entries(values))
         for pair, (address, word) in reversed([*zip(group.pairs, words, strict=True)]):
             self.pairs[2 * pair], self.pairs[2 * pair + 1], self._indices[pair] = address, word, address >> 3
         return True

@@ -30,13 +30,13 @@ class Fields(NamedTuple):
 def fields() -> Fields | None:
     """None if this PyTorch has no materializers that act as expected."""
     with torch_private.no_torch_function(), torch_private.no_torch_dispatch(), torch.inference_mode(False):
-        found = _probe()
-        return found if found and _verify(found) else None
+        offsets = _probe()
+        return offsets if offsets and _verify(offsets) else None
 
 
 def materializer_offset() -> int:
     """For native code, which trips a wire by clearing this word if it is `ARMED`. No storage's data is at `ARMED`."""
-    return found.materializer if (found := fields()) else layout().storage_data
+    return offsets.materializer if (offsets := fields()) else layout().storage_data
 
 
 def _probe() -> Fields | None:
@@ -50,19 +50,19 @@ def _probe() -> Fields | None:
     return Fields(words[0], flags[0]) if len(words) == len(flags) == 1 else None
 
 
-def _verify(found: Fields) -> bool:
+def _verify(offsets: Fields) -> bool:
     x = torch_private.empty_strided_cpu((9,), (1,), torch.int16).zero_()
     storage = torch_private.impl_address(x.untyped_storage())
-    _set(found, storage, ARMED)
+    _set(offsets, storage, ARMED)
     x.clone()
-    survives_reading = word_at(storage + found.materializer) == ARMED
+    survives_reading = word_at(storage + offsets.materializer) == ARMED
     x.data[3:5].zero_()
-    return survives_reading and not word_at(storage + found.materializer)
+    return survives_reading and not word_at(storage + offsets.materializer)
 
 
-def _set(found: Fields, storage: int, materializer: int) -> None:
-    ctypes.c_int64.from_address(storage + found.materializer).value = materializer
-    ctypes.c_bool.from_address(storage + found.flag).value = True
+def _set(offsets: Fields, storage: int, materializer: int) -> None:
+    ctypes.c_int64.from_address(storage + offsets.materializer).value = materializer
+    ctypes.c_bool.from_address(storage + offsets.flag).value = True
 
 
 def is_armed(storage: int) -> bool:
@@ -71,10 +71,10 @@ def is_armed(storage: int) -> bool:
 
 def arm(storage: int) -> bool:
     """Whether that was possible. A storage has room for one materializer."""
-    if (found := fields()) is None or word_at(storage + found.materializer) not in (0, ARMED):
+    if (offsets := fields()) is None or word_at(storage + offsets.materializer) not in (0, ARMED):
         return False
     torch_private.materialize_before_lazy_clones()
-    _set(found, storage, ARMED)
+    _set(offsets, storage, ARMED)
     return True
 
 

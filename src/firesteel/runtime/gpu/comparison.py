@@ -11,7 +11,7 @@ from firesteel.ir.signature import Container, NumberOutput, Pattern, Tensor
 from firesteel.pytorch import containers
 from firesteel.pytorch.eager import dtype_name
 
-# Of the largest value. They leave room for the rounding of a deep network, which eager does at other places.
+# Relative to the largest value. They allow for rounding in a deep network, where eager rounds at other places.
 _TOLERANCES = {dtypes.BF16: 8e-2, dtypes.F16: 2e-2, dtypes.F32: 1e-3, dtypes.F64: 1e-8}
 _PART = 1 << 24  # elements that are compared at once
 
@@ -23,7 +23,7 @@ def tolerance_for(used: Collection[DType], tf32: bool) -> float:
 
 
 def result_difference(pattern: Pattern, outputs: Sequence[torch.Tensor], theirs: Any, tolerance: float) -> str:
-    """Between our outputs and eager's result. Empty if there is none."""
+    """How our outputs differ from eager's result. Empty if they agree."""
     if isinstance(pattern, (Tensor, NumberOutput)):
         ours = outputs[pattern.position] if isinstance(pattern, Tensor) else outputs[pattern.position].item()
         return first_difference([(f"output {pattern.position}", ours, theirs)], tolerance)

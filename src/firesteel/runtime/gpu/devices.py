@@ -18,7 +18,7 @@ Kernel: TypeAlias = Callable[[int, Sequence[Place], Sequence[int], Any], None]  
 
 
 class Device:
-    """Triton's interpreter, which has done each kernel when its launch returns."""
+    """Triton's interpreter, where a kernel has finished when its launch returns."""
 
     def __init__(self, place: torch.device) -> None:
         self.place = place
@@ -33,7 +33,7 @@ class Device:
         return nullcontext()
 
     def stream(self) -> Any:
-        """The caller's."""
+        """The caller's stream."""
         return None
 
     def is_capturing(self) -> bool:
@@ -43,10 +43,10 @@ class Device:
         """Wait for the caller's stream."""
 
     def lend(self, tensors: Sequence[torch.Tensor], streams: set[Any]) -> None:
-        """Once freed, `tensors` are not reused until the caller's stream is done. `streams` are those that know."""
+        """Once freed, `tensors` are not reused until the caller's stream is done. `streams` are already recorded."""
 
     def random_state(self) -> Callable[[], object]:
-        """What puts the generators back as they are now."""
+        """A function that restores the generators to their current state."""
         state = torch.get_rng_state()
         return lambda: torch.set_rng_state(state)
 

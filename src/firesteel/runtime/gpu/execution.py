@@ -35,7 +35,7 @@ class Execution:
         calls = [step.call for step in plan.steps if isinstance(step, Invoke)]
         self._may_undraw = any(call.random for call in calls) and any(x.exception is None for x in failures)
         self._failures = failures
-        # An operator may wait for the GPU, or do anything at all. With none, and no argument to spare a write,
+        # An operator may wait for the GPU, or do anything at all. With no operator and no written argument,
         # the steps can go on past a failed check, since kernels clamp their indices.
         self.needs_host = bool(calls or (failures and plan.written))
 

@@ -67,17 +67,17 @@ class Replays:
                 self._streams.clear()
             gpu.lend(list(self._copies.values()), self._streams)
             copies = {first: self._copies[first] for first in copied}
-            found = self._graphs.get(key) or self._capture(key, staging.buffers(inputs, copies) | prepared)
-            if found is None:
+            captured = self._graphs.get(key) or self._capture(key, staging.buffers(inputs, copies) | prepared)
+            if captured is None:
                 return None
             for first, copy in copies.items():
                 copy.copy_(staging.span(inputs, first))
-            found.graph.replay()
+            captured.graph.replay()
             staging.copy_back(inputs, copies)
-            return {number: _copy_of(x) for number, x in found.outputs.items()}
+            return {number: _copy_of(x) for number, x in captured.outputs.items()}
 
     def _is_due(self, key: tuple[int, ...]) -> bool:
-        """Whether this thread has launched these directly. cuBLAS and cuDNN cannot start up inside a capture."""
+        """Whether this thread has already run `key` directly. cuBLAS and cuDNN cannot start up inside a capture."""
         seen: set[tuple[int, ...]] = vars(self._thread).setdefault("seen", set())
         if key in seen:
             return self._captures < _CAPTURES_ALLOWED

@@ -30,7 +30,7 @@ class Surroundings(NamedTuple):
     modes: Modes | None
     target: Target
     device: torch.device
-    thread: tuple[Any, ...] = ()  # `thread_settings()`, but for the interpreter
+    thread: tuple[Any, ...] = ()  # `thread_settings()`; empty for the interpreter
 
     def differences(self) -> Iterator[Difference]:
         if self.thread and (now := thread_settings()) != self.thread:

@@ -41,7 +41,7 @@ class Staging:
         return {first: self.span(inputs, first).to(self._device, copy=True) for first in spans}
 
     def view(self, inputs: Inputs, copies: Copies, position: int) -> torch.Tensor:
-        """The input, or its likeness in a copy."""
+        """The input, or the matching view of its copy."""
         x, (first, skip) = inputs[position], self._anchors[position]
         return copies[first].as_strided(x.shape, x.stride(), skip // x.itemsize) if first in copies else x
 

@@ -62,9 +62,8 @@ class GpuVariant:
         self._staging = Staging(plan, signature, place)
         self._execution = Execution(plan, cubins, device)
         self.weights = GpuWeights(plan, device, freeze)
-        self._captured: set[GpuPreparedSet] = (
-            set()
-        )  # by a CUDA graph of the caller's, which may be replayed at any time
+        # Captured by the caller's CUDA graphs, which may be replayed at any time.
+        self._captured: set[GpuPreparedSet] = set()
         used = {dtype for cubin in cubins for dtype in cubin.buffers}
         self._tolerance = comparison.tolerance_for(used, target.has(TF32_MATMUL) or target.has(TF32_CONV))
         self._replays: Replays | None = None
@@ -79,7 +78,7 @@ class GpuVariant:
         return self._call
 
     def name_range(self, name: str) -> None:
-        """What `torch.profiler` calls a call."""
+        """Set the name under which `torch.profiler` shows a call."""
         self._name = name
 
     def prepare(self, inputs: Sequence[torch.Tensor]) -> None:
@@ -170,7 +169,7 @@ class GpuVariant:
     def _refereed(
         self, referee: Referee, match: Match, recording: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        """The kernels write to copies and their random numbers are put back, so only eager's run has effects."""
+        """The kernels write to copies and the random state is restored, so only eager's run has effects."""
         staging, results, reason = self._staging, [], ""
         undraw, copies = self._device.random_state(), staging.copies(match.inputs, staging.written)
         try:
@@ -200,8 +199,10 @@ class GpuVariant:
     def _difference(self, match: Match, copies: dict[int, torch.Tensor], results: list[Any], expected: Any) -> str:
         with torch_private.no_torch_function(), torch.no_grad():
             for result in results:
-                if found := comparison.result_difference(self._signature.result, result, expected, self._tolerance):
-                    return found
+                if difference := comparison.result_difference(
+                    self._signature.result, result, expected, self._tolerance
+                ):
+                    return difference
             ours, theirs, positions = self._likenesses(match, copies), match.inputs, self._staging.members(copies)
             written = ((f"written input {at}", ours[at].to(theirs[at].device), theirs[at]) for at in positions)
             return comparison.first_difference(written, self._tolerance)

@@ -54,20 +54,20 @@ class GpuWeights:
         """Nothing may wait for the device while a CUDA graph is `capturing`."""
         sources = [inputs[position] for position in self.positions]
         impls = list(map(torch_private.impl_address, sources))
-        for found in self.sets:
-            if found.is_for(impls) and (capturing or found.passes_checks(sources)):
-                return found
+        for prepared in self.sets:
+            if prepared.is_for(impls) and (capturing or prepared.passes_checks(sources)):
+                return prepared
         return self.prepare(inputs)
 
     def prepare(self, inputs: Sequence[torch.Tensor]) -> GpuPreparedSet:
         with weights.preparing():
             earlier = self.sets
             made = self._shared.prepare_from(*(inputs[position] for position in self.positions))
-            found = GpuPreparedSet(made, list(self._shared.buffers), self._frozen)
-            if found.pieces and not any(found.pieces is old.pieces for old in earlier):
+            prepared = GpuPreparedSet(made, list(self._shared.buffers), self._frozen)
+            if prepared.pieces and not any(prepared.pieces is old.pieces for old in earlier):
                 self._device.finish()  # other streams may read them next
-            made.on_device = found
-            return found
+            made.on_device = prepared
+            return prepared
 
     def refresh(self) -> None:
         self._shared.refresh()
