@@ -11,12 +11,12 @@ _SYMBOLS |= {"lt": "<", "le": "<=", "eq": "==", "div": "//", "rem": "%"}
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and", "sub": "xor"}
 _CALLS = {"where": "tl.where", "fma": "fma", "floor": "tl.floor", "ceil": "tl.ceil"}
 _EXTREME = "tl.{}imum({}, {}, propagate_nan=tl.PropagateNan.ALL)"
-# What a reduction or a scan joins its elements with. A module defines those that it names.
+# The combining function of each reduction or scan. A module defines only those that it uses.
 COMBINING = {"add": "a + b", "mul": "a * b"} | {name: _EXTREME.format(name, "a", "b") for name in ("min", "max")}
 
 
 def expanded(node: Scalar) -> Scalar | None:
-    """`node` in simpler operations, if Triton has none like it."""
+    """`node` in simpler operations, if Triton has no equivalent."""
     op, x = node.op, node.args[0]
     if op in FUNCTIONS:
         return elementary.expand(op, node.args)
@@ -61,7 +61,7 @@ def combine(code: TritonCode, op: str, a: Tile, b: Tile) -> Tile:
     if op == "div" and dtype in FLOATS:
         return code.call("tl.div_rn", a, b) if dtype == F32 else code.binary(a, "/", b)
     if op in ("div", "rem"):
-        b = code.where(cast(code, b, BOOL), b, code.constant(1, dtype))  # by zero it would be undefined
+        b = code.where(cast(code, b, BOOL), b, code.constant(1, dtype))  # division by zero is undefined
     return code.binary(a, _SYMBOLS[op], b)
 
 

@@ -1,4 +1,4 @@
-"""A Triton function while it is written. Equal statements are shared, and each leaves the loops that it can."""
+"""A builder for one Triton function. Equal statements are shared, and invariant ones are hoisted out of loops."""
 
 import math
 import struct
@@ -63,7 +63,7 @@ class TritonCode:
         self._blocks[-1].append(text)
 
     def assigned(self, text: str, dtype: DType, shape: Shape, depth: int | None = None) -> Tile:
-        """A new variable, by default at this very place."""
+        """A new variable, defined at the current position unless `depth` is given."""
         tile = Tile(self.name(), dtype, shape, self.depth if depth is None else depth)
         self._blocks[tile.depth].append(f"{tile} = {text}")
         return tile
@@ -119,17 +119,17 @@ class TritonCode:
         yield self.assigned(f"tl.cast({counter}, {type_name(count.dtype)})", count.dtype, SCALAR)
         body = self._blocks.pop() + [f"{name} = {tile}" for name, tile in zip(names, carried, strict=True)]
         self._blocks[-1] += [f"for {counter} in range({count}):", *(f"    {line}" for line in body)]
-        # Under new names, since what was written in the loop about the old ones no longer holds.
+        # Rename them, since expressions cached in the loop under the old names are now stale.
         carried[:] = [self.assigned(tile.name, tile.dtype, tile.shape) for tile in names]
 
     @contextmanager
     def hoisted(self, depth: int) -> Iterator[None]:
-        """Write ahead of the open loops that lie deeper than `depth`."""
+        """Emit statements before the open loops that are deeper than `depth`."""
         inner, self._blocks = self._blocks[depth + 1 :], self._blocks[: depth + 1]
         yield
         self._blocks += inner
 
 
 def outermost_first(tiles: Iterable[Tile]) -> list[Tile]:
-    """The order in which to combine them, so that partial results are small and leave the loops."""
+    """The order in which to combine `tiles`, so that partial results are small and can be hoisted."""
     return sorted(tiles, key=lambda tile: (tile.depth, tile.shape, tile.name))

@@ -23,7 +23,7 @@ ALGORITHMS = {
     FLASH: emit_flash,
     LIBRARY: emit_tiles,
 }
-# What is imported by name is what `runtime/gpu/interpreter.py` stands in for.
+# `runtime/gpu/interpreter.py` substitutes its own versions of what is imported by name.
 _HEADER = """import triton
 import triton.language as tl
 from triton.language import associative_scan, fma, reduce
@@ -31,14 +31,14 @@ from triton.language.extra import libdevice"""
 
 
 def emit_kernel(kernel: Kernel, schedule: Schedule, target: Target) -> Cubin:
-    """The kernel with its source, and nothing compiled yet."""
+    """The kernel's Triton source, as a `Cubin` that is not yet compiled."""
     call = None
     if schedule.algorithm == LIBRARY:
-        found, anchor = library_call(kernel, schedule.vector_axis, target), kernel.anchor
-        assert found is not None and anchor is not None
-        call, (result,) = found.call, found.call.results
+        library, anchor = library_call(kernel, schedule.vector_axis, target), kernel.anchor
+        assert library is not None and anchor is not None
+        call, (result,) = library.call, library.call.results
         assert result is not None
-        stores = stores_reading(kernel, scalar.load(result.source, result.dtype, found.address).to(anchor.dtype))
+        stores = stores_reading(kernel, scalar.load(result.source, result.dtype, library.address).to(anchor.dtype))
         kernel = replace(kernel, stores=tuple(stores), buffers=(*kernel.buffers, result.dtype))
     frame = BlockFrame(kernel, schedule.lanes if schedule.algorithm == TILES else 1)
     ALGORITHMS[schedule.algorithm](frame, kernel, schedule)

@@ -35,7 +35,7 @@ def emit_flash(frame: BlockFrame, kernel: Kernel, schedule: Schedule) -> None:
         seen = scalar.where(key < count, rewrite(score, {parts.product: products}, lambda node: node.loads), hidden)
         scores = frame.over(rows | keys, seen, hidden, keys.limits)
         higher = arithmetic.combine(code, "max", top, arithmetic.folded(code, "max", scores))
-        shift = frame.value(scalar.where((found := frame.held(higher)).eq(-inf), 0, found))
+        shift = frame.value(scalar.where((peak := frame.held(higher)).eq(-inf), 0, peak))
         weights, fading = _exp_below(frame, scores, shift), _exp_below(frame, top, shift)
         values = factor(frame, v, batch | features, frame.span([key], block, ROWS, turn))
         mass = code.binary(code.binary(mass, "*", fading), "+", arithmetic.folded(code, "add", weights))

@@ -41,7 +41,7 @@ class BlockRange(NamedTuple):
 class BlockFrame:
     def __init__(self, kernel: Kernel, lanes: int) -> None:
         self.code = code = TritonCode()
-        self.lanes = lanes  # the most that share one reduction
+        self.lanes = lanes  # the most lanes that share one reduction
         self._registers = {size: code.pure(f"tl.cast(s{at}, tl.int64)", I64) for at, size in enumerate(kernel.symbols)}
         self._limits: dict[Formula, Tile] = {}
         self._known: dict[tuple[Scalar | Formula, Guard], Tile] = {}
@@ -158,7 +158,7 @@ class BlockFrame:
             return code.binary(index, ">=", code.constant(0, index.dtype))
         if op == "guard":
             return self._guarded(args[0], args[1], args[2], guard)
-        if op == "libm":  # the device's library has a rare path of its own
+        if op == "libm":  # the device library handles the rare cases itself
             name = args[0].removesuffix("f") if node.dtype == F32 else args[0]
             return code.call(f"libdevice.{name}", *(self.value(arg, guard) for arg in args[3:]))
         simpler = decomposed(node) if op in BINDERS else arithmetic.expanded(node)
@@ -198,7 +198,7 @@ class BlockFrame:
 
 
 def _masking_gives(node: Scalar, otherwise: Scalar) -> bool:
-    """Whether `node` is `otherwise` wherever it may not touch memory."""
+    """Whether `node` already equals `otherwise` wherever its loads are masked off."""
     if otherwise is not scalar.const(0, otherwise.dtype):
         return False
     if node.op == "guard":

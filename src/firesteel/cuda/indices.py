@@ -12,8 +12,8 @@ _NARROW = (1 << 31) - (1 << 20)  # leaves room for the lanes of a last tile that
 
 def index_type(index: Index) -> DType:
     """The type that holds `index`, and each partial sum of it."""
-    found, constant = terms(index)
-    reach = abs(constant) + sum(abs(scale) * max(1, -low(term), high(term)) for term, scale in found.items())
+    scales, constant = terms(index)
+    reach = abs(constant) + sum(abs(scale) * max(1, -low(term), high(term)) for term, scale in scales.items())
     return I32 if reach < _NARROW else I64
 
 
@@ -21,9 +21,9 @@ def evaluate_index(code: TritonCode, index: Formula, operand: Callable[[Index], 
     """One operation of the index algebra, on the tiles that `operand` gives."""
     dtype = index_type(index)
     if index.op == "sum":
-        found, constant = terms(index)
+        scales, constant = terms(index)
         parts = [code.constant(constant, dtype)] if constant else []
-        for term, scale in found.items():
+        for term, scale in scales.items():
             part = code.convert(operand(term), dtype)
             parts.append(part if scale == 1 else code.binary(part, "*", code.constant(scale, dtype)))
         return reduce(lambda a, b: code.binary(a, "+", b), outermost_first(parts))
@@ -41,7 +41,7 @@ def evaluate_index(code: TritonCode, index: Formula, operand: Callable[[Index], 
 
 
 def _rounding_down(code: TritonCode, op: str, a: Tile, b: Tile) -> Tile:
-    """Triton rounds toward zero, and takes a dividend not to be negative when it looks for runs of addresses."""
+    """Floor division or modulo. Triton truncates, and its contiguity analysis assumes a non-negative dividend."""
     sign = code.binary(a, ">>", code.constant(31 if a.dtype == I32 else 63, a.dtype))
     quotient = code.binary(code.binary(code.binary(a, "^", sign), "//", b), "^", sign)
     return quotient if op == "floordiv" else code.binary(a, "-", code.binary(quotient, "*", b))

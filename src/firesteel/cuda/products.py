@@ -14,22 +14,22 @@ from firesteel.ir.tiling import Contraction, contraction_of, weight_load
 
 
 def emit_products(frame: BlockFrame, kernel: Kernel, schedule: Schedule) -> None:
-    found = contraction_of(kernel, schedule.vector_axis)
+    contraction = contraction_of(kernel, schedule.vector_axis)
     batch, rows, columns = frame.own_spans(block_grid(kernel, schedule))
-    left, right = narrowest(found.left, _packed(kernel, found) if schedule.packed else found.right)
+    left, right = narrowest(contraction.left, _packed(kernel, contraction) if schedule.packed else contraction.right)
     total = [zeros(frame, rows | columns)]
-    for turn in frame.steps(turns(found.depth, schedule.depth_block), total):
-        across, down = (frame.span(found.depth, schedule.depth_block, axis, turn) for axis in (LANES, ROWS))
+    for turn in frame.steps(turns(contraction.depth, schedule.depth_block), total):
+        across, down = (frame.span(contraction.depth, schedule.depth_block, axis, turn) for axis in (LANES, ROWS))
         a, b = factor(frame, left, batch | rows, across), factor(frame, right, batch | columns, down)
-        total[0] = dot(frame, a, b, total[0], allows_tf32(found.node))
+        total[0] = dot(frame, a, b, total[0], allows_tf32(contraction.node))
     emit_stores(frame, batch | rows | columns, stores_reading(kernel, frame.held(total[0])))
 
 
-def _packed(kernel: Kernel, found: Contraction) -> Scalar:
-    load, axes = weight_load(kernel, found), (*found.batch, found.column, *found.depth)
+def _packed(kernel: Kernel, contraction: Contraction) -> Scalar:
+    load, axes = weight_load(kernel, contraction), (*contraction.batch, contraction.column, *contraction.depth)
     assert load is not None
     moved = scalar.load(load.args[0], load.dtype, offset_of(axes, dense_strides([axis.extent for axis in axes])))
-    return rewrite(found.right, {load: moved}, lambda node: node.loads)
+    return rewrite(contraction.right, {load: moved}, lambda node: node.loads)
 
 
 def zeros(frame: BlockFrame, span: BlockRange) -> Tile:

@@ -13,7 +13,7 @@ from firesteel.ir.scalar import TRUE
 
 
 def emit_stores(frame: BlockFrame, span: BlockRange, stores: Sequence[Store], atomic: bool = False) -> None:
-    """`atomic` says that points may meet at one address."""
+    """Emit `stores` over `span`. `atomic` means that several points may write one address."""
     code, bound, ready = frame.code, substituter(span.bindings), []
     for store in stores:
         mask = code.all_of([*span.limits, *([] if store.when is TRUE else [frame.value(bound(store.when))])])
@@ -31,14 +31,14 @@ def emit_stores(frame: BlockFrame, span: BlockRange, stores: Sequence[Store], at
 
 
 def _present(code: TritonCode, pointer: Tile, like: Tile, mask: Tile | None) -> Tile:
-    """What the memory holds at this moment."""
+    """Load the current contents of the memory at `pointer`."""
     loaded = code.assigned(f"tl.load({pointer}, {mask})", arithmetic.in_memory(like.dtype), like.shape)
     return arithmetic.cast(code, loaded, like.dtype)
 
 
 def _combine_atomically(code: TritonCode, combiner: str, pointer: Tile, value: Tile, mask: Tile | None) -> None:
     if combiner != "add" and value.dtype in FLOATS:
-        # These compare bits. A NaN of the right sign beats every number, and one that is there is left alone.
+        # These atomics compare bits. A NaN of the right sign beats every number, and a stored NaN is left alone.
         present = _present(code, pointer, value, mask)
         mask = code.all_of([code.binary(present, "==", present), *([] if mask is None else [mask])])
         winner = code.constant(nan if combiner == "max" else -nan, value.dtype)

@@ -41,7 +41,7 @@ def _is_native(kind: type) -> bool:
 
 
 def is_same(value: Any, expected: Any) -> bool:
-    """As `Plain` defines it."""
+    """Whether `value` matches `expected`, by the equality that `Plain` defines."""
     if value is expected or type(value) is not type(expected):
         return value is expected
     if isinstance(value, (float, complex)):
@@ -66,7 +66,7 @@ def attributes_of(x: Any) -> dict[str, Any]:
 
 
 def behind(proxy: Any) -> Any:
-    """The mapping that a `MappingProxyType` shows."""
+    """The mapping that a `MappingProxyType` wraps."""
     return gc.get_referents(proxy)[0]
 
 
@@ -100,17 +100,17 @@ def has_member(x: Any, member: Any) -> bool:
 
 
 def bytes_of(array: Any) -> tuple[Any, ...]:
-    """All that a NumPy array or another buffer holds."""
+    """The contents of a NumPy array or another buffer."""
     return (array.dtype, array.shape, array.tobytes()) if hasattr(array, "dtype") else (bytes(array),)
 
 
 def is_small(number: int) -> bool:
-    """Whether it can be a size, of which a product of two must not overflow."""
+    """Whether `number` is small enough to be a size: the product of two sizes must not overflow."""
     return -(1 << 31) < int(number) < 1 << 31
 
 
 def are_apart(fixed: frozenset[int], fixed_written: frozenset[int], count: int, *objects: Any) -> bool:
-    """Whether nothing that is written goes by two names. The first `count` objects are written, and the rest read."""
+    """Whether no written object is aliased. The first `count` objects are written, and the rest are read."""
     written, read = {*map(id, objects[:count])}, {*map(id, objects[count:])}
     return len(written) == count and written.isdisjoint(read) and written.isdisjoint(fixed) and not read & fixed_written
 
@@ -127,7 +127,7 @@ def set_item(x: Any, key: Any, value: Any) -> None:
 
 
 def set_field(x: Any, name: str, value: Any) -> None:
-    """It also sets the attributes of a class."""
+    """Set a field of an object or an attribute of a class. `ABSENT` deletes it."""
     base = native_base(type(x))
     if value is not ABSENT:
         base.__setattr__(x, name, value)
@@ -144,7 +144,7 @@ def extend(x: Any, items: tuple[Any, ...]) -> None:
 
 
 def fill(x: Any, items: tuple[Any, ...]) -> None:
-    """Replace all that a container holds. The items of a dict are pairs."""
+    """Replace the contents of a container. The items of a dict are pairs."""
     base = native_base(type(x))
     base.clear(x)
     if isinstance(x, dict):
@@ -155,7 +155,7 @@ def fill(x: Any, items: tuple[Any, ...]) -> None:
 
 
 def new_object(kind: type, *arguments: Any) -> Any:
-    """An instance that no constructor of the program's has touched."""
+    """A new instance, made without running any of the program's constructors."""
     base = native_base(kind)
     made = base.__new__(kind, *arguments) if issubclass(kind, tuple) else base.__new__(kind)
     if arguments and not issubclass(kind, tuple):

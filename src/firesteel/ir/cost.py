@@ -1,4 +1,4 @@
-"""Rough figures that steer speed and never a result."""
+"""Cost estimates. They affect speed, never results."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,7 +13,7 @@ _OPERATIONS |= dict.fromkeys(("const", "read", "load", "tf32"), 0)
 
 
 def guess(size: Index, hints: Hints) -> int:
-    """The size in the example."""
+    """The value of `size` for the example inputs."""
     return size if isinstance(size, int) else with_sizes(size, hints)
 
 

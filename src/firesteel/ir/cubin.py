@@ -1,4 +1,4 @@
-"""What is built for a GPU. It travels as an `Image`, so the workers, the cache and the tuner need not know."""
+"""A GPU kernel. It is wrapped in an `Image`, so the workers, the cache and the tuner need no GPU case."""
 
 import linecache
 from typing import Any
@@ -11,7 +11,7 @@ from firesteel.ir.image import Image
 from firesteel.ir.index import Formula
 
 FUNCTION = "kernel"  # its name in the source and in the binary
-ALIGNMENT = 16  # bytes, of every address that a kernel is given
+ALIGNMENT = 16  # bytes; every address passed to a kernel is aligned to this
 
 
 @frozen
@@ -32,9 +32,9 @@ class Cubin:
     library: EagerCall | None = None
     hidden: int = 0  # Triton's own parameters, for scratch memory that no kernel here uses
     shared_bytes: int = 0  # dynamic shared memory
-    registers: int = 0  # of one thread
+    registers: int = 0  # per thread
     spilled_bytes: int = 0
-    tensor_cores: bool = False  # whether it holds their instructions
+    tensor_cores: bool = False  # whether it uses tensor core instructions
     binary: bytes = b""  # empty for the interpreter
 
     def definitions(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Each anchor as plain reductions, for where no algorithm tiles it."""
+"""Each anchor rewritten as plain reductions, for when no algorithm tiles it."""
 
 from collections.abc import Callable
 from math import inf
@@ -11,7 +11,7 @@ from firesteel.ir.scalar import Scalar
 
 
 def decomposed(node: Scalar) -> Scalar:
-    """`node` itself if it is a reduction in a type that has arithmetic. Otherwise a step towards such ones."""
+    """One rewriting step towards plain reductions in a type that has arithmetic, or `node` if it is one already."""
     if node.op != "reduce":
         return _PLAIN_FORMS[node.op](*node.args)
     combiner, body = node.args[:2]
@@ -36,8 +36,8 @@ def _plain_scan(combiner: str, body: Scalar, position: Formula | int, variable: 
 
 def _plain_sort(descending: int, key: Scalar, position: Formula | int, variable: Formula) -> Scalar:
     """The element that has exactly `position` others before it."""
-    found = rank_of(descending, key, variable).eq(position)
-    return scalar.reduce("max", scalar.where(found, scalar.from_index(variable), 0), variable)
+    has_rank = rank_of(descending, key, variable).eq(position)
+    return scalar.reduce("max", scalar.where(has_rank, scalar.from_index(variable), 0), variable)
 
 
 def rank_of(descending: int, key: Scalar, variable: Formula) -> Scalar:
@@ -49,7 +49,7 @@ def rank_of(descending: int, key: Scalar, variable: Formula) -> Scalar:
 
 
 def sort_key(key: Scalar, descending: int) -> Scalar:
-    """An int64 that rises as `key` comes later."""
+    """An int64 whose ascending order is the sort order of `key`."""
     if key.dtype in FLOATS:
         bits = scalar.bitcast(abs(key.to(F64)), I64)
         key = scalar.where(scalar.isnan(key), (1 << 63) - 1, scalar.where(key < 0, -bits, bits))

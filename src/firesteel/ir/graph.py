@@ -23,7 +23,7 @@ class Value:
     shape: Shape
     strides: Shape
     origin: str = ""  # the operator and the user's line
-    loop: Loop | None = None  # in each turn of which it is computed
+    loop: Loop | None = None  # the loop that computes it on each iteration
 
     def read(self, coords: Sequence[Index]) -> Scalar:
         return make("read", self.dtype, self, *coords)

@@ -22,8 +22,8 @@ from firesteel.ir.scalar import Scalar
 from firesteel.ir.tiling import as_half, attention_of, contraction_of, running_axis
 
 TILES, SQUARES, RUNNING, IN_ORDER, PRODUCTS, FLASH, LIBRARY = GPU_ALGORITHMS
-SMALLEST_DOT = 16  # of each side of a tile that tensor cores take
-# The dtypes in which each combiner is one indivisible change of memory.
+SMALLEST_DOT = 16  # the least side of a tile that tensor cores take
+# The dtypes for which each combiner has an atomic instruction.
 ATOMIC = {"add": (F16, BF16, F32, F64, I32, I64), "min": (F32, F64, I32, I64), "max": (F32, F64, I32, I64)}
 
 Variables = Sequence[Formula]
@@ -39,7 +39,7 @@ def count_of(variables: Variables) -> Index:
 
 
 def laid_out(variables: Variables, size: int) -> tuple[Variables, Variables]:
-    """For tiles of `size` points: the variables that are fixed in one, and the last few, which it runs along."""
+    """Split `variables` into those fixed within a tile of `size` points and the last few, which the tile spans."""
     cut = len(variables)
     while cut and size > 1:
         cut -= 1
@@ -64,10 +64,10 @@ def split_axes(kernel: Kernel, schedule: Schedule) -> tuple[Variables, Variables
 
 
 def block_grid(kernel: Kernel, schedule: Schedule) -> list[tuple[Variables, int]]:
-    """Groups of axes, each with the size of its tiles. Neighbouring blocks differ in the last."""
+    """Groups of axes, each with its tile size. The last group varies fastest from block to block."""
     if schedule.algorithm == PRODUCTS:
-        found = contraction_of(kernel, schedule.vector_axis)
-        return [(found.batch, 1), (found.rows, schedule.rows), ((found.column,), schedule.lanes)]
+        contraction = contraction_of(kernel, schedule.vector_axis)
+        return [(contraction.batch, 1), (contraction.rows, schedule.rows), ((contraction.column,), schedule.lanes)]
     if schedule.algorithm == FLASH:
         parts = attention_of(kernel)
         assert parts is not None

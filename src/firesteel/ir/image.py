@@ -1,4 +1,4 @@
-"""What is built, and what comes of it."""
+"""Build jobs and the machine code that they produce."""
 
 from firesteel.ir.frozen import frozen
 from firesteel.ir.kernel import Kernel, Schedule

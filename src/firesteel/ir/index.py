@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from firesteel.ir.scalar import Scalar
 
 SMALLEST_SYMBOL = 2  # sizes 0 and 1 change what operators do, so they are always static
-REMEMBERED = 2048  # answers kept by each costly function; a program asks the same of its sizes again and again
+REMEMBERED = 2048  # cache size of each costly function; a program repeats the same queries about its sizes
 
 
 class Formula(Node):
@@ -199,7 +199,7 @@ def terms(x: Index) -> tuple[dict[Formula, int], int]:
 
 def linear(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Index:
     """The sum of `parts`, each times its whole coefficient."""
-    found: dict[Formula, int] = {}
+    scales: dict[Formula, int] = {}
     for part, scale in parts:
         if isinstance(part, int):
             constant += part * scale
@@ -207,13 +207,13 @@ def linear(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Index:
             args = part.args
             constant += args[0] * scale
             for at in range(1, len(args), 2):
-                found[args[at]] = found.get(args[at], 0) + args[at + 1] * scale
+                scales[args[at]] = scales.get(args[at], 0) + args[at + 1] * scale
         else:
-            found[part] = found.get(part, 0) + scale
+            scales[part] = scales.get(part, 0) + scale
     flat: list[Any] = [constant]
-    for term in sorted(found, key=_rank) if len(found) > 1 else found:
-        if found[term]:
-            flat += (term, found[term])
+    for term in sorted(scales, key=_rank) if len(scales) > 1 else scales:
+        if scales[term]:
+            flat += (term, scales[term])
     if len(flat) == 1:
         return constant
     if len(flat) == 3 and constant == 0 and flat[2] == 1:
@@ -260,17 +260,17 @@ def offset_of(coords: Sequence[Index], strides: Sequence[Index], start: Index = 
 
 def rejoin(x: Index) -> Index:
     """Turn `a // b * b + a % b` back into `a`, wherever `a` varies inside a kernel."""
-    found = terms(x)[0]
-    for division in dict.fromkeys(f for term in found for f in _divisions(term)):
-        # Either half may have been simplified past recognition, so each looks for the other.
+    scales = terms(x)[0]
+    for division in dict.fromkeys(f for term in scales for f in _divisions(term)):
+        # Either half may have been simplified into another form, so search from both.
         a, b = division.args
-        stride = _coefficient(found, division)
+        stride = _coefficient(scales, division)
         scale = stride if division.op == "mod" else exact_quotient(stride, b)
         if scale is None or scale == 0 or free_in(scale):
             continue
         other = scale * (a // b * b if division.op == "mod" else a % b)
         wanted = [(term, c) for term, c in terms(other)[0].items() if _divisions(term)]
-        if (wanted or division.op == "mod") and all(found.get(term) == c for term, c in wanted):
+        if (wanted or division.op == "mod") and all(scales.get(term) == c for term, c in wanted):
             return rejoin(x - stride * division - other + scale * a)
     return x
 
@@ -279,9 +279,9 @@ def _divisions(term: Formula) -> list[Formula]:
     return [f for f in factors(term) if f.op in ("floordiv", "mod") and (f.free or f.loads)]
 
 
-def _coefficient(found: dict[Formula, int], factor: Formula) -> Index:
+def _coefficient(scales: dict[Formula, int], factor: Formula) -> Index:
     """What `factor` is multiplied by, over all the terms that hold it once."""
-    holders = [(factors(term), c) for term, c in found.items() if factors(term).count(factor) == 1]
+    holders = [(factors(term), c) for term, c in scales.items() if factors(term).count(factor) == 1]
     return linear((_monomial([f for f in parts if f is not factor]), c) for parts, c in holders)
 
 
@@ -308,9 +308,9 @@ def extreme(x: Index, upward: bool) -> Index | None:
     """A bound on `x` in which no loop variable occurs, if one can be found."""
     if isinstance(x, int) or not (x.free or x.loads):
         return x
-    found, total = terms(x)
+    scales, total = terms(x)
     result: Index = total
-    for term, c in found.items():
+    for term, c in scales.items():
         bound: Index = c
         for factor in factors(term):
             end = _factor_extreme(factor, upward == (c > 0))
@@ -349,12 +349,12 @@ def _never_negative_for_any_size(x: Formula) -> bool:
     if low(bottom) >= 0:
         return True
     # Counted from its least value, each factor is non-negative; so is a sum of their products.
-    found, constant = terms(bottom)
-    if any(factor.low < 0 for term in found for factor in factors(term)):
+    scales, constant = terms(bottom)
+    if any(factor.low < 0 for term in scales for factor in factors(term)):
         return False
-    moved = [(product(f + int(f.low) for f in factors(term)), c) for term, c in found.items()]
-    found, constant = terms(linear(moved, constant))
-    return constant >= 0 and all(c > 0 for c in found.values())
+    moved = [(product(f + int(f.low) for f in factors(term)), c) for term, c in scales.items()]
+    scales, constant = terms(linear(moved, constant))
+    return constant >= 0 and all(c > 0 for c in scales.values())
 
 
 def _within(x: Index, extent: Index) -> bool:
@@ -364,10 +364,10 @@ def _within(x: Index, extent: Index) -> bool:
 def exact_quotient(a: Index, b: Index) -> Index | None:
     """`a / b`, if `b` divides `a` as a polynomial."""
     if isinstance(b, int):
-        found, constant = terms(a)
-        if b == 0 or constant % b or any(c % b for c in found.values()):
+        scales, constant = terms(a)
+        if b == 0 or constant % b or any(c % b for c in scales.values()):
             return None
-        return linear(((term, c // b) for term, c in found.items()), constant // b)
+        return linear(((term, c // b) for term, c in scales.items()), constant // b)
 
     def leading(x: Formula) -> tuple[Formula, int]:
         return max(terms(x)[0].items(), key=lambda t: (len(factors(t[0])), [f.rank for f in factors(t[0])]))
@@ -390,9 +390,9 @@ def exact_quotient(a: Index, b: Index) -> Index | None:
 
 def by_variable(x: Index) -> dict[Index, Index]:
     """`x` as a sum of parts that vary inside a kernel, each with its stride. The key 1 holds the rest."""
-    found, constant = terms(x)
+    scales, constant = terms(x)
     groups: dict[Index, Index] = {1: constant}
-    for term, c in found.items():
+    for term, c in scales.items():
         varying = _monomial([f for f in factors(term) if f.free or f.loads])
         stride = _monomial([f for f in factors(term) if not (f.free or f.loads)]) * c
         groups[varying] = groups.get(varying, 0) + stride
@@ -402,9 +402,9 @@ def by_variable(x: Index) -> dict[Index, Index]:
 def _split(a: Index, b: Index) -> tuple[Index, Index]:
     """Some `q` and `r` with `a == q * b + r`, and as much as possible in `q`."""
     if isinstance(b, int):
-        found, constant = terms(a)
-        whole = linear(((t, c // b) for t, c in found.items() if c % b == 0), constant // b)
-        return whole, linear(((t, c) for t, c in found.items() if c % b), constant % b)
+        scales, constant = terms(a)
+        whole = linear(((t, c // b) for t, c in scales.items() if c % b == 0), constant // b)
+        return whole, linear(((t, c) for t, c in scales.items() if c % b), constant % b)
     whole = 0
     for varying, stride in by_variable(a).items():
         part = exact_quotient(stride, b)
@@ -436,8 +436,8 @@ def floordiv(a: Index, b: Index) -> Index:
         return whole
     if isinstance(b, int) and high(rest) - low(rest) < b and low(rest) // b == high(rest) // b:
         return whole + int(low(rest)) // b
-    if found := _common_step(rest, b):
-        return whole + floordiv(found[1], found[3])
+    if factored := _common_step(rest, b):
+        return whole + floordiv(factored[1], factored[3])
     if isinstance(rest, Formula) and rest.op == "floordiv":
         return whole + floordiv(rest.args[0], rest.args[1] * b)
     return whole + _make("floordiv", rest, b)
@@ -455,8 +455,8 @@ def mod(a: Index, b: Index) -> Index:
         return rest
     if isinstance(b, int) and high(rest) - low(rest) < b and low(rest) // b == high(rest) // b:
         return rest - int(low(rest)) // b * b
-    if found := _common_step(rest, b):
-        step, coarse, fine, count = found
+    if factored := _common_step(rest, b):
+        step, coarse, fine, count = factored
         return mod(coarse, count) * step + fine
     if isinstance(rest, Formula) and rest.op == "mod" and exact_quotient(rest.args[1], b) is not None:
         return mod(rest.args[0], b)

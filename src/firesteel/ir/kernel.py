@@ -76,7 +76,7 @@ class Schedule:
     parallel: bool = False
     unroll: int = 1  # the most steps of a sum in one turn of its innermost loop
     warps: int = 4  # of one block on a GPU
-    stages: int = 1  # turns of a GPU's loop whose loads are under way at once
+    stages: int = 1  # iterations of a GPU loop whose loads are in flight at once
     fewest_points: int = 0  # of a parallel kernel's axes: a call with fewer does all the tasks on one thread
 
 
@@ -104,18 +104,18 @@ class Packing:
 
 @lru_cache(maxsize=2)  # one kernel is asked about many times in a row
 def _last_anchor(expressions: tuple[Scalar | Index, ...]) -> Scalar | None:
-    found = [node for node in walk(expressions) if node.op in ANCHORS]
-    return found[-1] if found else None
+    anchors = [node for node in walk(expressions) if node.op in ANCHORS]
+    return anchors[-1] if anchors else None
 
 
 def indices_in(expressions: Sequence[Scalar | Index]) -> list[Formula]:
     """The addresses and the other whole indices in `expressions`."""
-    found = [root for root in expressions if isinstance(root, Formula)]
+    indices = [root for root in expressions if isinstance(root, Formula)]
     for node in walk(expressions):
         if isinstance(node, Scalar):
             operands = node.args[: BINDERS.get(node.op)]
-            found += [arg for arg in operands if isinstance(arg, Formula)]
-    return list(dict.fromkeys(found))
+            indices += [arg for arg in operands if isinstance(arg, Formula)]
+    return list(dict.fromkeys(indices))
 
 
 def walk_as_one(outer: Formula, inner: Formula, indices: Sequence[Formula]) -> bool:

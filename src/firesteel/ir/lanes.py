@@ -42,10 +42,10 @@ def lane_offsets(varying: Index, lane: Formula) -> tuple[int, ...] | None:
 
 
 def is_mostly_local(varying: Index, lane: Formula | None) -> bool:
-    """Whether lanes may well be neighbours, as in a rolled, padded or enlarged image. Data could point anywhere."""
-    found = terms(varying)[0]
+    """Whether lanes are likely adjacent, as in a rolled, padded or enlarged image. Loaded indices never count."""
+    parts = terms(varying)[0]
     computed = not any(node.op == "load" for node in walk([varying]))
-    return computed and len(found) == 1 and all(abs(c) == 1 and lane not in factors(term) for term, c in found.items())
+    return computed and len(parts) == 1 and all(abs(c) == 1 and lane not in factors(term) for term, c in parts.items())
 
 
 def access_cost(address: Index, variable: Formula | None, lanes: int) -> float:

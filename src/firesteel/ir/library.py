@@ -17,7 +17,7 @@ from firesteel.ir.tiling import Contraction, contraction_of
 
 
 class LibraryCall(NamedTuple):
-    call: EagerCall  # its windows name the kernel's buffers, and its result one more
+    call: EagerCall  # its windows name the kernel's buffers, and its result an extra one
     address: Index  # of the kernel's point in the result
 
 
@@ -33,19 +33,19 @@ class _Sliding(NamedTuple):
 
 
 def library_call(kernel: Kernel, vector_axis: int, target: Target) -> LibraryCall | None:
-    found = contraction_of(kernel, vector_axis)
-    left, right = narrowest(found.left, found.right)
+    contraction = contraction_of(kernel, vector_axis)
+    left, right = narrowest(contraction.left, contraction.right)
     conditions: set[Scalar] = set()
     if left.op == "guard" and left.args[2] is const(0, left.dtype):
         conditions, left = set(conjuncts(left.args[0])), left.args[1]
     if not all(_is_strided(load) for load in (left, right)):
         return None
-    is_matmul = len(found.depth) == 1 and not conditions
-    if left.dtype == F32 and target.has(TF32_MATMUL if is_matmul else TF32_CONV) and not allows_tf32(found.node):
+    is_matmul = len(contraction.depth) == 1 and not conditions
+    if left.dtype == F32 and target.has(TF32_MATMUL if is_matmul else TF32_CONV) and not allows_tf32(contraction.node):
         return None  # the library would follow the setting of another operator
     if is_matmul:
-        return _matmul(found, left, right, len(kernel.buffers))
-    options = list(_convolutions(found, left, right, conditions, len(kernel.buffers)))
+        return _matmul(contraction, left, right, len(kernel.buffers))
+    options = list(_convolutions(contraction, left, right, conditions, len(kernel.buffers)))
     return min(options, key=lambda option: option[0])[1] if options else None
 
 
@@ -74,26 +74,26 @@ def _window(load: Scalar, variables: Sequence[Formula | None]) -> Window:
     return Window(load.args[0], load.dtype, _extents(variables), strides, _start(load))
 
 
-def _matmul(found: Contraction, left: Scalar, right: Scalar, result: int) -> LibraryCall | None:
-    rows: Sequence[Formula | None] = found.rows or (None,)
-    batch: Sequence[Formula | None] = (*found.batch, *[None] * (len(rows) - 1)) if found.batch else ()
-    a, b = _window(left, (*found.batch, *rows, *found.depth)), _window(right, (*batch, *found.depth, found.column))
+def _matmul(matmul: Contraction, left: Scalar, right: Scalar, result: int) -> LibraryCall | None:
+    rows: Sequence[Formula | None] = matmul.rows or (None,)
+    batch: Sequence[Formula | None] = (*matmul.batch, *[None] * (len(rows) - 1)) if matmul.batch else ()
+    a, b = _window(left, (*matmul.batch, *rows, *matmul.depth)), _window(right, (*batch, *matmul.depth, matmul.column))
     if not all(never_negative(window.offset) for window in (a, b)):
         return None
-    axes = (*found.batch, *rows, found.column)
+    axes = (*matmul.batch, *rows, matmul.column)
     made = Window(result, left.dtype, _extents(axes), dense_strides(_extents(axes)), whole=True)
     address = offset_of([0 if axis is None else axis for axis in axes], made.strides)
     return LibraryCall(EagerCall("aten.matmul.default", (a, b), (), (made,)), address)
 
 
 def _convolutions(
-    found: Contraction, left: Scalar, right: Scalar, conditions: set[Scalar], result: int
+    conv: Contraction, left: Scalar, right: Scalar, conditions: set[Scalar], result: int
 ) -> Iterator[tuple[int, LibraryCall]]:
-    """Each way to pair the filter's taps with the image's axes, after the size of the image that it implies."""
-    *taps, channel = found.depth
-    sample, *image = found.rows if len(found.rows) > len(taps) else (None, *found.rows)
-    loops = (*found.rows, *found.depth, found.column)
-    if found.batch or not len(taps) <= len(image) <= 3 or not image or any(x.symbolic for x in (*loops, left, right)):
+    """Each way to pair the filter's taps with the image's axes, as (implied image size, call)."""
+    *taps, channel = conv.depth
+    sample, *image = conv.rows if len(conv.rows) > len(taps) else (None, *conv.rows)
+    loops = (*conv.rows, *conv.depth, conv.column)
+    if conv.batch or not len(taps) <= len(image) <= 3 or not image or any(x.symbolic for x in (*loops, left, right)):
         return
     for paired in dict.fromkeys(permutations([*taps, *[None] * (len(image) - len(taps))])):
         remaining = set(conditions)
@@ -104,17 +104,17 @@ def _convolutions(
             continue
         strides = (_stride(left, sample), _stride(left, channel), *(axis.step for axis in axes))
         x = Window(left.args[0], left.dtype, (*_extents([sample, channel]), *sizes), strides, start)
-        shape = (*_extents([sample, found.column]), *(axis.outputs for axis in axes))
+        shape = (*_extents([sample, conv.column]), *(axis.outputs for axis in axes))
         made = Window(result, left.dtype, shape, dense_strides(shape, (0, *range(2, len(shape)), 1)), whole=True)
         stride, dilation, padding = zip(*(axis[2:5] for axis in axes), strict=True)
-        filters = _window(right, (found.column, channel, *paired))
+        filters = _window(right, (conv.column, channel, *paired))
         args = (x, filters, None, stride, padding, dilation, False, (0,) * len(axes), 1)
-        address = offset_of([0 if axis is None else axis for axis in (sample, found.column, *image)], made.strides)
+        address = offset_of([0 if axis is None else axis for axis in (sample, conv.column, *image)], made.strides)
         yield prod(sizes), LibraryCall(EagerCall("aten.convolution.default", args, (), (made,)), address)
 
 
 def _sliding(left: Scalar, axis: Formula, tap: Formula | None, conditions: set[Scalar]) -> _Sliding | None:
-    """Takes out of `conditions` those that its padding stands for."""
+    """Recognise one image axis, and remove from `conditions` those that its padding accounts for."""
     moves, (count, taps) = (_stride(left, axis), _stride(left, tap)), _extents([axis, tap])
     bounds = [c.args[0] for c in conditions if c.op == "nonnegative" and axis in c.free]
     scale: Any = stride_along(bounds[0], axis) if bounds else 1

@@ -7,11 +7,11 @@ writes in place to a value from before the loop. Loops do not nest, and hold no 
 from firesteel.ir.frozen import frozen
 from firesteel.ir.index import SMALLEST_SYMBOL, Index, symbol
 
-# Kernels get the count of turns as they get a size, so it starts from the least that a size may be.
+# The iteration counter is passed to kernels like a size, so it starts at the least value that a size may have.
 TURN, FIRST_TURN = symbol("turn"), SMALLEST_SYMBOL
 
 
 @frozen
 class Loop:
-    number: int  # tells it from its neighbours
+    number: int  # distinguishes it from adjacent loops
     turns: Index  # at least 2

@@ -62,7 +62,7 @@ class Launch:
     parallel: Index  # whether threads share them, which may depend on the sizes: zero says no
     failure: Failure | None = None
     origin: str = ""
-    loop: Loop | None = None  # the neighbours that share it are repeated together
+    loop: Loop | None = None  # adjacent launches in one loop are repeated together
 
 
 @frozen

@@ -1,4 +1,4 @@
-"""Expressions and the IR's dataclasses as JSON. Decoding builds data and never runs any."""
+"""Expressions and the IR's dataclasses as JSON. Decoding only builds data and never runs code."""
 
 import dataclasses
 import json

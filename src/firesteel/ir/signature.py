@@ -53,7 +53,7 @@ class NumberOutput:
 
 @frozen
 class Plain:
-    """A value of this very type, equal to this one. Floats are equal when their bits are."""
+    """A value of exactly this type, equal to this one. Floats are compared by their bits."""
 
     value: Any
 
@@ -99,7 +99,7 @@ Pattern: TypeAlias = Tensor | Size | NumberOutput | Plain | Container | Same | O
 
 
 class Guard(NamedTuple):
-    """`operation(*operands)` must match `expected`. If it raises, it does not."""
+    """`operation(*operands)` must match `expected`. If it raises, the guard fails."""
 
     operation: Callable[..., Any]
     operands: tuple[Pattern, ...]
@@ -128,7 +128,7 @@ class Modes(NamedTuple):
 
 @frozen
 class Reach:
-    """The calls that a variant's plan suits. It would answer others rightly, but they get a plan of their own."""
+    """The range of call sizes that a variant's plan suits. It is correct for others, but they get their own plan."""
 
     footprint: Index  # in bytes
     least: int
@@ -146,7 +146,7 @@ class Signature:
     effects: tuple[Effect, ...] = ()
     ordered: bool = False  # whether the program looks at the order of its keywords
     carried: frozenset[Hashable] = frozenset()  # the places outside the arguments that it both reads and changes
-    lock: Any = None  # of the program's own, which it holds around its writes
+    lock: Any = None  # the program's own lock, which it holds around its writes
     # Whether a call in which an operator raises is run again as Python, which then does what comes before and after.
     repeats_errors: bool = False
     reach: Reach | None = None

@@ -7,7 +7,7 @@ from firesteel.ir.tiling import task_grid
 
 
 def uses_threads(kernel: Kernel, schedule: Schedule) -> Index:
-    """Zero for the sizes at which one thread does all the tasks."""
+    """Whether threads share the tasks: zero for the sizes at which one thread does them all."""
     if schedule.parallel and schedule.fewest_points:
         return product(axis.extent for axis in kernel.axes) // schedule.fewest_points
     return schedule.parallel

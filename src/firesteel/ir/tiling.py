@@ -68,22 +68,22 @@ def attention_of(kernel: Kernel) -> AttentionParts | None:
     return AttentionParts(node, products[0], queries, keys, batch, query, features[-1])
 
 
-def is_3x3(found: Contraction) -> bool:
+def is_3x3(conv: Contraction) -> bool:
     """Whether this is a convolution with a 3x3 filter at stride 1, whose last two rows are the image's axes."""
-    if len(found.depth) != 3 or len(found.rows) < 2 or (found.depth[0].extent, found.depth[1].extent) != (3, 3):
+    if len(conv.depth) != 3 or len(conv.rows) < 2 or (conv.depth[0].extent, conv.depth[1].extent) != (3, 3):
         return False
-    (down, across, _), (y, x) = found.depth, found.rows[-2:]
-    return substitute(found.left, {down: 0, across: 0, y: y + down, x: x + across}) is found.left
+    (down, across, _), (y, x) = conv.depth, conv.rows[-2:]
+    return substitute(conv.left, {down: 0, across: 0, y: y + down, x: x + across}) is conv.left
 
 
-def weight_load(kernel: Kernel, found: Contraction) -> Scalar | None:
+def weight_load(kernel: Kernel, dot: Contraction) -> Scalar | None:
     """The load of the right operand, if it is of a weight that can be repacked."""
-    load = found.right
+    load = dot.right
     for wrapper in ("tf32", "cast"):
         load = load.args[0] if load.op == wrapper else load
     if load.op != "load" or load.args[0] not in kernel.weights or load.symbolic:
         return None
-    strides = [stride_along(load.args[1], axis) for axis in (*found.batch, *found.depth, found.column)]
+    strides = [stride_along(load.args[1], axis) for axis in (*dot.batch, *dot.depth, dot.column)]
     if not all(isinstance(stride, int) and stride > 0 for stride in strides):
         return None
     others = [node for node in walk(kernel.expressions) if node.op == "load" and node.args[0] == load.args[0]]
@@ -91,7 +91,7 @@ def weight_load(kernel: Kernel, found: Contraction) -> Scalar | None:
 
 
 def as_half(operand: Scalar, dtype: DType) -> Scalar | None:
-    """The number of the 16-bit `dtype` that `operand` is widened from, if it is."""
+    """The value of the 16-bit `dtype` that `operand` was widened from, or None."""
     if operand.op == "guard" and operand.args[2] is const(0, operand.dtype):
         inner = as_half(operand.args[1], dtype)
         return None if inner is None else guard(operand.args[0], inner, 0)
@@ -101,30 +101,30 @@ def as_half(operand: Scalar, dtype: DType) -> Scalar | None:
 def packings_for(kernel: Kernel, schedule: Schedule) -> dict[int, Packing]:
     if not schedule.packed:
         return {}
-    found = contraction_of(kernel, schedule.vector_axis)
-    load = weight_load(kernel, found)
+    dot = contraction_of(kernel, schedule.vector_axis)
+    load = weight_load(kernel, dot)
     assert load is not None
     buffer, address = load.args
-    axes = (*found.batch, *found.depth, found.column)
+    axes = (*dot.batch, *dot.depth, dot.column)
     strides, offset = terms(address)
     shape = tuple(int(axis.high) + 1 for axis in axes)
     panel = 1 if schedule.algorithm in GPU_ALGORITHMS else schedule.lanes * schedule.vectors
-    dtype = found.node.dtype if schedule.winograd else load.dtype
+    dtype = dot.node.dtype if schedule.winograd else load.dtype
     steps = tuple(strides[axis] for axis in axes)
-    return {buffer: Packing(shape, steps, offset, len(found.batch), panel, dtype, schedule.winograd, schedule.paired)}
+    return {buffer: Packing(shape, steps, offset, len(dot.batch), panel, dtype, schedule.winograd, schedule.paired)}
 
 
-def tile_rows(found: Contraction, schedule: Schedule) -> tuple[Index, ...]:
+def tile_rows(dot: Contraction, schedule: Schedule) -> tuple[Index, ...]:
     """The extents over which the rows of register tiles run. For Winograd, a row is a patch of the image."""
-    extents = tuple(axis.extent for axis in found.rows)
+    extents = tuple(axis.extent for axis in dot.rows)
     if schedule.winograd:
         return (*extents[:-2], *(ceildiv(extent, schedule.winograd) for extent in extents[-2:]))
     return extents
 
 
-def tile_counts(found: Contraction, schedule: Schedule) -> tuple[Index, Index]:
-    rows = product(tile_rows(found, schedule))
-    return ceildiv(rows, schedule.rows), ceildiv(found.column.extent, schedule.lanes * schedule.vectors)
+def tile_counts(dot: Contraction, schedule: Schedule) -> tuple[Index, Index]:
+    rows = product(tile_rows(dot, schedule))
+    return ceildiv(rows, schedule.rows), ceildiv(dot.column.extent, schedule.lanes * schedule.vectors)
 
 
 def reductions_in(kernel: Kernel) -> list[Scalar]:
@@ -134,7 +134,7 @@ def reductions_in(kernel: Kernel) -> list[Scalar]:
 def crossing_loads(kernel: Kernel) -> tuple[Formula | None, list[Scalar]]:
     """The loads that jump along the innermost axis and are contiguous along one other, and that axis."""
     nodes = walk(kernel.expressions, lambda node: isinstance(node, Scalar) and node.op not in ("guard", *BINDERS))
-    found: dict[Formula, list[Scalar]] = {}
+    loads_by_axis: dict[Formula, list[Scalar]] = {}
     for node in nodes:
         if (
             node.op == "load"
@@ -143,8 +143,8 @@ def crossing_loads(kernel: Kernel) -> tuple[Formula | None, list[Scalar]]:
         ):
             for axis in kernel.axes[:-1]:
                 if stride_along(node.args[1], axis) == 1:
-                    found.setdefault(axis, []).append(node)
-    return max(found.items(), key=lambda item: len(item[1]), default=(None, []))
+                    loads_by_axis.setdefault(axis, []).append(node)
+    return max(loads_by_axis.items(), key=lambda item: len(item[1]), default=(None, []))
 
 
 def loop_order(kernel: Kernel) -> tuple[Formula, ...]:
@@ -162,10 +162,10 @@ def running_axis(kernel: Kernel) -> Formula | None:
 def task_grid(kernel: Kernel, schedule: Schedule) -> tuple[Index, ...]:
     """The extents of the loops that are spread over tasks."""
     if schedule.algorithm in ("matmul", "winograd"):
-        found = contraction_of(kernel, schedule.vector_axis)
-        row_tiles, column_tiles = tile_counts(found, schedule)
+        dot = contraction_of(kernel, schedule.vector_axis)
+        row_tiles, column_tiles = tile_counts(dot, schedule)
         blocks = ceildiv(row_tiles, schedule.row_block), ceildiv(column_tiles, schedule.column_block)
-        return (*(axis.extent for axis in found.batch), *(blocks[::-1] if schedule.columns_first else blocks))
+        return (*(axis.extent for axis in dot.batch), *(blocks[::-1] if schedule.columns_first else blocks))
     if schedule.algorithm == "attention":
         parts = attention_of(kernel)
         assert parts is not None

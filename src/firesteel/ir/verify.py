@@ -127,7 +127,7 @@ FORMS: dict[str, _Form] = {
 
 
 def verified_job(text: str, algorithms: Collection[str]) -> Job:
-    """What `serial.loads` makes of `text`, if that is a sound job for one of `algorithms`. Else `InvalidJob`."""
+    """`serial.loads(text)`, if that is a valid job for one of `algorithms`. Otherwise raises `InvalidJob`."""
     _require(len(text) <= MOST_CHARACTERS, f"it is longer than {MOST_CHARACTERS} characters")
     try:
         data = json.loads(text)

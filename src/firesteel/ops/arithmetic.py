@@ -59,7 +59,7 @@ def mul(a: Argument, b: Argument) -> Array:
 
 
 def _opposed(rest: Scalar, divisor: Scalar) -> Scalar:
-    """Whether a truncating division left a remainder of the other sign than the divisor's."""
+    """Whether the remainder of a truncating division has the opposite sign to the divisor."""
     return rest.ne(0) & ((rest < 0) ^ (divisor < 0))
 
 

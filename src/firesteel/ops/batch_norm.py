@@ -33,7 +33,7 @@ def _widened(vector: Array) -> Array:
 def _with_running_statistics(
     x: Array, weight: Vector, bias: Vector, mean: Vector, variance: Vector, eps: Argument
 ) -> Array:
-    """One multiply-add an element. Its factors come from calls, so that weights give them once and for all."""
+    """One multiply-add per element. The scale and shift use `call`, so they are precomputed from weights."""
     _checked_dtype(x, weight, bias, mean, variance)
     if mean is None or variance is None:
         raise Decline("the running statistics are missing")
@@ -69,7 +69,7 @@ def _normalise(
     momentum: Argument,
     eps: Argument,
 ) -> tuple[Array, Array, Array, Vector, Vector]:
-    """The result, the saved mean and inverse deviation, and what the running statistics become."""
+    """The result, the saved mean and inverse deviation, and the updated running statistics."""
     saved = _checked_dtype(x, weight, bias, running_mean, running_variance)
     require((running_mean is None) == (running_variance is None), "one running statistic is missing")
     if builder.on_gpu():

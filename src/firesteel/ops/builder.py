@@ -40,7 +40,7 @@ class GraphBuilder:
     raises: list[str] = field(default_factory=list)  # the exception of each check so far
     origin: str = ""
     loops: int = 0
-    loop: Loop | None = None  # that new values belong to
+    loop: Loop | None = None  # the loop that new values belong to
     gpu_program: bool = False  # whether the kernels are for a GPU
     on_gpu: bool = False  # whether eager runs the operator being applied on a GPU
     in_place: Array | None = None  # the operand that the operator being applied writes
@@ -58,7 +58,7 @@ current: ContextVar[GraphBuilder] = ContextVar("builder")
 
 
 def on_gpu() -> bool:
-    """Whether the rule must follow eager's CUDA kernel, where that differs from the CPU's. Not for a body to ask."""
+    """Whether the rule must follow eager's CUDA kernel, where that differs from the CPU's. Not for use in a body."""
     return current.get().on_gpu
 
 
@@ -66,7 +66,7 @@ def on_gpu() -> bool:
 
 
 def hint(size: Index) -> int:
-    """The size in the example. It records no condition, so it may steer speed but never a result."""
+    """The example's value of a size. It records no condition, so it may affect speed but never a result."""
     return size if isinstance(size, int) else with_sizes(size, current.get().hints)
 
 
@@ -91,7 +91,7 @@ def same_shape(a: Sequence[Index], b: Sequence[Index]) -> bool:
 
 
 def fixed(size: Index) -> int:
-    """The size as an int, to which the variant is then bound."""
+    """The size as an int. The variant is specialised to that value."""
     same(size, hint(size))
     return hint(size)
 

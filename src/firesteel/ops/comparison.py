@@ -44,7 +44,7 @@ pointwise("fmax", takes=ANY)(lambda a, b: where((a > b) | isnan(b), a, b))
 
 
 def _shift(x: Scalar, count: Scalar) -> tuple[Scalar, Scalar]:
-    """Whether `count` lies within the width of `x`, and a count that does."""
+    """Whether `count` is within the bit width of `x`, and `count` if so or else the largest valid shift."""
     last = 8 * dtypes.BYTES[x.dtype] - 1
     within = (count >= 0) & (count <= last)
     return within, where(within, count, last)
@@ -128,8 +128,8 @@ def nan_to_num(x: Array, nan: float | None = None, posinf: float | None = None, 
         if x.dtype not in FLOATS:
             return e
         e, largest = wide(e), LARGEST.get(x.dtype, sys.float_info.max)
-        found = where(e.eq(math.inf), element(largest if posinf is None else posinf, (), e.dtype), e)
-        found = where(e.eq(-math.inf), element(-largest if neginf is None else neginf, (), e.dtype), found)
-        return where(isnan(e), element(0 if nan is None else nan, (), e.dtype), found)
+        clamped = where(e.eq(math.inf), element(largest if posinf is None else posinf, (), e.dtype), e)
+        clamped = where(e.eq(-math.inf), element(-largest if neginf is None else neginf, (), e.dtype), clamped)
+        return where(isnan(e), element(0 if nan is None else nan, (), e.dtype), clamped)
 
     return compute(x.shape, x.dtype, body, strides.preserved(x))

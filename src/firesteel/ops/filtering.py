@@ -127,8 +127,8 @@ class Phases(NamedTuple):
     def along(axis: FilterAxis) -> list["Phases"]:
         period = axis.stride // gcd(axis.stride, axis.dilation)
         fewer, longer = divmod(axis.taps, period)
-        found = [Phases(axis, 0, longer, fewer + 1), Phases(axis, longer, period - longer, fewer)]
-        return [phases for phases in found if phases.number and phases.taps]
+        groups = [Phases(axis, 0, longer, fewer + 1), Phases(axis, longer, period - longer, fewer)]
+        return [phases for phases in groups if phases.number and phases.taps]
 
     @property
     def common(self) -> int:

@@ -155,8 +155,8 @@ def bisection(size: Index) -> Callable[[Callable[[Index], Scalar]], Scalar]:
         low, high = scalar.const(0, I64), scalar.lift(size, I64)
         for _ in range(steps):
             middle = (low + high) >> 1
-            found = reached(indirect(middle, size)) | low.eq(high)
-            low, high = scalar.where(found, low, middle + 1), scalar.where(found, middle, high)
+            go_left = reached(indirect(middle, size)) | low.eq(high)
+            low, high = scalar.where(go_left, low, middle + 1), scalar.where(go_left, middle, high)
         return low
 
     return search

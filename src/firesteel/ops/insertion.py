@@ -1,4 +1,4 @@
-"""Putting an array where a view would find it: the scatter forms and the gradients of views."""
+"""Writing an array into the region that a view selects: the scatter forms and the gradients of views."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ from firesteel.ops.builder import compute, fixed, holds, require, same_shape, se
 from firesteel.ops.promotion import wide
 from firesteel.ops.registry import rule
 
-# The shape of a view, and for coordinates of the whole: whether the view holds them, and where.
+# A view's shape, and a map from coordinates in the whole to whether the view holds them, and where.
 Part = tuple[Shape, Callable[[Shape], tuple[Scalar, Shape]]]
 
 

@@ -1,4 +1,4 @@
-"""Resizing images, with the very float arithmetic by which eager picks its source pixels."""
+"""Resizing images, with the same float arithmetic that eager uses to pick source pixels."""
 
 from collections.abc import Callable, Sequence
 from math import ceil

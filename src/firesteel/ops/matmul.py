@@ -14,7 +14,7 @@ from firesteel.ops.promotion import Argument, category, dtype_of, element, requi
 from firesteel.ops.registry import rule
 from firesteel.ops.spatial import with_axis
 
-# From the coordinates of a result and the variables of its sum, the two factors of one term.
+# Maps a result's coordinates and its summation variables to the two factors of one term.
 Factors = Callable[[Shape, Shape], tuple[Scalar, Scalar]]
 
 
@@ -150,7 +150,7 @@ def addmm_activation(
 
 
 def activated(x: Array, use_gelu: bool) -> Array:
-    if use_gelu and builder.on_gpu():  # cuBLAS has only this one
+    if use_gelu and builder.on_gpu():  # cuBLAS has only the tanh form
         return gelu(x, approximate="tanh")
 
     def body(*coords: Index) -> Scalar:

@@ -13,7 +13,7 @@ from firesteel.ops.promotion import Argument, element, wide
 from firesteel.ops.registry import rule
 from firesteel.ops.spatial import in_format_of, in_format_on_cpu
 
-Term = Callable[[Shape, Shape], Scalar]  # from the coordinates of a statistic and the variables of its sum
+Term = Callable[[Shape, Shape], Scalar]  # takes a statistic's coordinates and its summation variables
 Gradients = tuple[Array | None, Array | None, Array | None]
 
 

@@ -14,7 +14,7 @@ from firesteel.ops.promotion import Argument, element, require_fits, wide
 from firesteel.ops.registry import rule
 from firesteel.ops.spatial import in_format_of, in_format_on_cpu, padded, per_axis
 
-Fold = Callable[[Index, Index], Index]  # from a position that may lie outside an axis, and its size, to one inside
+Fold = Callable[[Index, Index], Index]  # maps a position that may lie outside an axis, and its size, to one inside
 
 
 def _margins(x: Array, pads: Shape) -> tuple[Shape, Shape]:

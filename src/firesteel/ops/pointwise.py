@@ -30,8 +30,8 @@ def elementwise(
     `dtype` is the operands' common type by default, and the result's unless `gives` says otherwise.
     With `exact_scalar`, a last operand of one element is not first rounded to a 16-bit float.
     """
-    found = result_type(*operands)
-    common = dtype or found
+    promoted = result_type(*operands)
+    common = dtype or promoted
     kinds = [common] * len(operands)
     if exact_scalar and common in HALVES and all(size == 1 for size in shape_of(operands[-1])):
         kinds[-1] = dtypes.F32

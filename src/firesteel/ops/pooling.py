@@ -139,15 +139,15 @@ def _layout(x: Array, shape: Shape, rank: int, volumes_too: bool = False) -> Sha
 def _window(axes: Axes, coords: Shape) -> tuple[Shape, Shape, Scalar]:
     """Variables over the window of the output at `coords`, the element that they reach, and whether it counts."""
     taps, lead = builder.loops([axis.taps for axis in axes]), len(coords) - len(axes)
-    found = [axis.source(at, tap) for axis, at, tap in zip(axes, coords[lead:], taps, strict=True)]
-    return taps, (*coords[:lead], *(at for at, _ in found)), scalar.all_of([counts for _, counts in found])
+    sources = [axis.source(at, tap) for axis, at, tap in zip(axes, coords[lead:], taps, strict=True)]
+    return taps, (*coords[:lead], *(at for at, _ in sources)), scalar.all_of([counts for _, counts in sources])
 
 
 def _holders(axes: Axes, coords: Shape) -> tuple[Shape, Shape, Scalar]:
-    """The same over the outputs whose windows hold the input at `coords`."""
+    """Like `_window`, but over the outputs whose windows hold the input at `coords`."""
     which, lead = builder.loops([axis.overlap for axis in axes]), len(coords) - len(axes)
-    found = [axis.holder(at, k) for axis, at, k in zip(axes, coords[lead:], which, strict=True)]
-    return which, (*coords[:lead], *(at for at, _ in found)), scalar.all_of([counts for _, counts in found])
+    holders = [axis.holder(at, k) for axis, at, k in zip(axes, coords[lead:], which, strict=True)]
+    return which, (*coords[:lead], *(at for at, _ in holders)), scalar.all_of([counts for _, counts in holders])
 
 
 def _flat(axes: Axes, coords: Shape) -> Scalar:
@@ -168,7 +168,7 @@ def _maxima_with_indices(x: Array, axes: Axes, volumes_too: bool = False) -> tup
     maxima, never = _maxima(x, axes, layout), dtypes.highest(I64)
 
     def claims(*coords: Index) -> Scalar:
-        # Eager reports the first maximum but the last NaN, so NaNs claim with their inverted index.
+        # Eager reports the first maximum but the last NaN, so a NaN competes with its index inverted.
         taps, source, counts = _window(axes, coords)
         value, flat = x.at(*source), _flat(axes, source)
         claim = scalar.where(scalar.isnan(value), ~flat, scalar.where(value.eq(maxima.at(*coords)), flat, never))

@@ -28,7 +28,7 @@ def category(dtype: DType) -> int:
 
 
 def promote(a: DType, b: DType) -> DType:
-    """The smallest type that stands for both."""
+    """The common dtype that `a` and `b` promote to."""
     if category(a) != category(b):
         return max(a, b, key=category)
     if a != b and BYTES[a] == BYTES[b]:
@@ -62,7 +62,7 @@ def result_type(*operands: Any) -> DType:
 
 
 def floating(dtype: DType) -> DType:
-    """The result of a function such as `sin` on `dtype`."""
+    """The result dtype of a function such as `sin` on `dtype`."""
     return dtype if category(dtype) == 2 else default_float()
 
 

@@ -14,11 +14,11 @@ from firesteel.ops.matmul import linear
 from firesteel.ops.promotion import wide
 from firesteel.ops.registry import rule
 
-# The inputs of a narrower one are projected all at once, to reuse the weights. A wide one's stay in the cache instead.
+# A narrower batch projects all inputs at once, to reuse the weights. A wide one goes step by step, to stay in cache.
 WIDE_BATCH = 32
 
 State = tuple[Array, ...]  # the hidden state, and for an LSTM the cell state
-# From the projected input, the projected hidden state and the state, the next state.
+# Maps the projected input, the projected hidden state and the state to the next state.
 Step = Callable[[Array, Array, State], State]
 
 

@@ -18,7 +18,7 @@ from firesteel.ops.views import diagonal
 
 
 def total_type(x: Array, dtype: DType | None) -> DType:
-    """The result of a sum or a product: integers and bools count in int64."""
+    """The result dtype of a sum or a product: integers and bools accumulate in int64."""
     is_float = category(x.dtype) == 2
     return dtype or (x.dtype if is_float else I64)
 
@@ -53,7 +53,7 @@ def prod(x: Array, dim: Dims = None, keepdim: bool = False, dtype: DType | None 
 def mean(x: Array, dim: Dims = None, keepdim: bool = False, dtype: DType | None = None) -> Array:
     dtype, fold = dtype or x.dtype, fold_of(x.shape, dim, keepdim)
     require(dtype in FLOATS, "a mean must be a float")
-    return fold.reduce("add", dtype, reader(x, dtypes.widened(dtype)), lambda found: found / fold.size)
+    return fold.reduce("add", dtype, reader(x, dtypes.widened(dtype)), lambda total: total / fold.size)
 
 
 @rule("trace")
@@ -93,8 +93,8 @@ def _extreme_and_place(combiner: str, x: Array, dim: Dims = None, keepdim: bool 
     best = fold.kept.reduce(combiner, dtypes.widened(x.dtype), read)
 
     def candidate(*at: Index) -> Scalar:
-        found = read(*at).eq(best.at(*at)) | isnan(read(*at))
-        return where(found, scalar.from_index(fold.position(at)), dtypes.highest(I64))
+        is_extreme = read(*at).eq(best.at(*at)) | isnan(read(*at))
+        return where(is_extreme, scalar.from_index(fold.position(at)), dtypes.highest(I64))
 
     return fold.result(x.dtype, best.at), fold.reduce("min", I64, candidate)
 

@@ -136,7 +136,7 @@ def repeat(x: Array, counts: Shape) -> Array:
 def _triangle(x: Array, sign: int, diagonal: Index) -> Array:
     require(x.rank >= 2, "it takes matrices")
     if isinstance(diagonal, int):
-        diagonal = max(-(2**48), min(diagonal, 2**48))  # as good as infinite, and safe to add to
+        diagonal = max(-(2**48), min(diagonal, 2**48))  # effectively infinite, and safe to add to
 
     def body(*at: Index) -> Scalar:
         return scalar.where(scalar.nonnegative(sign * (at[-1] - at[-2] - diagonal)), x.at(*at), 0)

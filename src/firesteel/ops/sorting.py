@@ -1,4 +1,4 @@
-"""Sorting, and what follows from an order: top-k, medians and searches."""
+"""Sorting and the operators built on it: top-k, medians and searches."""
 
 from functools import partial
 
@@ -17,7 +17,7 @@ from firesteel.ops.registry import rule
 from firesteel.ops.strides import axis_of, preserved, replaced
 from firesteel.ops.views import reshaped
 
-# Eager's order among equal elements follows from its algorithm, so types full of ties are left to it.
+# Eager's order among equal elements depends on its algorithm, so dtypes where ties are common are left to it.
 RARELY_TIED = (F32, F64)
 ALWAYS_STABLE = 16  # eager sorts this many elements by insertion, on the CPU
 LONGEST_ON_GPU = 2048  # the GPU's kernel compares each pair
@@ -73,8 +73,8 @@ def kthvalue(x: Array, k: Index, dim: int = -1, keepdim: bool = False) -> tuple[
     require(holds(k >= 1) and k <= size, "k is out of range")
     values, places = _leading(x, axis, k, False)
 
-    def last(found: Array) -> Array:
-        return fold.result(found.dtype, lambda *at: found.at(*replaced(at, axis, k - 1)))
+    def last(ordered: Array) -> Array:
+        return fold.result(ordered.dtype, lambda *at: ordered.at(*replaced(at, axis, k - 1)))
 
     return last(values), last(places)
 
@@ -91,8 +91,8 @@ def _median(skip_nan: bool, x: Array, dim: int, keepdim: bool = False) -> tuple[
         rank = where(count > 0, (count - 1) >> 1, centre) if skip_nan else where(count < size, count, centre)
         return replaced(at, axis, indirect(rank, size))
 
-    def pick(found: Array) -> Array:
-        return fold.result(found.dtype, lambda *at: found.at(*middle(*at)))
+    def pick(ordered: Array) -> Array:
+        return fold.result(ordered.dtype, lambda *at: ordered.at(*middle(*at)))
 
     return pick(values), pick(places)
 
@@ -146,7 +146,7 @@ def isin(x: Argument, choices: Argument, assume_unique: bool = False, invert: bo
     require(not isinstance(choices, Array) or choices.numel <= MOST_ISIN_CHOICES, "there are too many choices")
 
     def body(*at: Index) -> Scalar:
-        found = reduction("max", extents, lambda *inner: element(x, at, dtype).eq(element(choices, inner, dtype)))
-        return ~found if invert else found
+        is_member = reduction("max", extents, lambda *inner: element(x, at, dtype).eq(element(choices, inner, dtype)))
+        return ~is_member if invert else is_member
 
     return compute(shape_of(x), BOOL, body)

@@ -42,5 +42,5 @@ def in_format_of(x: Array, shape: Sequence[Index]) -> Shape:
 
 
 def in_format_on_cpu(x: Array, shape: Sequence[Index]) -> Shape:
-    """The same for an operator whose CUDA kernel always gives a contiguous result."""
+    """Like `in_format_of`, for an operator whose CUDA kernel always gives a contiguous result."""
     return dense_strides(shape) if on_gpu() else in_format_of(x, shape)

@@ -107,7 +107,7 @@ def _order_like(shape: Sequence[Index], operands: Sequence[Sequence[Index]]) -> 
                     return 1
         return 0
 
-    # Undecided pairs make this no total order, so the very steps of eager's insertion sort matter.
+    # Undecided pairs mean that this is not a total order, so it must follow eager's insertion sort step for step.
     inward = list(reversed(range(len(shape))))
     for start in range(1, len(shape)):
         moving = start

@@ -1,4 +1,4 @@
-"""Operators that show the same memory through other sizes and strides."""
+"""Operators that view the same memory with other sizes and strides."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -259,7 +259,7 @@ def unfold(x: Array, dimension: int, size: int, step: int) -> Array:
 
 @view_rule("as_strided")
 def as_strided(x: Array, size: Sequence[Index], stride: Sequence[Index], storage_offset: Index | None = None) -> Array:
-    """`storage_offset` counts from the first element of `x.value`, all of whose memory must be elements."""
+    """`storage_offset` counts from the first element of `x.value`, whose memory must have no gaps."""
     base, shape = Array.of(x.value), sizes_of(size)
     start = x.offset if storage_offset is None else storage_offset
     require(len(stride) == len(shape) and all(holds(step >= 0) for step in (*stride, start)), "bad strides")

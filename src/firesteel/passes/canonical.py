@@ -15,7 +15,7 @@ from firesteel.ir.node import free_in, walk
 from firesteel.ir.scalar import BINDERS
 from firesteel.passes.polynomials import contract_polynomials
 
-Loops = dict[Formula, tuple[Index, ...]]  # the loops that take the place of each
+Loops = dict[Formula, tuple[Index, ...]]  # the loops that replace each loop
 
 
 def canonical(kernel: Kernel) -> tuple[Kernel, list[int]]:
@@ -46,14 +46,14 @@ def _with_loops(kernel: Kernel, values: dict[Formula, Index], loops: Loops) -> K
 
 
 def _nests(kernel: Kernel, nodes: Sequence[Any]) -> list[tuple[Formula, ...]]:
-    """Each run of loops that may be cut up and joined."""
+    """The loop nests whose loops may be split and merged."""
     anchor = kernel.anchor
     axes = [kernel.axes] if anchor is None or anchor.op == "dot" else []
     return axes + [node.bound for node in nodes if node.op in ("reduce", "dot")]
 
 
 def _find_split(kernel: Kernel) -> tuple[dict[Formula, Index], Loops] | None:
-    """A loop whose variable is divided by a factor of its extent, as two loops."""
+    """Find a loop whose variable is divided by a factor of its extent, and the two loops that replace it."""
     nodes = walk(kernel.expressions)
     divisions = [node for node in nodes if node.op in ("floordiv", "mod") and node.free]
     if not divisions:
@@ -110,7 +110,7 @@ def _without_offsets(kernel: Kernel) -> tuple[Kernel, list[int]]:
 
 
 def shifted(kernel: Kernel, shifts: Sequence[Index]) -> Kernel:
-    """The kernel for buffers whose addresses are advanced by so many elements."""
+    """The kernel with its addresses adjusted for buffers that are advanced by `shifts` elements."""
     if all(shift == 0 for shift in shifts):
         return kernel
 

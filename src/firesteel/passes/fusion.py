@@ -29,7 +29,7 @@ from firesteel.passes.writes import changes_nothing, colliding_axes, is_safe_rea
 LARGEST_GROUP = 600  # nodes; code generation grows faster than a kernel does
 CHEAP = 4  # operations that are not worth a trip through memory
 MOST_COPIES = 12  # of one cheap value's expression
-NEGLIGIBLE = 512  # operations in all that are not worth a kernel
+NEGLIGIBLE = 512  # total operations that are not worth a kernel
 
 Uses = dict[tuple[Group, Scalar], list[Site]]
 
@@ -43,11 +43,11 @@ class _Fusion:
     def __init__(self, graph: Graph, places: dict[Value, Place], visible: set[Value], whole_rows: bool) -> None:
         self.graph, self.places, self.hints, self.whole_rows = graph, places, graph.hints, whole_rows
         self.overwritten_at = {old: at for at, node in enumerate(graph.nodes) for old, _ in overwritten_by(node)}
-        self.needed = visible | set(self.overwritten_at)  # in memory, whoever else reads them
+        self.needed = visible | set(self.overwritten_at)  # must be stored, whatever else reads them
         self.facts = {node.result: Facts([node.body]) for node in graph.nodes if isinstance(node, Map)}
         self.uses: dict[Value, Uses] = {}
         self.steps: list[Group | Call] = []
-        # What can be the last step of a contraction or a reduction comes for free there.
+        # Values that can be the epilogue of a contraction or a reduction, where they cost nothing.
         self.epilogues: set[Value] = set()
         for value, facts in self.facts.items():
             sources = (read.args[0] for read in facts.reads if read.args[0] in self.epilogues)
@@ -150,12 +150,12 @@ class _Fusion:
         return once or cheap or work * facts.cost <= NEGLIGIBLE
 
     def in_row(self, facts: Facts, uses: Uses) -> bool:
-        """Whether it lies between two reductions of one kernel, as a softmax's exponentials do."""
+        """Whether the value lies between two reductions of one kernel, as a softmax's exponentials do."""
         sources = [self.facts.get(read.args[0]) for read in facts.reads]
         return len({group for group, _ in uses}) == 1 and any(source and source.reduces for source in sources)
 
     def may_inline(self, node: Map, facts: Facts, group: Group, read: Scalar) -> bool:
-        """Whether there is room, both are in one loop or none, and the map's operands are intact when `group` runs."""
+        """Whether `group` has room, is in the map's loop (or both in none), and runs while its operands are intact."""
         if group.size + facts.size > LARGEST_GROUP or node.result.loop != group.node.result.loop:
             return False
         for operand in facts.reads:
@@ -174,7 +174,7 @@ class _Fusion:
         return points(site.loops if group.anchored else enclosing(site.loops, read.free), self.hints)
 
     def only_masks(self, uses: Uses) -> bool:
-        """Whether each use is beside the product in attention's score, where a few operations cost little."""
+        """Whether every use is a boolean mask on attention's score, where a few operations cost little."""
         return all(read.dtype == "bool" for _, read in uses)
 
     def suits_anchor(self, node: Map, group: Group, read: Scalar) -> bool:

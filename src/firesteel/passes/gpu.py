@@ -1,4 +1,4 @@
-"""What only a GPU needs done to a graph and to its kernels."""
+"""Graph and kernel passes that only a GPU needs."""
 
 from dataclasses import replace
 from typing import Any
@@ -21,7 +21,7 @@ from firesteel.passes.lowering import Argument
 
 
 def choose_precisions(graph: Graph, target: Target) -> Graph:
-    """Let tensor cores have their operands: keep a copy of 16-bit floats in 16 bits, and mark what may use TF32."""
+    """Prepare operands for tensor cores: keep copies of 16-bit floats in 16 bits, and mark what may use TF32."""
     fixed = visible_values(graph) | {x for node in graph.nodes if not isinstance(node, Map) for x in operands_of(node)}
     narrowed: dict[Value, Value] = {}
     nodes: list[GraphNode] = []
@@ -57,15 +57,15 @@ def sorted_by_rank(kernel: Kernel) -> Kernel:
         return kernel
     descending, key, _, element = node.args
     rank = rank_of(descending, key, element)
-    found = replace(kernel, stores=tuple(stores_reading(kernel, scalar.from_index(element))))
-    stores = transformed(found, rebuilt, {along: indirect(rank, along.extent)})
+    scatter = replace(kernel, stores=tuple(stores_reading(kernel, scalar.from_index(element))))
+    stores = transformed(scatter, rebuilt, {along: indirect(rank, along.extent)})
     if along.extent != element.extent:
         stores = tuple(replace(store, when=store.when & (rank < along.extent)) for store in stores)
     return replace(kernel, axes=(*(axis for axis in kernel.axes if axis is not along), element), stores=stores)
 
 
 def aligned(kernel: Kernel, arguments: list[Argument]) -> tuple[Kernel, list[Argument]]:
-    """The kernel takes on the part of each offset that would leave a buffer's address unaligned."""
+    """Move the unaligned part of each buffer's offset into the kernel, so that the addresses passed are aligned."""
     excess = [
         _excess(offset, ALIGNMENT // dtypes.BYTES[dtype])
         for (_, offset), dtype in zip(arguments, kernel.buffers, strict=True)

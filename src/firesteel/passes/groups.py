@@ -19,11 +19,11 @@ ANCHORED = "anchored"  # elsewhere in an anchor
 
 class Site(NamedTuple):
     role: str
-    loops: tuple[Formula, ...]  # those around it, outermost first
+    loops: tuple[Formula, ...]  # the enclosing loops, outermost first
 
 
 class Facts:
-    """What fusion asks about a map's body."""
+    """The properties of a map's body that fusion needs."""
 
     __slots__ = ("anchor", "bound", "cost", "reads", "reduces", "size")
 
@@ -42,15 +42,15 @@ class Group:
     def __init__(self, position: int, node: Map | Write | Check, loops: tuple[Formula, ...]) -> None:
         self.position, self.node, self.loops = position, node, loops
         self.roots: tuple[Any, ...] = ()  # the node's expressions
-        self.definitions: dict[Scalar, Scalar] = {}  # of each read that is computed in place
-        self.origin = node.result.origin  # of its weightiest part
+        self.definitions: dict[Scalar, Scalar] = {}  # the expression of each inlined read
+        self.origin = node.result.origin  # that of its most expensive part
         self.parts = [node.result]  # the values that it computes
         self.size = 0
         self.anchored = self.reduces = False
         self._bound = 0
 
     def adopt(self, expressions: Sequence[Any], facts: Facts, mapping: dict[Any, Index]) -> tuple[Any, ...]:
-        """The expressions over this group's variables. Loops are numbered anew, so that equal layers are equal."""
+        """Rewrite the expressions over this group's variables. Loops are renumbered, so equal layers compare equal."""
         self.size += facts.size - 1
         self.anchored |= facts.anchor is not None
         self.reduces |= facts.reduces

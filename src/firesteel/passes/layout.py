@@ -1,7 +1,7 @@
 """Choosing the strides of each value.
 
-A value that the caller or PyTorch sees keeps eager's. Any other follows its operator's wish or its
-main operand, so that one convolution's channels-last result stays so up to the next one.
+A value that the caller or PyTorch sees keeps eager's strides. Any other follows its operator's preference
+or its main operand, so that one convolution's result stays channels-last up to the next one.
 """
 
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ def order_of(shape: Shape, strides: Shape, hints: Hints) -> Order:
 
 def choose_layouts(graph: Graph, visible: set[Value]) -> dict[Value, Shape]:
     strides: dict[Value, Shape] = {}
-    wished: set[Value] = set()  # those whose layout goes back to an operator's wish
+    wished: set[Value] = set()  # values whose layout derives from an operator's preference
     for node in graph.nodes:
         for value in results_of(node):
             strides[value] = value.strides

@@ -4,7 +4,7 @@ from firesteel.ir.cost import Hints, guess
 from firesteel.ir.index import Index, ceildiv, most, terms
 
 ALIGNMENT = 64
-CANDIDATES = 16  # of the slots freed last, which are the likeliest to be in cache
+CANDIDATES = 16  # how many of the last freed slots to consider; they are the likeliest to be in cache
 
 
 class Arena:
@@ -44,7 +44,7 @@ class Arena:
 
 
 def _aligned(size: Index) -> Index:
-    """`size` rounded up. Whole lines are taken out first, so that many sizes share what is left to round."""
-    found, constant = terms(size)
-    rest = sum((term * (scale % ALIGNMENT) for term, scale in found.items()), constant % ALIGNMENT)
+    """`size` rounded up to `ALIGNMENT`. Multiples of it are split off first, so many sizes share the rounded rest."""
+    scales, constant = terms(size)
+    rest = sum((term * (scale % ALIGNMENT) for term, scale in scales.items()), constant % ALIGNMENT)
     return size - rest + ceildiv(rest, ALIGNMENT) * ALIGNMENT

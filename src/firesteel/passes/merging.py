@@ -25,7 +25,7 @@ Accesses = dict[Value | None, set[Index]]  # positions in each owner's memory
 
 
 def merge_kernels(work: Sequence[Lowered | Call], kept: set[Value]) -> list[Lowered | Call]:
-    """`kept` holds the owners whose memory is seen from outside."""
+    """Merge compatible kernels. `kept` holds the owners whose memory is visible outside the program."""
     merged: list[_Cluster | Call] = []
     for step in work:
         new = step if isinstance(step, Call) else _Cluster(step)
@@ -61,14 +61,14 @@ class _Cluster:
         self.stored = self.accesses(self.stores)
 
     def accesses(self, places: Any) -> Accesses:
-        found: Accesses = {}
+        by_owner: Accesses = {}
         for buffer, address in places:
             owner, offset = self.arguments[buffer]
-            found.setdefault(owner, set()).add(offset + address)
-        return found
+            by_owner.setdefault(owner, set()).add(offset + address)
+        return by_owner
 
     def take(self, new: "_Cluster") -> bool:
-        """Add the stores of `new`, if that is possible and of use."""
+        """Add the stores of `new`, if that is legal and profitable."""
         mine, theirs = self.first.kernel.axes, new.first.kernel.axes
         if not (self.simple and new.simple) or [a.extent for a in mine] != [a.extent for a in theirs]:
             return False
@@ -119,7 +119,7 @@ class _Cluster:
 def _moved(
     stores: Sequence[Store], nodes: Sequence[Any], names: dict[Any, Any], numbers: Any, known: dict[Any, Scalar]
 ) -> tuple[dict[tuple[int, Index], Scalar], list[tuple[int, Index]]]:
-    """The stores with other variables and buffers, and the loads that remain once `known` ones are filled in."""
+    """The stores with variables and buffers renamed, and the loads that remain once `known` ones are filled in."""
     done, loads = dict(names), []
     for node in nodes:
         if node in done:

@@ -26,7 +26,7 @@ from firesteel.passes.splitting import split_reductions
 from firesteel.passes.writes import isolate_writes
 
 Choose = Callable[[Kernel, Target, Hints], Schedule]
-Watch = Callable[[str, Any], object]  # is told each stage's name and result
+Watch = Callable[[str, Any], object]  # called with each stage's name and result
 
 
 def optimize(graph: Graph, target: Target, choose: Choose = default_schedule, watch: Watch = lambda *_: None) -> Plan:
@@ -45,7 +45,7 @@ def optimize(graph: Graph, target: Target, choose: Choose = default_schedule, wa
     @cache
     def schedule_of(kernel: Kernel) -> Scheduled:
         schedule = choose(kernel, target, graph.hints)
-        reusable = () if target.is_gpu else _reusable(kernel, schedule)  # there, several threads may load an element
+        reusable = () if target.is_gpu else _reusable(kernel, schedule)  # GPU threads may load the same element
         tasks, parallel = task_count(kernel, schedule), uses_threads(kernel, schedule)
         return Scheduled(kernel, schedule, tasks, parallel, packings_for(kernel, schedule), reusable)
 
@@ -73,18 +73,18 @@ def _constant_values(graph: Graph) -> set[Value]:
 
 
 def _reusable(kernel: Kernel, schedule: Schedule) -> tuple[tuple[int, int], ...]:
-    """Each stored buffer, with each buffer of its type that is only loaded, and only at the element being stored."""
+    """Pairs of a stored buffer and a read-only one of its dtype that is loaded only at the element being stored."""
     nodes = walk(kernel.expressions)
     addresses = defaultdict(set)
     stored = {store.buffer for store in kernel.stores}
     for node in nodes:
         if node.op == "load" and node.args[0] not in stored:
             addresses[node.args[0]].add(node.args[1])
-    if kernel.ordered or schedule.algorithm == "window":  # which may do a point twice
+    if kernel.ordered or schedule.algorithm == "window":  # "window" may compute a point twice
         return ()
     return tuple(
         (store.buffer, buffer)
         for store in kernel.stores
-        for buffer, found in addresses.items()
-        if found == {store.address} and kernel.buffers[buffer] == store.value.dtype
+        for buffer, loaded_at in addresses.items()
+        if loaded_at == {store.address} and kernel.buffers[buffer] == store.value.dtype
     )

@@ -1,4 +1,4 @@
-"""Joining a stencil's kernels whose loops differ by a few turns, by cutting those turns off the longer one."""
+"""Merging a stencil's kernels whose loops differ by a few iterations, by peeling those off the longer one."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

@@ -67,7 +67,7 @@ class _Planner:
         self.kernels: dict[tuple[Kernel, Schedule], int] = {}
         self.steps: list[Step] = []
         self.arena = Arena(graph.hints)
-        self.slots: dict[Value, int] = {}  # of the values that are alive in the arena
+        self.slots: dict[Value, int] = {}  # the arena slot of each live value
 
     def plan(self, work: Sequence[Run | Call]) -> Plan:
         touched = [self.owners_in(step) for step in work]
@@ -75,7 +75,7 @@ class _Planner:
         last_use.update((self.owners[window.source], len(work)) for window in self.graph.outputs)
         loops = [None if isinstance(step, Call) else step.loop for step in work]
         for loop, run in groupby(range(len(work)), loops.__getitem__):
-            lasting: list[Value] = []  # from before the loop, so its next turn needs them again
+            lasting: list[Value] = []  # defined before the loop, so its next iteration needs them again
             for at in run:
                 step, ending = work[at], [owner for owner in touched[at] if last_use[owner] == at]
                 dying = [owner for owner in ending if owner.loop == loop]
@@ -169,7 +169,7 @@ class _Planner:
         return Launch(number, tuple(buffers), kernel.symbols, tasks, parallel, run.failure, run.origin, run.loop)
 
     def reuse_operand(self, run: Run, dying: list[Value]) -> None:
-        """Put a result where an operand that dies here lies, since those cache lines are loaded anyway."""
+        """Give a result the slot of an operand that dies here, since those cache lines are loaded anyway."""
         owners = [owner for owner, _ in run.arguments]
         for stored, loaded in run.scheduled.reusable:
             (new, to), (old, start) = run.arguments[stored], run.arguments[loaded]

@@ -7,7 +7,7 @@ from firesteel.ir.plan import Owned, Plan
 from firesteel.ir.signature import InputSpec, Reach, Signature
 
 FACTOR = 16
-SMALL_BYTES, LARGE_BYTES = 512 << 10, 4 << 20  # below the one and above the other, sizes change few choices
+SMALL_BYTES, LARGE_BYTES = 512 << 10, 4 << 20  # outside this range, sizes change few choices
 UNBOUNDED = 1 << 62
 
 

@@ -1,4 +1,4 @@
-"""Cutting a long reduction to a few numbers into two steps, so that threads can share the first."""
+"""Splitting a long reduction with few results into two steps, so that threads can share the first."""
 
 from dataclasses import replace
 
@@ -21,17 +21,17 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
     numbers = unused_numbers(graph)
     nodes: list[GraphNode] = []
     for node in graph.nodes:
-        if isinstance(node, Map) and (found := _long_reduction(node, target, graph.hints)) is not None:
-            shape, (combiner, *_) = node.result.shape, found.args
-            count, partial = _part(found, len(shape), graph.hints)
+        if isinstance(node, Map) and (reduction := _long_reduction(node, target, graph.hints)) is not None:
+            shape, (combiner, *_) = node.result.shape, reduction.args
+            count, partial = _part(reduction, len(shape), graph.hints)
             wider = (*shape, count)
             parts = replace(
-                node.result, number=next(numbers), dtype=found.dtype, shape=wider, strides=dense_strides(wider)
+                node.result, number=next(numbers), dtype=reduction.dtype, shape=wider, strides=dense_strides(wider)
             )
             part = var("part", count)
             total = scalar.reduce(combiner, parts.read((*axes_of(shape), part)), part)
             nodes.append(Map(parts, partial, stored=True))
-            node = replace(node, body=rewrite(node.body, {found: total}, lambda part: part.loads))
+            node = replace(node, body=rewrite(node.body, {reduction: total}, lambda part: part.loads))
         nodes.append(node)
     return replace(graph, nodes=tuple(nodes))
 
@@ -50,7 +50,7 @@ def _long_reduction(node: Map, target: Target, hints: Hints) -> Scalar | None:
 
 
 def _part(node: Scalar, axis: int, hints: Hints) -> tuple[Index, Scalar]:
-    """How many parts there are, and the result of the one that the new last `axis` picks."""
+    """The number of parts, and the partial result, indexed by the new last `axis`."""
     combiner, body = node.args[:2]
     longest = max(node.bound, key=lambda v: guess(v.extent, hints))
     cut: Formula = next((v for v in node.bound if guess(v.extent, hints) >= PARTS), longest)

@@ -88,12 +88,12 @@ def _with_operands(node: Call, copies: dict[Value, Value]) -> Call:
 
 
 def is_safe_read(read: Scalar, write: Write) -> bool:
-    """Whether `read` can be made while `write` is under way: it is of other memory, or of the very element."""
+    """Whether `read` is safe during `write`: it reads other memory, or only the element being written."""
     return read.args[0] is not write.base or (read.args[1:] == write.coords and not colliding_axes(write))
 
 
 def changes_nothing(write: Write) -> bool:
-    """`x[i] += y` ends by writing `x[i]` onto itself."""
+    """Whether `write` stores each element onto itself, as the last step of `x[i] += y` does."""
     return write.combiner is None and write.body is write.base.read(write.coords)
 
 
@@ -109,9 +109,9 @@ def colliding_axes(write: Write) -> tuple[Formula, ...]:
 
 
 def _recoverable(index: Index) -> set[Index]:
-    """The variables whose value follows from that of `index`, as a digit's does from a number's."""
+    """The variables whose values can be recovered from the value of `index`, like digits from a number."""
     parts = {part: stride for part, stride in by_variable(index).items() if free_in(part)}
-    found: set[Index] = set()
+    variables: set[Index] = set()
     for part, stride in parts.items():
         if not isinstance(part, Formula) or part.op != "var":
             continue
@@ -120,5 +120,5 @@ def _recoverable(index: Index) -> set[Index]:
         finer = sum(other * s for other, s in others if exact_quotient(s, step * part.extent) is None)
         top, bottom = extreme(finer, True), extreme(finer, False)
         if top is not None and bottom is not None and never_negative(step - 1 - (top - bottom)):
-            found.add(part)
-    return found
+            variables.add(part)
+    return variables

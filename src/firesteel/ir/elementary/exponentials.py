@@ -1,4 +1,4 @@
-"""Exponentials and what is made of them. Each writes its argument as `n ln(2) + r`, with a small `r`."""
+"""Exponentials and functions built on them. Each writes its argument as `n ln(2) + r`, with a small `r`."""
 
 from firesteel.ir.dtypes import F32, F64
 from firesteel.ir.elementary.coefficients import EXP, EXP2, EXPM1, TANH
@@ -19,8 +19,8 @@ from firesteel.ir.scalar import Scalar, bitcast, copysign, fma, where
 # Just past where exp rounds to zero, and where twice the largest float is reached.
 _UNDERFLOW = {F32: -104.5, F64: -746.0}
 _OVERFLOW = {F32: 89.5, F64: 710.5}
-_NEGLIGIBLE = {F32: -20.0, F64: -40.0}  # below this, exp is lost beside 1
-_TINY = 2.0**-60  # below this, the square is lost beside the number itself
+_NEGLIGIBLE = {F32: -20.0, F64: -40.0}  # below this, exp is negligible next to 1
+_TINY = 2.0**-60  # below this, x^2 is negligible next to x
 
 
 def _whole_part(x: Scalar, scale: float, offset: int) -> tuple[Scalar, Scalar]:

@@ -1,4 +1,4 @@
-"""Logarithms and what is made of them. Each writes its argument as `2^e m`, with `m` within sqrt(2) of 1."""
+"""Logarithms and functions built on them. Each writes its argument as `2^e m`, with `m` within sqrt(2) of 1."""
 
 from math import inf, nan
 
@@ -19,7 +19,7 @@ from firesteel.ir.scalar import Scalar, bitcast, const, copysign, fma, sqrt, whe
 _ROOT_HALF = {F32: 0x3F3504F3, F64: 0x3FE6A09E667F3BCD}  # the bits of sqrt(0.5)
 _TWO_THIRDS = (0.6666666666666666, 3.700743415417188e-17)
 _LOG10_E = (0.4342944819032518, 1.098319650216765e-17)
-_LARGE = 2.0**28  # from here on, 1 is lost beside the square
+_LARGE = 2.0**28  # from here on, 1 is negligible next to x^2
 
 
 def _split(x: Scalar, subnormals: bool = True) -> tuple[Scalar, Scalar]:

@@ -1,4 +1,4 @@
-"""The error function, its kin, and the logarithm of the gamma function."""
+"""The error function, related functions, and the logarithm of the gamma function."""
 
 import math
 
@@ -47,7 +47,7 @@ def erf(x: Scalar) -> Scalar:
 
 
 def _single_normal_tail(a: Scalar) -> Scalar:
-    """The chance that a normal variable exceeds `a`, as a power of two. Past 6 it is lost beside 1."""
+    """The probability that a normal variable exceeds `a`, as a power of two. Past 6 it is negligible next to 1."""
     slope = polynomial(a, NORMAL_TAIL[F32])
     rounder = FORMATS[F32].rounder + FORMATS[F32].bias - 1
     rounded = fma(a, slope, rounder)

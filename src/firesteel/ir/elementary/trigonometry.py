@@ -83,7 +83,7 @@ def acos(x: Scalar) -> Scalar:
 
 
 def _small_arctangent(rise: Scalar, run: Scalar) -> tuple[Scalar, Scalar]:
-    """The angle of a slope with no negative side, as a small angle and a count of right angles."""
+    """The angle of non-negative `rise` and `run`, as a small angle and a count of right angles."""
     dtype = rise.dtype
     steep = rise > run
     short, long = where(steep, run, rise), where(steep, rise, run)

@@ -25,40 +25,40 @@ from firesteel.passes.schedules.winograd import winograd_schedule
 LARGEST_UNPACKED = 4096  # elements of a weight that is read in place, so that any change to it is seen
 WORTH_THREADS = 16_000  # vector multiply-adds
 STACK_BYTES = 192 << 10  # for any one block on the stack
-DEPTH_BLOCK_BYTES = 256 << 10  # of the right operand, between visits to the sums
+DEPTH_BLOCK_BYTES = 256 << 10  # of the right operand, between updates of the partial sums
 KEY_BLOCK = 256
-QUERY_BLOCKS = 8  # of one task
+QUERY_BLOCKS = 8  # the most per task
 
 
 def contraction_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedule | None:
-    """None where plain loops do better: with nothing to reuse, a tile gains nothing."""
+    """A tiled schedule, or None where plain loops do better because a tile would have nothing to reuse."""
     vector_axis = column_axis(kernel, hints)
     if vector_axis is None:
         return None
-    found = contraction_of(kernel, vector_axis)
-    rows, columns, depth = guess(found.row_count, hints), guess(found.column.extent, hints), points(found.depth, hints)
-    packed = weight_load(kernel, found) is not None and points(found.batch, hints) * depth * columns > LARGEST_UNPACKED
-    along_memory = all(stride_along(index, found.column) in (0, 1) for index in indices_in([found.right]))
-    if not packed and found.row_count in (1, 2) and not along_memory:
+    dot = contraction_of(kernel, vector_axis)
+    rows, columns, depth = guess(dot.row_count, hints), guess(dot.column.extent, hints), points(dot.depth, hints)
+    packed = weight_load(kernel, dot) is not None and points(dot.batch, hints) * depth * columns > LARGEST_UNPACKED
+    along_memory = all(stride_along(index, dot.column) in (0, 1) for index in indices_in([dot.right]))
+    if not packed and dot.row_count in (1, 2) and not along_memory:
         return None
-    size = dtypes.BYTES[found.node.dtype]
-    lanes = fitted(target.vector_bytes // size, found.column.extent)
-    height, vectors = register_tile(target, ceil(columns, lanes), _is_guarded(found.left))
-    if isinstance(found.row_count, int):
+    size = dtypes.BYTES[dot.node.dtype]
+    lanes = fitted(target.vector_bytes // size, dot.column.extent)
+    height, vectors = register_tile(target, ceil(columns, lanes), _is_guarded(dot.left))
+    if isinstance(dot.row_count, int):
         height = ceil(rows, ceil(rows, height))
-    if found.row_count == 1 and not packed:  # long runs of each row of the right operand
+    if dot.row_count == 1 and not packed:  # long runs of each row of the right operand
         vectors = max(1, min(target.registers // 2, columns // lanes // target.threads))
-    inner_static = all(isinstance(axis.extent, int) for axis in found.depth[1:])
-    step_bytes = points(found.depth[1:], hints) * lanes * vectors * size
-    in_place = along_memory and found.right.op == "load" and (rows <= 2 * height or depth * columns <= LARGEST_UNPACKED)
+    inner_static = all(isinstance(axis.extent, int) for axis in dot.depth[1:])
+    step_bytes = points(dot.depth[1:], hints) * lanes * vectors * size
+    in_place = along_memory and dot.right.op == "load" and (rows <= 2 * height or depth * columns <= LARGEST_UNPACKED)
     stage_right = not packed and not in_place and inner_static and step_bytes <= STACK_BYTES
-    can_stage_left = isinstance(found.depth_count, int) and height * depth * size <= STACK_BYTES
-    narrow = _paired_operand(found, target) if packed and lanes >= 4 else None
-    stage_left = can_stage_left and not _is_plain(found.left)
+    can_stage_left = isinstance(dot.depth_count, int) and height * depth * size <= STACK_BYTES
+    narrow = _paired_operand(dot, target) if packed and lanes >= 4 else None
+    stage_left = can_stage_left and not _is_plain(dot.left)
     if narrow is not None:
-        adjacent = all(stride_along(index, found.depth[-1]) in (0, 1) for index in indices_in([narrow]))
+        adjacent = all(stride_along(index, dot.depth[-1]) in (0, 1) for index in indices_in([narrow]))
         stage_left, step_bytes = can_stage_left and not (adjacent and _is_plain(narrow)), step_bytes // 2
-    depth_block = _depth_block(found, step_bytes, stage_right, rows > height)
+    depth_block = _depth_block(dot, step_bytes, stage_right, rows > height)
     large = points(kernel.axes, hints) * depth > WORTH_THREADS * lanes
     parallel = target.threads > 1 and (large or may_grow(kernel))
     schedule = Schedule(
@@ -67,7 +67,7 @@ def contraction_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedu
         lanes,
         height,
         vectors,
-        depth_block=depth_block + (depth_block % 2 if narrow is not None and len(found.depth) == 1 else 0),
+        depth_block=depth_block + (depth_block % 2 if narrow is not None and len(dot.depth) == 1 else 0),
         paired=narrow is not None,
         packed=packed,
         stage_left=stage_left,
@@ -78,11 +78,11 @@ def contraction_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedu
         unroll=_unrolling(target, points(kernel.axes, hints) * depth // lanes),
     )
     hints = grown(kernel, hints, schedule.fewest_points)
-    return winograd_schedule(schedule, found, target, hints) or _with_blocks(schedule, found, target, hints)
+    return winograd_schedule(schedule, dot, target, hints) or _with_blocks(schedule, dot, target, hints)
 
 
 def _unrolling(target: Target, products: int) -> int:
-    """With 16 registers a tile is small, and counting its steps takes a fifth of the instructions."""
+    """The unroll factor. With 16 registers a tile is small, and loop overhead is a fifth of the instructions."""
     return 4 if target.registers < 32 and products > WORTH_THREADS else 1
 
 
@@ -99,10 +99,10 @@ def column_axis(kernel: Kernel, hints: Hints) -> int | None:
     return max(options, key=merit, default=None)
 
 
-def _paired_operand(found: Contraction, target: Target) -> Scalar | None:
+def _paired_operand(dot: Contraction, target: Target) -> Scalar | None:
     """The left operand in bfloat16, if the machine can multiply such pairs."""
-    usable = "+avx512bf16" in target.features and found.depth[-1].extent % 2 == 0
-    return as_half(found.left, BF16) if usable and as_half(found.right, BF16) is not None else None
+    usable = "+avx512bf16" in target.features and dot.depth[-1].extent % 2 == 0
+    return as_half(dot.left, BF16) if usable and as_half(dot.right, BF16) is not None else None
 
 
 def _is_guarded(operand: Scalar) -> bool:
@@ -130,22 +130,22 @@ def register_tile(target: Target, vectors_in_all: int, few_rows: bool) -> tuple[
     return min(tiles, key=time)
 
 
-def _depth_block(found: Contraction, step_bytes: int, staged: bool, reused: bool) -> int:
-    extent = found.depth[0].extent
+def _depth_block(dot: Contraction, step_bytes: int, staged: bool, reused: bool) -> int:
+    extent = dot.depth[0].extent
     most = max(1, (STACK_BYTES // 2 if staged else DEPTH_BLOCK_BYTES) // step_bytes)
     if not isinstance(extent, int):
         return min(most, 256) if staged else 0
     return 0 if extent <= most or not (staged or reused) else ceil(extent, ceil(extent, most))
 
 
-def _with_blocks(schedule: Schedule, found: Contraction, target: Target, hints: Hints) -> Schedule:
+def _with_blocks(schedule: Schedule, dot: Contraction, target: Target, hints: Hints) -> Schedule:
     """Cut the tiles into tasks so that threads get equal shares and move the least memory."""
-    row_tiles, column_tiles = (guess(count, hints) for count in tile_counts(found, schedule))
-    size, depth, batch = dtypes.BYTES[found.node.dtype], points(found.depth, hints), points(found.batch, hints)
+    row_tiles, column_tiles = (guess(count, hints) for count in tile_counts(dot, schedule))
+    size, depth, batch = dtypes.BYTES[dot.node.dtype], points(dot.depth, hints), points(dot.batch, hints)
     panel, threads = schedule.lanes * schedule.vectors, target.threads if schedule.parallel else 1
-    tile_bytes = schedule.rows * guess(found.depth[-1].extent, hints) * size  # of the left operand; taps share theirs
+    tile_bytes = schedule.rows * guess(dot.depth[-1].extent, hints) * size  # of the left operand; taps share theirs
     right_bytes = depth * column_tiles * panel * size
-    # Rows stay in the cache while the columns pass by; weights that do not fit it should pass by seldom.
+    # Rows stay in cache while the columns stream through; weights that do not fit should be streamed few times.
     tallest = target.l2_bytes * (1 if right_bytes < target.l2_bytes // 2 else 8) // 4 // tile_bytes
     if schedule.stage_left:
         tallest = min(tallest, STACK_BYTES // (schedule.rows * depth * size))
@@ -158,9 +158,7 @@ def _with_blocks(schedule: Schedule, found: Contraction, target: Target, hints: 
             row_block, column_block = ceil(row_tiles, row_parts), ceil(column_tiles, column_parts)
             blocks = ceil(row_tiles, row_block), ceil(column_tiles, column_block)
             tasks = batch * blocks[0] * blocks[1]
-            height = (
-                ceil(guess(found.row_count, hints), blocks[0]) if blocks[0] > threads else row_block * schedule.rows
-            )
+            height = ceil(guess(dot.row_count, hints), blocks[0]) if blocks[0] > threads else row_block * schedule.rows
             products = height * column_block * schedule.vectors * depth / 2
             left = row_block * tile_bytes / (4 if schedule.stage_left else 12)
             right = (
@@ -172,7 +170,7 @@ def _with_blocks(schedule: Schedule, found: Contraction, target: Target, hints: 
             )
             options.append((ceil(tasks, threads) * (products + left + right), row_block, column_block))
     _, row_block, column_block = min(options)
-    if not isinstance(found.row_count, int) and row_block == row_tiles:
+    if not isinstance(dot.row_count, int) and row_block == row_tiles:
         row_block = max(row_block, min(tallest, 64))
     return replace(
         schedule, row_block=row_block, column_block=column_block, columns_first=right_bytes > row_tiles * tile_bytes
@@ -206,7 +204,7 @@ def attention_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedule
 
 
 def _query_blocks(parts: AttentionParts, width: int, tallest: int, threads: int, hints: Hints) -> int:
-    """How many share a task's copy of the keys and the values. That copy takes as long as some 8 queries."""
+    """How many query blocks share a task's copy of the keys and values. The copy costs about as much as 8 queries."""
     length = parts.query.extent
     blocks = ceil(length if isinstance(length, int) else max(guess(length, hints), TYPICAL_SIZE), width)
 

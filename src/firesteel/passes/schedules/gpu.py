@@ -53,7 +53,7 @@ def is_gpu_schedule(kernel: Kernel, schedule: Schedule, target: Target) -> bool:
 
 
 def _outline(schedule: Schedule) -> Schedule:
-    """Without the sizes, which follow the example's."""
+    """The schedule without its sizes, which depend on the example's."""
     return replace(schedule, rows=1, lanes=1, depth_block=0, warps=1, stages=1)
 
 
@@ -76,47 +76,47 @@ def _contraction(kernel: Kernel, target: Target, hints: Hints) -> Iterator[Sched
     if axis is None:
         yield from plain
         return
-    found = contraction_of(kernel, axis)
-    tiled = _products(kernel, axis, target, hints) if found.node.dtype == F32 else []
+    dot = contraction_of(kernel, axis)
+    tiled = _products(kernel, axis, target, hints) if dot.node.dtype == F32 else []
     library = []
     if target.has(LIBRARIES) and library_call(kernel, axis, target):
         library = [replace(map_schedule(kernel, target, hints), algorithm=LIBRARY, vector_axis=axis)]
     # Tensor cores gain nothing on a vector, or on a sum of a few terms.
-    if not tiled or found.row_count == 1 or found.depth_count in range(8):
-        large = points([*kernel.axes, *found.depth], hints) >= WORTH_LIBRARY
+    if not tiled or dot.row_count == 1 or dot.depth_count in range(8):
+        large = points([*kernel.axes, *dot.depth], hints) >= WORTH_LIBRARY
         yield from [*library, *plain, *tiled[:2]] if large and not tiled else [*plain, *library, *tiled[:2]]
-    elif _suits_library(kernel, found, tiled[0], target, hints):
+    elif _suits_library(kernel, dot, tiled[0], target, hints):
         yield from [*library, *tiled]
     else:
         yield from [tiled[0], *library, *tiled[1:]]
 
 
-def _suits_library(kernel: Kernel, found: Contraction, best: Schedule, target: Target, hints: Hints) -> bool:
-    """The template has no tensor cores for exact float32, and does not share one long sum between blocks."""
-    if points([*kernel.axes, *found.depth], hints) < WORTH_LIBRARY:
+def _suits_library(kernel: Kernel, dot: Contraction, best: Schedule, target: Target, hints: Hints) -> bool:
+    """Whether the library wins: the template has no tensor cores for exact float32, and gives a sum to one block."""
+    if points([*kernel.axes, *dot.depth], hints) < WORTH_LIBRARY:
         return False
-    exact = narrowest(found.left, found.right)[0].dtype == F32 and not allows_tf32(found.node)
-    return exact or (4 * guess(block_count(kernel, best), hints) < target.threads and points(found.depth, hints) > 4096)
+    exact = narrowest(dot.left, dot.right)[0].dtype == F32 and not allows_tf32(dot.node)
+    return exact or (4 * guess(block_count(kernel, best), hints) < target.threads and points(dot.depth, hints) > 4096)
 
 
 def _products(kernel: Kernel, axis: int, target: Target, hints: Hints) -> list[Schedule]:
-    found = contraction_of(kernel, axis)
-    left, right = narrowest(found.left, found.right)
-    size, on_cores = dtypes.BYTES[left.dtype], left.dtype in HALVES or allows_tf32(found.node)
-    weight = weight_load(kernel, found)
-    packed = weight is not None and all(stride_along(weight.args[1], x) != 1 for x in (found.depth[-1], found.column))
+    dot = contraction_of(kernel, axis)
+    left, right = narrowest(dot.left, dot.right)
+    size, on_cores = dtypes.BYTES[left.dtype], left.dtype in HALVES or allows_tf32(dot.node)
+    weight = weight_load(kernel, dot)
+    packed = weight is not None and all(stride_along(weight.args[1], x) != 1 for x in (dot.depth[-1], dot.column))
     widest = 256 if on_cores else 64
     heights, widths, depths = (
         [n for n in (16, 32, 64, 128, 256) if n <= max(SMALLEST_DOT, covering(count_of(group), most))]
-        for group, most in ((found.rows, widest), ((found.column,), widest), (found.depth, 64 if on_cores else 16))
+        for group, most in ((dot.rows, widest), ((dot.column,), widest), (dot.depth, 64 if on_cores else 16))
     )
-    # An operand whose neighbours lie apart is fetched element by element, and each address takes registers.
+    # A non-contiguous operand is fetched element by element, and each address takes registers.
     loads = [x for x in walk([left, right]) if x.op == "load" and x.free and not (packed and x is weight)]
-    gathered = not all(_comes_in_runs(load, found) for load in loads)
+    gathered = not all(_comes_in_runs(load, dot) for load in loads)
     options = []
     for rows, lanes, depth in product(heights, widths, depths):
         for warps in {max(4, rows * lanes // (WARP * most)) for most in (SUMS_A_THREAD, 2 * SUMS_A_THREAD)}:
-            steps = guess(turns(found.depth, depth), hints)
+            steps = guess(turns(dot.depth, depth), hints)
             stages = max(1, min(3 if depth * size >= 128 else 4, steps))
             schedule = Schedule(
                 PRODUCTS, axis, lanes, rows, depth_block=depth, packed=packed, warps=warps, stages=stages
@@ -130,16 +130,16 @@ def _products(kernel: Kernel, axis: int, target: Target, hints: Hints) -> list[S
     return [*roomy[:3], *others[:2], *roomy[3:9], *others[2:5]]
 
 
-def _comes_in_runs(load: Scalar, found: Contraction) -> bool:
-    """Whether it takes 16 aligned bytes at a time, along the sum or across it."""
+def _comes_in_runs(load: Scalar, dot: Contraction) -> bool:
+    """Whether `load` reads 16 aligned bytes at a time, along the sum or across it."""
     strides = {variable: stride_along(load.args[1], variable) for variable in load.free}
-    along = [x for x in (*found.rows[-1:], found.depth[-1], found.column) if strides.get(x) == 1][-1:]
+    along = [x for x in (*dot.rows[-1:], dot.depth[-1], dot.column) if strides.get(x) == 1][-1:]
     steps = [x.extent if x in along else stride for x, stride in strides.items()]
     return bool(along) and all(isinstance(n, int) and n * dtypes.BYTES[load.dtype] % ALIGNMENT == 0 for n in steps)
 
 
 def _time(kernel: Kernel, schedule: Schedule, steps: int, size: int, target: Target, hints: Hints) -> float:
-    """In cycles, roughly: each step multiplies, fetches and waits, and blocks run in waves."""
+    """Estimated cycles: each step multiplies, fetches and waits, and blocks run in waves."""
     rows, lanes, depth = schedule.rows, schedule.lanes, schedule.depth_block
     step = rows * lanes * depth * size / 2048 + (rows + lanes) * depth * size / 64 + 60
     return ceil(guess(block_count(kernel, schedule), hints), target.threads) * (steps * step + rows * lanes / 16 + 200)

@@ -16,7 +16,7 @@ from firesteel.ir.tiling import crossing_loads, running_axis
 
 WARP = 32  # threads
 TILE = 1024  # points; with four warps, each thread moves 16 bytes of float16 at a time
-LONGEST_ROW = 4096  # that one tile takes whole
+LONGEST_ROW = 4096  # the longest row that one tile takes whole
 SHORT_SUM = 64  # terms that one thread adds up alone, if there are results enough for all threads
 
 
@@ -73,7 +73,7 @@ def _may_collide_at_once(kernel: Kernel, target: Target) -> bool:
 
 
 def _time(kernel: Kernel, sums: Sequence[Scalar], cut: int, target: Target, hints: Hints) -> float:
-    """With the first `cut` axes spread over blocks. Each of their points repeats every sum that it needs."""
+    """Estimated time with the first `cut` axes spread over blocks. Each of their points repeats the sums it needs."""
     outer, inner = set(kernel.axes[:cut]), points(kernel.axes[cut:], hints)
     shared = [node.free.isdisjoint(kernel.axes[cut:]) for node in sums]
     work = inner + sum(
@@ -93,7 +93,7 @@ def _lanes(loops: Sequence[Formula], most: int, hints: Hints) -> int:
 
 
 def _tile(kernel: Kernel) -> int:
-    """A long expression leaves fewer registers for each point."""
+    """Points per tile: fewer for a long expression, which needs more registers for each point."""
     nodes = walk(kernel.expressions)
     size = sum(map(operations, nodes)) + 8 * sum(node.op == "load" for node in nodes)
     return TILE if size < 100 else TILE // 2 if size < 200 else TILE // 8

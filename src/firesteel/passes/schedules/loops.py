@@ -17,7 +17,7 @@ from firesteel.passes.groups import enclosing
 WORTH_THREADS = 16_000  # instructions
 WORTH_INTERLEAVING = 50_000
 MOST_TURNED = 4  # operands of one kernel
-TASKS_A_THREAD = 16  # so that shares differ by little
+TASKS_A_THREAD = 16  # so that threads get nearly equal shares
 
 
 def loop_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedule:
@@ -52,12 +52,12 @@ def loop_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedule:
 
 
 def may_grow(kernel: Kernel) -> bool:
-    """Whether a later call may be worth threads, though the example is not."""
+    """Whether a later call may be large enough for threads, even if the example is not."""
     return any(isinstance(axis.extent, Formula) for axis in kernel.axes)
 
 
 def grown(kernel: Kernel, hints: Hints, fewest_points: int) -> Hints:
-    """Sizes at which the kernel is about to be worth threads, so its tasks should be cut for them."""
+    """`hints` scaled up until the kernel is just worth threads, so that its tasks are cut for those sizes."""
     for _ in range(fewest_points.bit_length()):
         if points(kernel.axes, hints) < fewest_points:
             hints = {**hints} | {symbol: 2 * hints[symbol] for symbol in symbols_in(kernel.axes)}
@@ -77,7 +77,7 @@ def _transposing(kernel: Kernel, target: Target, hints: Hints, lanes: int) -> Sc
 
 
 def _window_rows(kernel: Kernel, target: Target, vector_axis: int) -> int:
-    """How many neighbours along the axis outside the vector's to sum together, if they share a load."""
+    """How many neighbours along the axis just outside the vector axis to sum together, if they share a load."""
     nodes = reductions_in(kernel)
     if len(nodes) != 1 or kernel.ordered or vector_axis < 1 or nodes[0].dtype in HALVES:
         return 1
@@ -138,6 +138,6 @@ def _instructions(kernel: Kernel, target: Target, hints: Hints, vector_axis: int
 
 
 def _size(axis: Formula, hints: Hints) -> int:
-    """A symbolic size that is small in the example may well grow."""
+    """The extent to plan for. A symbolic size that is small in the example is assumed to grow."""
     size = guess(axis.extent, hints)
     return size if isinstance(axis.extent, int) else max(size, min(4 * size, TYPICAL_SIZE))

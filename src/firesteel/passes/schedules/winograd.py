@@ -8,23 +8,23 @@ from firesteel.ir.kernel import Schedule
 from firesteel.ir.target import Target
 from firesteel.ir.tiling import Contraction, is_3x3, tile_rows
 
-MEMORY_BYTES_A_CYCLE = 7  # that reach one core
+MEMORY_BYTES_A_CYCLE = 7  # memory bandwidth of one core
 CACHE_BYTES_A_CYCLE = 16  # from the cache that the cores share
 LARGEST_BLOCK_BYTES = 768 << 10  # of transformed inputs and outputs, on the stack
 FEWEST_CHANNELS = 16
 
 
-def winograd_schedule(direct: Schedule, found: Contraction, target: Target, hints: Hints) -> Schedule | None:
+def winograd_schedule(direct: Schedule, conv: Contraction, target: Target, hints: Hints) -> Schedule | None:
     """The fastest form of Winograd's algorithm, if that is clearly faster than `direct`."""
-    if not (target.winograd and direct.packed and found.node.dtype == F32 and is_3x3(found)):
+    if not (target.winograd and direct.packed and conv.node.dtype == F32 and is_3x3(conv)):
         return None
-    if min(guess(axis.extent, hints) for axis in (found.depth[2], found.column)) < FEWEST_CHANNELS:
+    if min(guess(axis.extent, hints) for axis in (conv.depth[2], conv.column)) < FEWEST_CHANNELS:
         return None
     base = replace(direct, algorithm="winograd", paired=False, depth_block=0, stage_left=False)
-    options = [option for size in (2, 4) for option in _options(replace(base, winograd=size), found, target, hints)]
+    options = [option for size in (2, 4) for option in _options(replace(base, winograd=size), conv, target, hints)]
     cycles, best = min(options, key=lambda option: option[0], default=(0, None))
-    vectors = ceil(guess(found.column.extent, hints), direct.lanes * direct.vectors) * direct.vectors
-    products = points((*found.batch, *found.rows, *found.depth), hints) * vectors
+    vectors = ceil(guess(conv.column.extent, hints), direct.lanes * direct.vectors) * direct.vectors
+    products = points((*conv.batch, *conv.rows, *conv.depth), hints) * vectors
     return (
         best
         if cycles < 0.9 * products / (4 if direct.paired else 2) / (target.threads if direct.parallel else 1)
@@ -32,10 +32,10 @@ def winograd_schedule(direct: Schedule, found: Contraction, target: Target, hint
     )
 
 
-def _options(base: Schedule, found: Contraction, target: Target, hints: Hints) -> list[tuple[float, Schedule]]:
+def _options(base: Schedule, conv: Contraction, target: Target, hints: Hints) -> list[tuple[float, Schedule]]:
     threads, positions = target.threads if base.parallel else 1, (base.winograd + 2) ** 2
-    channels, panel = guess(found.depth[2].extent, hints), base.lanes * base.vectors
-    patches, column_tiles = volume(tile_rows(found, base), hints), ceil(guess(found.column.extent, hints), panel)
+    channels, panel = guess(conv.depth[2].extent, hints), base.lanes * base.vectors
+    patches, column_tiles = volume(tile_rows(conv, base), hints), ceil(guess(conv.column.extent, hints), panel)
     tallest = min(12, (target.registers - 2) // base.vectors - 1)
     room = min(LARGEST_BLOCK_BYTES, target.l2_bytes * 3 // 4) // (positions * (channels + panel) * BYTES[F32])
     options = []
@@ -48,7 +48,7 @@ def _options(base: Schedule, found: Contraction, target: Target, hints: Hints) -
                 if row_block * height > room:
                     continue
                 row_blocks = ceil(row_tiles, row_block)
-                turns = ceil(points(found.batch, hints) * row_blocks * ceil(column_tiles, column_block), threads)
+                turns = ceil(points(conv.batch, hints) * row_blocks * ceil(column_tiles, column_block), threads)
                 rows = min(row_block * height, patches) if turns == 1 else patches / row_blocks
                 steps = column_block * positions * channels
                 products = steps * rows * (max(base.vectors * height, 8) + 1.5) / height / 2
