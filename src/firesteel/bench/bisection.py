@@ -119,7 +119,7 @@ def _worktrees(root: Path, commit: str) -> Iterator[tuple[Path, Path]]:
 def bisect(
     root: Path, good: str, bad: str, measure: Measure, threshold: float, report: Callable[[Probe], None]
 ) -> Bisection:
-    """`bad` must be slower than `good` by the fraction `threshold`. A commit is bad if it is nearer to that."""
+    """`bad` must be slower than `good` by the fraction `threshold`. A commit is bad if its time is nearer `bad`'s."""
     first, last = resolve(root, good), resolve(root, bad)
     if first == last:
         raise CannotBisect(f"{good} and {bad} are the same commit.")
@@ -186,8 +186,8 @@ def _check_out(tree: Path, commit: str) -> None:
 
 def _suspects(done: subprocess.CompletedProcess[str]) -> list[str]:
     """Empty while git has more commits to try."""
-    if found := re.search(r"^([0-9a-f]{40,}) is the first '?bad'? commit", done.stdout, re.MULTILINE):
-        return [found[1]]
+    if match := re.search(r"^([0-9a-f]{40,}) is the first '?bad'? commit", done.stdout, re.MULTILINE):
+        return [match[1]]
     if done.returncode and "could be any of" in done.stdout:
         return re.findall(r"^[0-9a-f]{40,}", done.stdout, re.MULTILINE)
     if done.returncode:

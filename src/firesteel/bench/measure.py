@@ -36,7 +36,7 @@ def latencies(calls: Sequence[Callable[[], object]], seconds: float) -> list[flo
 
 
 def turn(call: Callable[[], object], seconds: float) -> list[float]:
-    """The seconds a call in each batch of calls that fits the time, after a call to warm up. There is at least one."""
+    """Seconds per call for each batch of calls that fits the time (at least one), after a warm-up call."""
     deadline = time.perf_counter() + seconds
     samples = [_timed(call, 1)]
     while len(samples) < 2 or time.perf_counter() < deadline:
@@ -45,7 +45,7 @@ def turn(call: Callable[[], object], seconds: float) -> list[float]:
 
 
 def median_interval(samples: Sequence[float]) -> tuple[float, float]:
-    """Holds the true median 95 times in 100, for any distribution, given at least six independent samples."""
+    """A 95% confidence interval for the median of any distribution, given at least six independent samples."""
     ordered, count = sorted(samples), len(samples)
     dropped, tail = 0, 1 + count
     while 40 * tail <= 2**count:

@@ -111,7 +111,7 @@ def blaming(what: str, source: str | None = None) -> Iterator[None]:
 
 
 def blaming_eager(workload: Workload) -> AbstractContextManager[None]:
-    """So that a model's own error is not taken for firesteel's."""
+    """Blame a failure on the model in eager PyTorch, so that it is not taken for firesteel's."""
     return blaming(f"{workload.name} fails in eager PyTorch on inputs {describe_inputs(workload)}")
 
 

@@ -20,7 +20,7 @@ from firesteel.bench.runner import EngineRunner, Settings, take_turns
 def benchmark(
     model: str, engines: Sequence[str], settings: Settings, warm: bool, progress: Callable[[str], None]
 ) -> list[Row]:
-    """A row for each engine, whatever becomes of it."""
+    """A row for each engine, even one that fails."""
     with tempfile.TemporaryDirectory(prefix="firesteel-bench-") as caches, ExitStack() as stack:
 
         def started(name: str | None, engine: str) -> EngineRunner:

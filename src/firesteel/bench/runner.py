@@ -67,7 +67,7 @@ class EngineRunner:
         self._killed = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._pipe, theirs = Pipe()
-        # Tuning outlives the empty cache, unless it is what the engine measures.
+        # The cache starts empty but the tuning database is kept, unless the engine is one that measures tuning.
         database = Database(os.path.join(cache, "tuning.sqlite") if engine in SEARCHING else None)
         private = {
             "FIRESTEEL_DATABASE": database.path,
@@ -173,7 +173,7 @@ class EngineRunner:
         return total
 
     def _signal(self, number: int) -> None:
-        if not self._killed:  # afterwards the number may be another process's
+        if not self._killed:  # afterwards the pid may be reused
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, number)
 

@@ -42,13 +42,13 @@ def standings(runs: Mapping[str, Sequence[Row]]) -> list[Standing]:
         for row in rows:
             groups.setdefault((row["name"], run), []).append(row)
     groups = {key: rows for key, rows in groups.items() if any(is_ours(row["engine"]) for row in rows)}
-    found = []
+    table = []
     for (name, run), rows in groups.items():
         namesakes = [others for key, others in groups.items() if key[0] == name and others is not rows]
         program = _label(name, run, rows, namesakes)
         peers = [row for row in rows if row["accuracy"] == "pass" and not is_ours(row["engine"])]
-        found += [_standing(program, row, peers) for row in rows if is_ours(row["engine"])]
-    return found
+        table += [_standing(program, row, peers) for row in rows if is_ours(row["engine"])]
+    return table
 
 
 def _standing(program: str, ours: Row, peers: list[Row]) -> Standing:

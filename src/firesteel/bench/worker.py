@@ -36,7 +36,7 @@ def _serve(pipe: Connection) -> None:
     original = [(x, x.clone()) for x in (*tensors, *buffers)]
 
     def reset(varied: bool = False) -> None:
-        """Inputs and buffers as they were loaded, or with other inputs, which a stored answer would not match."""
+        """Restore the inputs and buffers. With `varied`, alter the inputs so that a stored answer would not match."""
         for x, values in original:
             if not torch.equal(x, values):
                 x.copy_(values)
@@ -90,7 +90,7 @@ def _serve(pipe: Connection) -> None:
 
 
 def _use_this_harness() -> None:
-    """A bisection may put an older firesteel on the path. This folder must measure it, not that one's own."""
+    """Use this folder as `firesteel.bench`, even when a bisection puts an older firesteel on the path."""
     import firesteel
 
     spec = importlib.util.spec_from_file_location(

@@ -16,7 +16,7 @@ from firesteel.ir.image import Image, Job
 if TYPE_CHECKING:
     from firesteel.build.remote import Request
 
-Progress: TypeAlias = Callable[[int, int], None]  # told how many jobs are built, and of how many
+Progress: TypeAlias = Callable[[int, int], None]  # called with the number of jobs built, and the total
 
 QUIET_SECONDS = 2.0
 _TICK_SECONDS = 0.1
@@ -33,7 +33,7 @@ def submit(jobs: Sequence[Job], names: Sequence[str]) -> "Batch":
 
 
 class Batch:
-    """Jobs on their way. `misses` is how many distinct ones the cache did not have."""
+    """Jobs being built. `misses` is how many distinct ones the cache did not have."""
 
     def __init__(self, jobs: Sequence[Job], names: Sequence[str]) -> None:
         self._started = time.monotonic()
@@ -111,7 +111,7 @@ def _cached(text: str) -> Image | None:
 
 
 class _TerminalBar:
-    """Appears only once a build has taken long enough to wonder about."""
+    """A progress bar that appears only once a build has run for a while."""
 
     def __init__(self, started: float) -> None:
         self._due = started + QUIET_SECONDS

@@ -90,7 +90,7 @@ def store(key: str, data: bytes) -> None:
             os.unlink(partial)
             raise
     # A sweep lists every entry, so a write starts one only by a chance in proportion to its size.
-    # The checksum serves as the dice, and processes need share no count.
+    # The checksum is the source of randomness, so processes need no shared counter.
     if int.from_bytes(checksum[:8]) % limit < size * _SWEEPS_PER_FILL:
         _shrink_to(limit * 3 // 4)
 

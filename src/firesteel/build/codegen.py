@@ -66,7 +66,7 @@ def _parsed(text: str, target: Target) -> Iterator[tuple[llvm.TargetMachine, llv
 
 @lru_cache(maxsize=8)
 def _machine(triple: str, cpu: str, features: str) -> tuple[llvm.TargetMachine, str]:
-    """A target machine, and what a module says to be meant for it. That has no newline, to keep line numbers."""
+    """A target machine, and the module header for it. The header has no newline, to keep line numbers."""
     if llvm.get_process_triple().partition("-")[0] == triple.partition("-")[0]:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()

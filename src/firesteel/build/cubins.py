@@ -63,7 +63,7 @@ def _pointer_to(dtype: dtypes.DType) -> str:
 
 
 def _largest(pattern: str, log: str) -> int:
-    found = re.findall(pattern, log)
-    if not found:
+    matches = re.findall(pattern, log)
+    if not matches:
         raise BuildError(f"ptxas did not report {pattern!r}: {log}")
-    return max(map(int, found))
+    return max(map(int, matches))

@@ -17,7 +17,7 @@ REQUEST_BYTES = 4 << 20
 
 
 def version() -> str:
-    """Equal wherever equal jobs give equal code."""
+    """A version that is equal between builds that compile equal jobs to equal code."""
     return cache.key_of("server")[:16]
 
 

@@ -15,7 +15,7 @@ from firesteel.ir.image import Image
 
 DEFAULT_SECONDS = 30.0
 CONNECT_SECONDS = 2.0
-REST_SECONDS = 60.0  # for which a server that failed is left alone
+REST_SECONDS = 60.0  # how long to avoid a server after it fails
 
 _TICK_SECONDS = 0.1
 _ANSWER_BYTES = 256 << 20

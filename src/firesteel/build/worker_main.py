@@ -34,7 +34,7 @@ def main(parent: int) -> None:
         for line in jobs:
             answers.write(json.dumps(_answer(line) | {"resident": resident}).encode() + b"\n")
             answers.flush()
-            # A job that follows at once would only fault the same pages back in, so it may inherit a few.
+            # Keep a little spare memory for a job that follows at once, which would only fault the same pages back in.
             if _resident_bytes() > resident + _SPARE_BYTES or not _job_arrives(_PAUSE_SECONDS):
                 gc.collect()
                 if trim:

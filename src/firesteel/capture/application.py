@@ -34,7 +34,7 @@ class Application:
         self.host_operands: frozenset[int] = frozenset()
         self.on_host = False
         self.gpu_results: set[Value] = set()  # of a call, whose results need not be on one device
-        # For a result that is a view of its value, the value that holds eager's result on the way.
+        # For a result that is a view of its value: the intermediate value that holds eager's result.
         self.whole: dict[Value, Value] = {}
         for leaf in leaves((args, *kwargs.values()) if kwargs else args):
             if type(leaf) is Array:

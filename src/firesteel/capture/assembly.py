@@ -1,4 +1,4 @@
-"""A recorder with the inputs of a program, and what comes of it once the outputs are known."""
+"""A recorder with a program's inputs, which builds the `Capture` once the outputs are known."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -43,7 +43,7 @@ class Assembly:
         self.tensors = []
 
     def add_input(self, spec: InputSpec, tensor: torch.Tensor, span: torch.Tensor | None = None) -> Handle:
-        """The next input. The first of those that overlap comes with the `span` of them all."""
+        """Add the next input. The first of an overlapping group is given the `span` of the whole group."""
         graph, position = self.recorder.builder, len(self.specs)
         graph.origin = f"input {position}"
         cell = None
@@ -85,7 +85,7 @@ class Assembly:
         return len(self.handles) - 1 if handle is self.handles[-1] else self.handles.index(handle)
 
     def finish(self, outline: Signature, outputs: Sequence[Handle], strict: bool) -> Capture:
-        """`outline` is the signature, but for its inputs and conditions."""
+        """Build the capture. `outline` is the signature without its inputs and conditions."""
         recorder, written = self.recorder, self.written()
         specs = tuple(replace(spec, weight=False) if at in written else spec for at, spec in enumerate(self.specs))
         nodes = [

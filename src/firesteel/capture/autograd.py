@@ -75,7 +75,7 @@ class Autograd:
         return functools.partial(self._apply, apply)
 
     def _apply(self, apply: Any, *args: Any, **kwargs: Any) -> Any:
-        """Its forward is traced like any other code. To find gradients, the function itself is applied again."""
+        """Trace a custom function's forward like any other code. For gradients, the function is applied again."""
         recorder, heap = self.recorder, self.bindings.heap
         if recorder.grad is None:
             return self.observer.follow(apply, args, kwargs)
@@ -94,7 +94,7 @@ class Autograd:
             if isinstance(x, torch.Tensor):
                 return recorded(self.bindings.handle(x))
             if node := node_of(x):
-                return recorded(found) if type(found := node.argument(may_vary=True)) is Held else found
+                return recorded(value) if type(value := node.argument(may_vary=True)) is Held else value
             # Another object may change, or lead to weights as a checkpointed layer does.
             if not (values.is_value(x) or values.is_value_tuple(x)):
                 unknown.append(x)
@@ -107,7 +107,7 @@ class Autograd:
             "uses Python state": writes != self.bindings.heap.count_writes() or reads_state(function),
             "runs under autocast": any(map(torch.is_autocast_enabled, ("cpu", "cuda"))),
         }
-        if obstacle := next((text for text, found in obstacles.items() if found), None):
+        if obstacle := next((text for text, value in obstacles.items() if value), None):
             if self._may_record():
                 raise Untraceable(
                     f"grad mode is on, and {function.__name__} cannot be applied again for its gradient: it {obstacle}"

@@ -1,4 +1,4 @@
-"""The inputs that each call finds anew, among its arguments or through its guards, and their stand-ins."""
+"""The inputs that each call looks up again, in its arguments or through its guards, and their stand-ins."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
@@ -50,7 +50,7 @@ class Bindings:
             self.tracer.held[id(x)] = handle
 
     def argument(self, x: Any, name: str) -> tuple[Pattern, Any]:
-        """What later calls must match, and what the program gets. Containers are copied."""
+        """The pattern that later calls must match, and the value that the program gets. Containers are copied."""
         parts = containers.parts_of(x)
         if parts is None:
             return self._leaf(x, name)

@@ -23,18 +23,18 @@ _CHEAP = frozenset(
 def find_precomputed(applications: Sequence[Application], weights: Iterable[Value]) -> list[Application]:
     """The applications that depend on `weights` alone, or on nothing and are not cheap enough to fuse."""
     levels = dict.fromkeys(weights, _WEIGHTS)
-    found = []
+    precomputed = []
     for application in applications:
         operator, made = application.operator, application.made()
         level = max([levels.get(x.value, _VARYING) for x in application.operands], default=_PURE)
         if application.symbolic or application.random or not operator.builtin or not made:
             level = _VARYING
         if level != _VARYING and (application.is_call or _is_worth_keeping(application, level)):
-            found.append(application)
+            precomputed.append(application)
             level = _WEIGHTS
         for value in made:
             levels[value] = level
-    return found
+    return precomputed
 
 
 def _is_worth_keeping(application: Application, level: int) -> bool:

@@ -18,18 +18,18 @@ _FEW = 32  # known values for each dead one that may linger
 
 def recipes_for(wanted: Iterable[Value], makers: Mapping[Value, Application], known: Any) -> list[Application]:
     """The applications that lead from the values whose numbers are `known` to those `wanted`, in order."""
-    found: set[Application] = set()
+    needed: set[Application] = set()
     pending = list(wanted)
     while pending:
         value = pending.pop()
-        if value.number not in known and (maker := makers[value]) not in found:
-            found.add(maker)
+        if value.number not in known and (maker := makers[value]) not in needed:
+            needed.add(maker)
             pending += [x.value for x in maker.operands]
-    return sorted(found, key=lambda application: (application.last, -application.first))
+    return sorted(needed, key=lambda application: (application.last, -application.first))
 
 
 class _Wanted:
-    """The numbers that are asked for or live, without listing the live ones."""
+    """The set of value numbers that are requested or live, without listing the live ones."""
 
     def __init__(self, values: Iterable[Value], is_live: Callable[[int], bool]) -> None:
         self.asked, self.is_live = {value.number for value in values}, is_live
@@ -39,7 +39,7 @@ class _Wanted:
 
 
 class _Stream:
-    """A default random generator: how tracing found it, and how its own draws left it."""
+    """A default random generator, with its state before tracing and after tracing's own draws."""
 
     def __init__(self, generator: torch.Generator) -> None:
         self.generator, self.seed = generator, generator.initial_seed()
@@ -103,7 +103,7 @@ class Examples:
         known = {x.value.number: self.known[x.value.number] for x in application.operands}
         operator, streams = application.operator, self.streams.values()
         with plain_eager():
-            if self.device != eager.CPU:  # here already, so that a result that is a view shows whose it is
+            if self.device != eager.CPU:  # move operands first, so that a view result aliases its operand
                 homes = dict.fromkeys(application.host_operands, eager.CPU)
                 known = {at: eager.moved_to(x, homes.get(at, self.device)) for at, x in known.items()}
             if operator.random and any(stream.has_moved() for stream in streams):

@@ -60,7 +60,7 @@ def _used_by(function: types.FunctionType) -> tuple[frozenset[str], list[Any]]:
         codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
     tables: dict[str, dict[str, Any]] = {"LOAD_GLOBAL": function.__globals__, "IMPORT_NAME": sys.modules}
     instructions = [x for code in codes for x in dis.get_instructions(code) if x.opname in tables]
-    found = [tables[x.opname][x.argval] for x in instructions if x.argval in tables[x.opname]]
-    found += [access.field_of(cell, "cell_contents") for cell in function.__closure__ or ()]
+    roots = [tables[x.opname][x.argval] for x in instructions if x.argval in tables[x.opname]]
+    roots += [access.field_of(cell, "cell_contents") for cell in function.__closure__ or ()]
     defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
-    return _ENTRIES.union(*[code.co_names for code in codes]), found + [x for x in defaults if not values.is_value(x)]
+    return _ENTRIES.union(*[code.co_names for code in codes]), roots + [x for x in defaults if not values.is_value(x)]

@@ -72,7 +72,7 @@ class Lowering:
         precomputed = {value for application in self.precomputed for value in application.made()}
         calls = {application.first: application for application in self.calls}
         live = set(self.builder.required)
-        for application in self.precomputed:  # eager makes their checks
+        for application in self.precomputed:  # eager runs their checks
             live.difference_update(values[application.first : application.last])
         live.update(self.written.values(), [values[window.source] for window in self.outputs])
         nodes: list[GraphNode] = []

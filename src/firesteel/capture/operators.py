@@ -84,8 +84,8 @@ def functional_form(operator: Operator) -> Operator | None:
     packet = getattr(torch.ops.aten, name, None)
     wanted = [kind for argument, kind in operator.types.items() if argument not in operator.outs]
     for overload in packet.overloads() if packet else ():
-        found = torch_private.schema_of(getattr(packet, overload))
-        if not found.is_mutable and [str(x.real_type) for x in found.arguments] == wanted:
+        schema = torch_private.schema_of(getattr(packet, overload))
+        if not schema.is_mutable and [str(x.real_type) for x in schema.arguments] == wanted:
             return describe(getattr(packet, overload))
     return None
 

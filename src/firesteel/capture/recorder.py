@@ -57,7 +57,7 @@ class Recorder:
         return self.examples.device
 
     def meet(self, device: torch.device) -> None:
-        """The program uses `device`."""
+        """Note that the program uses `device`."""
         if device.type == "cpu" or device in self.gpus:
             return
         if not self.gpus:
@@ -155,12 +155,12 @@ class Recorder:
             raise Untraceable(f"the program branches on a tensor after {self.effect}, which has an effect")
 
         def equal() -> scalar.Scalar:
-            found, wanted = x.at(), scalar.const(number, x.dtype)
+            actual, wanted = x.at(), scalar.const(number, x.dtype)
             if x.dtype != dtypes.F64:
-                return found.eq(wanted)
+                return actual.eq(wanted)
             if number != number:
-                return scalar.isnan(found)
-            return found.eq(wanted) & scalar.copysign(1, found).eq(scalar.copysign(1, wanted))
+                return scalar.isnan(actual)
+            return actual.eq(wanted) & scalar.copysign(1, actual).eq(scalar.copysign(1, wanted))
 
         self.builder.origin = f"branch ({self.place})"
         builder.check((), equal, Failure())
@@ -182,7 +182,7 @@ class Recorder:
         return len(self.builder.values), len(self.applications), len(self.steps), len(self.changes), self.count
 
     def undo(self, mark: tuple[int, ...]) -> bool:
-        """Forget what was done since `mark`, unless it reached a tensor from before."""
+        """Forget what was done since `mark`. False if it cannot be undone, as when it wrote an earlier tensor."""
         values, applications, steps, changes, count = mark
         if any(owner < count for owner in self.changes[changes:]):
             return False
@@ -211,7 +211,7 @@ class Recorder:
         return (x.dtype, x.shape, x.strides) if device == CPU else (x.dtype, x.shape, x.strides, str(device))
 
     def _refuse_across_gpus(self, application: Application, operands: list[Handle]) -> None:
-        """Eager's own error comes first, if it has one."""
+        """Refuse an operator that spans GPUs. If eager raises an error for it, that comes first."""
         homes = {x.cell.value.number: x.cell.device for x in operands}
         if len(set(homes.values()) - {CPU}) > 1:
             self._compute([x.value for x in application.operands])
@@ -367,8 +367,8 @@ class Recorder:
         if not any(operator.returned):
             return map_leaves(handle_for, result)
         parts = zip(operator.returned, leaves(result), strict=True)
-        found = tuple(given[name] if name else handle_for(part) for name, part in parts)
-        return found if len(found) > 1 else found[0]
+        outputs = tuple(given[name] if name else handle_for(part) for name, part in parts)
+        return outputs if len(outputs) > 1 else outputs[0]
 
     def _run_call(self, application: Application, layouts: Any = None) -> tuple[Any, set[Value]]:
         """The result as arrays, and the operands that it shares memory with."""

@@ -119,17 +119,17 @@ def _solved(conditions: Sequence[Scalar]) -> dict[Formula, Index]:
     while pending:
         condition = pending.pop()
         pending += condition.args if condition.op == "and" else ()
-        found, constant = terms(condition.args[0]) if condition.op == "nonnegative" else ({}, 0)
-        if any(term.op != "symbol" for term in found):
+        scales, constant = terms(condition.args[0]) if condition.op == "nonnegative" else ({}, 0)
+        if any(term.op != "symbol" for term in scales):
             continue
-        if len(found) == 1:
-            ((symbol, scale),) = found.items()
+        if len(scales) == 1:
+            ((symbol, scale),) = scales.items()
             low, high = bounds.get(symbol, (SMALLEST_SYMBOL, inf))
             bounds[symbol] = (
                 (max(low, -(constant // scale)), high) if scale > 0 else (low, min(high, constant // -scale))
             )
-        elif len(found) == 2 and constant == 0 and sum(found.values()) == 0:
-            smaller, larger = sorted(found, key=found.__getitem__)
+        elif len(scales) == 2 and constant == 0 and sum(scales.values()) == 0:
+            smaller, larger = sorted(scales, key=scales.__getitem__)
             ordered[larger, smaller] = None
     known: dict[Formula, Index] = {symbol: int(low) for symbol, (low, high) in bounds.items() if low == high}
     for a, b in ordered:

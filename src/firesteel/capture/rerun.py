@@ -98,7 +98,7 @@ class Rerun:
         if step.operator == FUNCTION:
             return leaves(args[0].apply(*args[1:]))
         overload = eager.operator_named(step.operator)
-        if describe(overload).effect:  # it has had it
+        if describe(overload).effect:  # the effect has already happened
             return []
         return leaves(overload(*args, **{name: self._argument(x) for name, x in step.kwargs}))
 

@@ -28,7 +28,7 @@ class Form(NamedTuple):
 
 
 def form_of(application: Application, position: int, example: tuple[int, ...]) -> Form | None:
-    """That of the result at `position`, which has the shape `example` in the example. None if it is not known."""
+    """The form of the result at `position`, whose shape in the example is `example`. None if it is not known."""
     operator, operands = application.operator, application.operands
     given = operator.bind(application.args, application.kwargs)
     if operator.family in _FORMS:

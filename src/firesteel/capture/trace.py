@@ -39,7 +39,7 @@ from firesteel.pytorch import torch_private
 from firesteel.pytorch.containers import leaves_of
 
 _FURTHER_BRANCHES = 64
-_MOST_WIDENINGS = 3  # each finds the changing places inside those that the last has found
+_MOST_WIDENINGS = 3  # each finds the changing places nested in those that the previous one found
 
 
 @dataclass
@@ -222,7 +222,7 @@ class _Trace:
             raise refusal
         if not same_seed:
             raise Untraceable("the program seeds the random generator")
-        if not same_mode and self.observer.has_followed:  # Dynamo's graphs do so, and the backend sees to it
+        if not same_mode and self.observer.has_followed:  # Dynamo's graphs may; the backend handles it
             raise Untraceable("the program leaves the grad mode changed")
         return result
 
@@ -235,14 +235,14 @@ class _Trace:
                 raise Untraceable(f"the program would catch an error of {name}")
 
     def _lock(self, outcome: Effects) -> Any:
-        """Holding two at once, where the program may take one after the other, could bring on a deadlock."""
+        """The one lock to hold while writing. Holding two that the program takes in turn could deadlock."""
         locks = [self.heap.entries[id(lock)] for lock in self.observer.settings.locks] if outcome.writes else []
         if len(locks) > 1 or any(type(entry.source) is not Same for entry in locks):
             raise Untraceable("the program writes to Python state, and takes several locks")
         return locks[0].value if locks else None
 
     def _carried(self, outcome: Effects, writes_tensors: bool) -> frozenset[Hashable]:
-        """Filling a cache from the weights alone comes out the same every time, and so carries nothing."""
+        """The state carried from call to call. A cache filled from weights alone never differs, so it is left out."""
         return frozenset(
             guard.place
             for entry, key, new in outcome.rewritten
@@ -268,11 +268,11 @@ class _Trace:
         return Size(node.value) if isinstance(node.value, Formula) else Plain(node.decided())
 
     def _release_leaks(self) -> None:
-        """Give the example's contents to each traced tensor that has been kept where no effect reaches."""
+        """Give the example's contents to each traced tensor that leaked to a place that no effect rewrites."""
         if self.tracer.alive:
             gc.collect(0)  # nothing has been collected since the trace began, and computing an example is slow
         for tensor in list(self.tracer.alive.values()):
-            with suppress(Exception), torch_private.plain_eager():  # an error of the example's is for the call to raise
+            with suppress(Exception), torch_private.plain_eager():  # the call itself raises any error
                 real = self.recorder.example(tensor.handle).detach().to(tensor.handle.cell.device)
                 torch_private.become(tensor, real.clone() if tensor.handle.cell.source is None else real)
                 vars(tensor).clear()

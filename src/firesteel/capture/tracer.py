@@ -64,12 +64,12 @@ class Tracer(torch_private.DispatchMode):
         self.held: dict[int, Handle] = {}  # by the id of each real tensor, which the assembly keeps alive
         self.alive: WeakValueDictionary[int, Traced] = WeakValueDictionary()
         self.padded = PaddedBatches()
-        self.casting: list[list[str]] = []  # for each composite operator being opened, whose autocast acts on its parts
+        self.casting: list[list[str]] = []  # for each composite being opened: device types that autocast its parts
         self.grad_mode = torch.is_grad_enabled()  # the caller's
         self.close()
 
     def close(self) -> None:
-        """A trace sets these while it runs. It does not follow Python code inside an operator."""
+        """Reset the hooks that a trace sets while it runs. A trace does not follow Python code inside an operator."""
         self.refusal: Untraceable | None = None  # stands even if the program catches it
         self.suspend: Callable[[], object] = tuple
         self.resume: Callable[[], object] = tuple

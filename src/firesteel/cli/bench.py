@@ -74,7 +74,7 @@ def command(
         for at, run in enumerate(runs.values()):
             click.echo(nl=at > 0)
             print_results(run)
-        if margins and not all(is_ours(row["engine"]) for row in rows):  # against eager alone, the speed-up says it
+        if margins and not all(is_ours(row["engine"]) for row in rows):  # with eager alone, speed-up suffices
             click.echo()
             print_standings(margins)
     if plot:

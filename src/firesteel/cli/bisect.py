@@ -55,14 +55,14 @@ def command(good: str, bad: str, model: str, engine: str, threshold: float, as_j
             suspects, steps = bisection.bisect(root, good, bad, measure, threshold / 100, show)
     except bisection.CannotBisect as error:
         raise BadInput(str(error)) from None
-    found = suspects[0] if len(suspects) == 1 else None
+    first_bad = suspects[0] if len(suspects) == 1 else None
     if as_json:
-        print_json({"first_bad": found, "suspects": suspects, "steps": [step._asdict() for step in steps]})
+        print_json({"first_bad": first_bad, "suspects": suspects, "steps": [step._asdict() for step in steps]})
     else:
-        click.echo("\nThe first slow commit is" + (":" if found else " one of these, which skipped commits hide:"))
+        click.echo("\nThe first slow commit is" + (":" if first_bad else " one of these, which skipped commits hide:"))
         for commit in suspects:
             click.echo(f"{commit[:10]}  {bisection.subject(root, commit)}")
-    if not found:
+    if not first_bad:
         sys.exit(1)
 
 

@@ -126,7 +126,7 @@ class _Call(NamedTuple):
         with torch.enable_grad():
             for cut in self.cuts:
                 kind, at = cut.point
-                if kind != OUTPUT:  # it only puts the nodes in order
+                if kind != OUTPUT:  # this value only orders the nodes
                     value = torch.empty((), device="cpu")
                 else:  # an alias stays a view, so that PyTorch refuses to change it in place
                     value = outputs[at].view_as(outputs[at]) if at in aliases else outputs[at].detach()
@@ -149,10 +149,10 @@ class _Pass:
             for node, result, *_ in (self.edges[point] for point in points if point[0] != INPUT):
                 hooks.enter_context(node.register_prehook(partial(_without, result)))  # the rest is another node's job
             ends: Any = [self.edges[point] for point in points]
-            found = torch.autograd.grad(
+            grads = torch.autograd.grad(
                 [self.edges[cut]], ends, [seed], True, create_graph=torch.is_grad_enabled(), allow_unused=True
             )
-        return dict(zip(points, found, strict=True))
+        return dict(zip(points, grads, strict=True))
 
 
 def _without(result: int, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -174,16 +174,16 @@ class _Saved:
 
     def current_pass(self) -> _Pass:
         with self.lock:
-            if (found := self.passes.get(number := torch_private.backward_number())) is None:
-                found = self.passes[number] = _Pass(self._rerun().edges)
-                torch_private.keep_during_backward(found)
-            return found
+            if (current := self.passes.get(number := torch_private.backward_number())) is None:
+                current = self.passes[number] = _Pass(self._rerun().edges)
+                torch_private.keep_during_backward(current)
+            return current
 
     def _rerun(self) -> Rerun:
         inputs, changed = self.kept.restored(self.differentiable, attached=torch.is_grad_enabled())
         self.owner.counts["eager_gradients"] += 1
         rerun = self.owner.rerun(inputs, self.sizes, self.grad_mode, self.random_state)
-        # As in eager, a step before `backward()` is an error if an operator has saved that weight.
+        # As in eager, updating a weight before `backward()` is an error if an operator has saved that weight.
         torch.autograd.graph.increment_version([inputs[at] for at in changed if self.differentiable[at]])
         return rerun
 
@@ -209,8 +209,8 @@ class _Compiled(torch.autograd.Function):
             context.saved = None
         current, reached = saved.current_pass(), [*cut.earlier, *[(INPUT, at) for at in cut.inputs]]
         seeds = [x for x in (*gradients, *current.waiting.pop(cut.point, ())) if x is not None]
-        found = current.differentiate(cut.point, sum(seeds[1:], seeds[0]), reached) if seeds else {}
+        grads = current.differentiate(cut.point, sum(seeds[1:], seeds[0]), reached) if seeds else {}
         for point in cut.earlier:
             if point[0] != OUTPUT:
-                current.waiting[point].append(found.pop(point, None))
-        return None, *map(found.get, reached)
+                current.waiting[point].append(grads.pop(point, None))
+        return None, *map(grads.get, reached)

@@ -26,15 +26,15 @@ def find_cuts(edges: Mapping[Point, GradientEdge]) -> dict[Point, list[Point]]:
     for node in _users_first(users):
         owners: set[Point] = set()
         for result, reaching in users[node].items():
-            found = named.get((node, result))
-            if found is None or (len(reaching) < 2 and found[0] not in (INPUT, OUTPUT)):
+            candidate = named.get((node, result))
+            if candidate is None or (len(reaching) < 2 and candidate[0] not in (INPUT, OUTPUT)):
                 owners |= reaching
                 continue
             for cut in reaching:
-                cuts[cut].append(found)
-            if found[0] != INPUT:
-                cuts[found] = []
-                owners.add(found)
+                cuts[cut].append(candidate)
+            if candidate[0] != INPUT:
+                cuts[candidate] = []
+                owners.add(candidate)
         for earlier, result in node.next_functions:
             users[earlier].setdefault(result, set()).update(owners)
     return dict(reversed(cuts.items()))

@@ -1,4 +1,4 @@
-"""A call's inputs as they were. Unlike eager, `backward()` needs all of them, and the caller may well change some."""
+"""Keeps a call's original inputs. Unlike eager, `backward()` needs all of them, and the caller may change some."""
 
 import ctypes
 from collections import defaultdict
@@ -33,7 +33,7 @@ class _Pack:
 
 
 class Copying(NamedTuple):
-    """Positions among a variant's inputs. Large weights are in neither."""
+    """The positions of the inputs to copy, in packs or one by one. Large weights are not copied."""
 
     packs: list[_Pack]
     others: list[int]
@@ -87,7 +87,7 @@ class Kept:
 
 
 class _StandIn(torch.autograd.Function):
-    """One tensor's history with another's value. That comes in a list, or the result would count as a view."""
+    """One tensor's history with another's value. The value is passed in a list, or the result would be a view."""
 
     @staticmethod
     def forward(context: Any, source: torch.Tensor, value: list[torch.Tensor]) -> torch.Tensor:

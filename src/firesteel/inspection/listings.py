@@ -30,7 +30,7 @@ def describe(program: Program, piece: ProgramPart) -> dict[str, Any]:
 
 
 def choices_of(schedule: Schedule) -> dict[str, Any]:
-    """The fields that say something."""
+    """The schedule's fields that differ from their defaults, other than `algorithm`."""
     chosen = (field for field in fields(schedule) if getattr(schedule, field.name) != field.default)
     return {field.name: getattr(schedule, field.name) for field in chosen if field.name != "algorithm"}
 

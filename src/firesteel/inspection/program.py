@@ -1,4 +1,4 @@
-"""A program compiled with all that its stages made, which an ordinary compile throws away."""
+"""Compiles a program and keeps the output of every stage, which an ordinary compile discards."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -52,7 +52,7 @@ class ProgramPart(NamedTuple):
 
     @property
     def origin(self) -> str:
-        """Its weightiest operator."""
+        """Its main operator."""
         return self.operators[0] if isinstance(self.source, Call) else self.source.origin or "copy"
 
 

@@ -35,7 +35,7 @@ class Roofline(NamedTuple):
         return max(speed for each, speed in self.bandwidths.items() if each >= floor)
 
     def limit(self, work: Work, all_weight_bytes: int) -> tuple[float, str]:
-        """The least seconds that `work` can take, and what sets them. Between two uses of a weight, all others pass."""
+        """The least seconds `work` can take, and the bottleneck. All weights are read between two uses of one."""
         computing = work.real_flops / (self.flops * work.peak_ratio)
         reading = max(work.bytes / self.bandwidth(work.bytes), work.weight_bytes / self.bandwidth(all_weight_bytes))
         return (computing, "compute") if computing > reading else (reading, "memory")

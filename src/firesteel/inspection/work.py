@@ -17,7 +17,7 @@ from firesteel.ir.tiling import contraction_of, packings_for, tile_rows
 class Work(NamedTuple):
     flops: int  # two for each multiply-add in the definition of its sums of products
     real_flops: int  # of those, what is left after Winograd's algorithm or a causal mask
-    peak_ratio: float  # the most of them that a core does, for each one in float32
+    peak_ratio: float  # a core's peak rate for these, relative to float32
     bytes: int  # each counted once
     weight_bytes: int  # of those, the weights'
 
@@ -42,16 +42,16 @@ def work_of(plan: Plan, launch: Launch) -> Work:
 
 
 def _products(kernel: Kernel, schedule: Schedule, nodes: list[Any]) -> tuple[int, int]:
-    """The multiplications by definition, and those that are needed."""
+    """The number of multiplications in the definition, and the number actually needed."""
     counts = {node: points({*node.free, *node.bound}, {}) for node in nodes if _sums_products(node)}
     anchor, defined = kernel.anchor, sum(counts.values())
     if anchor is not None and anchor.op == "attention":
         defined += points({*anchor.free, *anchor.bound}, {})
         return defined, round(defined * _visible_share(anchor))
     if anchor is not None and schedule.winograd:
-        found = contraction_of(kernel, schedule.vector_axis)
-        patches: Any = prod(tile_rows(found, schedule))
-        each = (schedule.winograd + 2) ** 2 * points((*found.batch, found.depth[2], found.column), {})
+        contraction = contraction_of(kernel, schedule.vector_axis)
+        patches: Any = prod(tile_rows(contraction, schedule))
+        each = (schedule.winograd + 2) ** 2 * points((*contraction.batch, contraction.depth[2], contraction.column), {})
         return defined, defined - counts[anchor] + patches * each
     return defined, defined
 
@@ -80,10 +80,10 @@ def _bytes_by_buffer(kernel: Kernel, schedule: Schedule, nodes: list[Any]) -> di
         if node.op == "load":
             addresses[node.args[0]].add(node.args[1])
     sizes = {}
-    for number, found in addresses.items():
+    for number, accessed in addresses.items():
         # Windows overlap, so the span is the tighter bound there; for a slice or a gather, the count is.
-        count = sum(points(free_in(address), {}) for address in found)
-        span = max(map(high, found)) - min(map(low, found)) + 1
+        count = sum(points(free_in(address), {}) for address in accessed)
+        span = max(map(high, accessed)) - min(map(low, accessed)) + 1
         sizes[number] = int(min(count, span)) * BYTES[kernel.buffers[number]]
     for number, packing in packings_for(kernel, schedule).items():
         growth = (packing.winograd + 2) ** 2 / 9 if packing.winograd else 1

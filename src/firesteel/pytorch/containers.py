@@ -39,7 +39,7 @@ def leaves_of(*values: Any) -> list[Any]:
 
 
 def children_of(kind: type, keys: Any, x: Any) -> tuple[Any, ...] | None:
-    """Those of a `kind`, unless it has other keys or another context."""
+    """The children of `x`, a container of type `kind`. None if its keys or context differ from `keys`."""
     if kind is list or issubclass(kind, tuple):
         return tuple(x)
     if kind is dict:

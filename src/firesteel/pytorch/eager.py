@@ -22,13 +22,13 @@ CPU = torch.device("cpu")
 @cache
 def operator_named(name: str) -> Any:
     """The overload called `name`, such as "aten.add.Tensor"."""
-    found: Any = torch.ops
+    target: Any = torch.ops
     try:
         for part in name.split("."):
-            found = getattr(found, part)
+            target = getattr(target, part)
     except AttributeError:
         raise UnsupportedError(f"PyTorch has no operator {name}. Import the library that defines it.") from None
-    return found
+    return target
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -125,13 +125,13 @@ def takes_device(name: str) -> bool:
 
 def sources_of(call: EagerCall) -> list[int]:
     """What `call` reads or writes, each once."""
-    found: dict[int, None] = {}
+    sources: dict[int, None] = {}
     for argument in (*call.args, *[argument for _, argument in call.kwargs]):
         if type(argument) is Window:
-            found[argument.source] = None
+            sources[argument.source] = None
         elif isinstance(argument, (tuple, Item)):
-            found.update((window.source, None) for window in windows_in(argument))
-    return list(found)
+            sources.update((window.source, None) for window in windows_in(argument))
+    return list(sources)
 
 
 def _leaves(result: Any) -> list[Any]:
@@ -168,10 +168,10 @@ def _conformed(call: EagerCall, x: Any, window: Window, sizes: Sizes, device: to
     return x if device == CPU else moved_to(x, device)
 
 
-def _unexpected(call: EagerCall, found: str, expected: str) -> UnsupportedError:
+def _unexpected(call: EagerCall, actual: str, expected: str) -> UnsupportedError:
     where = f" ({call.origin})" if call.origin else ""
     return UnsupportedError(
-        f"{call.operator}{where} gave {found} where the compiled program expects {expected}. "
+        f"{call.operator}{where} gave {actual} where the compiled program expects {expected}. "
         "Its result depends on the data: keep it outside the compiled function."
     )
 

@@ -168,13 +168,13 @@ def _setting_name(function: Any) -> str:
 
 
 def is_getter(function: Any) -> bool:
-    """Every call of a module asks for the state of `torch.jit.trace`, which no compiled call can follow anyway."""
+    """Whether it reads a setting. Excludes `torch.jit.trace`'s state: every module asks, and no variant follows it."""
     name = _setting_name(function)
     return name.lstrip("_").startswith(("get_", "is_")) and name != "_get_tracing_state"
 
 
 def getter_for(setter: Any) -> Any:
-    """None if it sets nothing. If it has no getter, one that raises `TypeError`."""
+    """The getter that matches `setter`, or None if it is no setter. If it has none, one that raises `TypeError`."""
     name = _setting_name(setter)
     if not name.lstrip("_").startswith("set_"):
         return None
@@ -206,7 +206,7 @@ def above_autograd() -> Iterator[None]:
 
 backward_number = torch._C._current_graph_task_id
 backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
-const_address: Any = getattr(torch.Tensor, "const_data_ptr", None)  # it trips no wire
+const_address: Any = getattr(torch.Tensor, "const_data_ptr", None)  # does not trip the storage's write watch
 flattened = torch._C._nn.flatten_dense_tensors  # of a single tensor, a view
 
 
@@ -360,7 +360,7 @@ def materialize_before_lazy_clones() -> object:
 
 
 def read_address(x: torch.Tensor) -> int:
-    """`data_ptr`, but it trips no wire. A copy-on-write storage still gets memory of its own."""
+    """`data_ptr`, without tripping the write watch. A copy-on-write storage still gets memory of its own."""
     if hasattr(x, "const_data_ptr") and not torch._C._is_cow_tensor(x):  # type: ignore[attr-defined]
         return x.const_data_ptr()
     return x.data_ptr()

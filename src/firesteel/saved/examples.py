@@ -31,7 +31,7 @@ def examples_of(source: Source) -> list[torch.Tensor]:
 
 
 def example_call(source: Source) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """An object among them holds just what the guards have read of it. `LookupError` if one cannot be made."""
+    """Made-up arguments, whose objects hold only what the guards read. `LookupError` if one cannot be made."""
     signature, tensors, registers = source.signature, examples_of(source), dict[int, Any]()
 
     def make(x: Pattern) -> Any:

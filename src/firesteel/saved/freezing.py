@@ -1,4 +1,4 @@
-"""A variant without the Python state around it: what its guards read there is taken as it is now."""
+"""Detaches a variant from Python state, by fixing what its guards read at the current values."""
 
 import operator
 from dataclasses import replace
@@ -37,7 +37,7 @@ def frozen(compilation: Compilation, name: str) -> Source | None:
             if type(guard.expected) is Size:
                 size = guard.operation(*map(state.operand, guard.operands))
                 guards.append(guard._replace(operation=access.itself, operands=(Plain(size),), place=None))
-        elif guard.operation is access.are_apart:  # the state is not there to be one of them
+        elif guard.operation is access.are_apart:  # frozen state cannot alias an argument
             objects = [x for x in guard.operands[3:] if not is_state(x)]
             count = sum(not is_state(x) for x in guard.operands[3:][: guard.operands[2].value])  # type: ignore[union-attr,index]
             guards.append(guard._replace(operands=(*[Plain(frozenset())] * 2, Plain(count), *objects)))
@@ -65,7 +65,7 @@ def _registers(patterns: Any) -> set[int]:
 
 
 def _needed(effects: list[Effect], source: Source) -> list[Effect]:
-    """Those that reach the result or an argument. The others made objects for the state to hold."""
+    """The effects that reach the result or an argument. The others only made objects for Python state to hold."""
     signature, count = source.signature, -1
     made = {x.register for x in effects}
     live = _registers([signature.result, *signature.expectations()])
@@ -78,7 +78,7 @@ def _needed(effects: list[Effect], source: Source) -> list[Effect]:
 
 
 def _carried_into(source: Source, effects: list[Effect]) -> Guard | None:
-    """The guard on state that a call changes and the next one depends on. A counter that only counts is none."""
+    """A guard on state that one call changes and the next depends on. A counter that nothing uses is ignored."""
     signature = source.signature
     tainted: dict[int, Guard] = {}
     for guard in signature.guards:

@@ -45,6 +45,6 @@ def _uses_gpu(source: Source) -> bool:
 
 
 def stamp(options: Options) -> str:
-    """Equal wherever the same plans and code run. The entry point is built for the host, whatever the target."""
+    """A key shared by machines that run the same plans and code. The entry point is always built for the host."""
     machines = replace(target_for(options), threads=1), resolve_target(None, threads=1)
     return cache.key_of("saved", torch.__version__, sys.implementation.cache_tag, repr(machines))

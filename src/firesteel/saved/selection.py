@@ -39,7 +39,7 @@ def variants_to_save(program: "Compiled") -> list[Source]:
                 "Call it once more, and then save it."
             )
         attempts = 0
-        for source in sources:  # which grows
+        for source in sources:  # the list grows during the loop
             taken = _outcomes(source)
             for outcomes in ((*taken[:at], not taken[at]) for at in range(len(taken))):
                 if attempts < VARIANT_LIMIT and not any(_answers(other, source, outcomes) for other in sources):
@@ -49,7 +49,7 @@ def variants_to_save(program: "Compiled") -> list[Source]:
 
 
 def _largest_first(compilation: Compilation) -> float:
-    """Of a variant's plans, a file gets one, which answers all sizes."""
+    """Sort key that puts first the plan that serves all sizes, the only one of a variant's plans to be saved."""
     reach = compilation.source.signature.reach
     return -reach.most if reach else -math.inf
 
@@ -67,7 +67,7 @@ def _form(source: Source) -> Any:
 
 
 def _answers(one: Source, other: Source, outcomes: tuple[bool, ...]) -> bool:
-    """Whether `one` is for the arguments that `other` is for, where their branches begin as `outcomes` says."""
+    """Whether `one` accepts the same arguments as `other`, and its first branches go as `outcomes` says."""
     same = _form(one) == _form(other) or (
         one.traced_for is not None and one.traced_for == (other.traced_for or _form(other))
     )

@@ -78,8 +78,8 @@ def _encode_size(x: Index) -> Any:
     if x.op == "symbol":
         return {"symbol": x.args[0]}
     if x.op == "sum":
-        found, constant = index.terms(x)
-        return {"add": [constant, *({"mul": [scale, _encode_size(term)]} for term, scale in found.items())]}
+        scales, constant = index.terms(x)
+        return {"add": [constant, *({"mul": [scale, _encode_size(term)]} for term, scale in scales.items())]}
     return {_SIZE_WORDS[x.op]: [_encode_size(part) for part in x.args]}
 
 
@@ -107,10 +107,10 @@ def decode(x: Any, named: bool = False) -> Any:
 
 
 def torch_object(kind: str, name: str) -> Any:
-    found = to_torch(Named(kind, name)) if kind in ("device", "complex") else vars(torch).get(name)
-    if type(found).__name__ != kind:
+    value = to_torch(Named(kind, name)) if kind in ("device", "complex") else vars(torch).get(name)
+    if type(value).__name__ != kind:
         raise UnsupportedError(f"The program needs the {kind} {name}, which PyTorch {torch.__version__} does not have.")
-    return found
+    return value
 
 
 def name_of(definition: Any) -> list[str]:
@@ -119,10 +119,10 @@ def name_of(definition: Any) -> list[str]:
 
 def imported(module: str, name: str) -> Any:
     """What has that name, or None. It looks in dictionaries alone, as an attribute of a lazy module would import."""
-    found = sys.modules.get(module)
+    value = sys.modules.get(module)
     for part in name.split("."):
-        found = getattr(found, "__dict__", {}).get(part)
-    return found
+        value = getattr(value, "__dict__", {}).get(part)
+    return value
 
 
 def _member(path: tuple[str, str, str]) -> Any:
@@ -131,8 +131,8 @@ def _member(path: tuple[str, str, str]) -> Any:
 
 
 def _definition(path: tuple[str, str]) -> Any:
-    found = imported(*path)
-    return found if isinstance(found, _DEFINITIONS) else ".".join(path)
+    value = imported(*path)
+    return value if isinstance(value, _DEFINITIONS) else ".".join(path)
 
 
 _DECODERS: dict[str, Any] = {

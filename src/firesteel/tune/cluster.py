@@ -75,11 +75,11 @@ class ClusterExecutor:
         kinds = {cpu_model(x): x for x in sorted((w.targets[0] for w in self.workers.values() if w.targets), key=repr)}
         if cpu is None and local and any(worker.can_measure(local) for worker in self.workers.values()):
             return local
-        found = [target for name, target in kinds.items() if (cpu or "") in name]
-        if len(found) != 1:
-            problem = f"{len(found)} kinds of CPU" + (f" that match {cpu!r}" if cpu else "")
+        matches = [target for name, target in kinds.items() if (cpu or "") in name]
+        if len(matches) != 1:
+            problem = f"{len(matches)} kinds of CPU" + (f" that match {cpu!r}" if cpu else "")
             raise ClusterError(f"The workers have {problem}. Give --cpu a part of one of: {'; '.join(kinds)}.")
-        return replace(found[0], threads=threads or found[0].threads)
+        return replace(matches[0], threads=threads or matches[0].threads)
 
     def measure(self, trials: Sequence[Trial]) -> Iterator[tuple[Trial, Outcome]]:
         for target in dict.fromkeys(trial.target for trial in trials):
@@ -164,7 +164,7 @@ class ClusterExecutor:
             self._meet_workers()
 
     def _meet_workers(self) -> None:
-        """Forget those that left, and ask newcomers what they are."""
+        """Forget workers that left, and ask new ones for their descriptions."""
         if self._client.status != "running":
             raise ClusterError(f"Lost the Dask scheduler at {self.address}.")
         present = sorted(self._client.nthreads())

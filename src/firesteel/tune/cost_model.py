@@ -16,7 +16,7 @@ from firesteel.tune.space import Space
 _FAMILIES = ("contraction", "attention", "transposing", "loops", "window")
 _FIELDS = [name for name in Schedule.__dataclass_fields__ if name != "algorithm"]
 _FEWEST_SAMPLES = 8
-_SLOWEST = 3.0  # telling bad from worse would waste the trees
+_SLOWEST = 3.0  # ranking slower schedules would waste the trees' capacity
 _TREES = 60
 _SETTINGS = {
     "objective": "regression",
@@ -67,8 +67,12 @@ class CostModel:
 def _table(space: Space, schedules: Sequence[Schedule]) -> Any:
     """A row for each schedule: its features, how they differ from the default's, and the kernel's."""
     own = numpy.log2(numpy.array([_features(space, x) for x in (space.default, *schedules)], numpy.float32) + 2)
-    kernel, found = space.kernel, space.contraction
-    parts = (found.rows, [found.column], found.depth, found.depth[:-1]) if found else (kernel.axes[-1:], (), (), ())
+    kernel, contraction = space.kernel, space.contraction
+    parts = (
+        (contraction.rows, [contraction.column], contraction.depth, contraction.depth[:-1])
+        if contraction
+        else (kernel.axes[-1:], (), (), ())
+    )
     facts = [
         _FAMILIES.index(space.family),
         len(kernel.buffers),
@@ -78,19 +82,19 @@ def _table(space: Space, schedules: Sequence[Schedule]) -> Any:
 
 
 def _features(space: Space, schedule: Schedule) -> list[float]:
-    hints, found, threads = space.hints, space.contraction, space.target.threads if schedule.parallel else 1
+    hints, contraction, threads = space.hints, space.contraction, space.target.threads if schedule.parallel else 1
     tasks, sums = volume(task_grid(space.kernel, schedule), hints), schedule.rows * schedule.vectors
     waiting = ceil(tasks, threads) * space.target.threads / tasks  # 1 when every thread is busy throughout
     features = [getattr(schedule, name) for name in _FIELDS]
     features += [tasks, waiting, sums, sums / (schedule.rows + schedule.vectors), stack_bytes(space, schedule)]
-    if found is None:
+    if contraction is None:
         return features + [0] * 10
     (row_tiles, column_tiles), panel = space.tiles(schedule), schedule.lanes * schedule.vectors
-    rows, columns = volume(tile_rows(found, schedule), hints), guess(found.column.extent, hints)
+    rows, columns = volume(tile_rows(contraction, schedule), hints), guess(contraction.column.extent, hints)
     row_parts, column_parts = ceil(row_tiles, schedule.row_block), ceil(column_tiles, schedule.column_block)
-    depth = points(found.depth, hints)
+    depth = points(contraction.depth, hints)
     steps = depth // 9 * (schedule.winograd + 2) ** 2 if schedule.winograd else depth
-    block_steps = schedule.depth_block * points(found.depth[1:], hints) or steps
+    block_steps = schedule.depth_block * points(contraction.depth[1:], hints) or steps
     evenness = (row_parts * schedule.row_block * schedule.rows / rows) * (
         column_parts * schedule.column_block * panel / columns
     )

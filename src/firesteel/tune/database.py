@@ -213,7 +213,7 @@ class Database:
 def _set_choice(connection: "sqlite3.Connection", key: tuple[Any, ...], schedule: str | None, at: int) -> None:
     before = connection.execute(f"SELECT schedule FROM choices WHERE {_MATCHES}", key).fetchone()
     connection.execute("REPLACE INTO choices VALUES (?, ?, ?, ?, ?, ?)", (*key, schedule, at))
-    allows_winograd = key[-1]  # where it does not, even a first choice of the default may hide another
+    allows_winograd = key[-1]  # without Winograd, even a first choice of the default may override one with it
     if (schedule,) != before and (schedule or before or not allows_winograd):
         connection.execute("UPDATE revision SET token = lower(hex(randomblob(16)))")
 

@@ -63,7 +63,7 @@ class GpuBench(Bench):
     def _launching(
         self, schedule: Schedule, image: Image, count: int
     ) -> tuple[Callable[[], object], list[torch.Tensor]]:
-        """What queues `count` launches, and their buffers."""
+        """A function that queues `count` launches, and their buffers."""
         kernel = self.trial.kernel
         tensors, starts = self._operands.arguments(packings_for(kernel, schedule))
         places = tuple((at, starts[at] * x.itemsize) for at, x in enumerate(tensors))

@@ -66,7 +66,7 @@ def _subject(trial: Trial) -> tuple[object, ...]:
 
 
 class Bench(ABC):
-    """One kernel, with its operands and what the reference makes of them. `limit` is in seconds of CPU time."""
+    """One kernel, with its operands and the reference's results. `limit` is in seconds of CPU time."""
 
     def __init__(self, trial: Trial, limit: float) -> None:
         self.trial, self._limit = trial, limit

@@ -74,14 +74,14 @@ class Expected:
             sizes = after.double().abs().nan_to_num(0, 0, 0) * changed
             self._typical = float(sizes.sum()) / max(1, int(changed.sum()))
 
-    def mismatch(self, found: torch.Tensor) -> str:
-        if torch.equal(found, self.values):
+    def mismatch(self, actual: torch.Tensor) -> str:
+        if torch.equal(actual, self.values):
             return ""
-        close = torch.isclose(found, self.values, self._tolerance, self._tolerance * self._typical, equal_nan=True)
+        close = torch.isclose(actual, self.values, self._tolerance, self._tolerance * self._typical, equal_nan=True)
         if close.all():
             return ""
         at = int(close.logical_not().byte().argmax())
-        return f"{int((~close).sum())} elements differ, such as {found[at].item()} for {self.values[at].item()}"
+        return f"{int((~close).sum())} elements differ, such as {actual[at].item()} for {self.values[at].item()}"
 
 
 def _reaches(kernel: Kernel, hints: Hints) -> list[tuple[int, int]]:

@@ -24,8 +24,8 @@ def postprocess(space: Space, schedule: Schedule) -> Schedule | None:
 
 
 def stack_bytes(space: Space, schedule: Schedule) -> int:
-    """At least what the emitter puts on the stack."""
-    found, panel, hints = space.contraction, schedule.lanes * schedule.vectors, space.hints
+    """An upper bound on the bytes that the emitter puts on the stack."""
+    contraction, panel, hints = space.contraction, schedule.lanes * schedule.vectors, space.hints
     if schedule.algorithm == "transposing":
         return sum(BYTES[load.dtype] for load in crossing_loads(space.kernel)[1]) * schedule.rows * panel
     if schedule.algorithm == "attention" and (parts := attention_of(space.kernel)):
@@ -34,19 +34,19 @@ def stack_bytes(space: Space, schedule: Schedule) -> int:
         masks = sum(BYTES[x.dtype] for x in walk(parts.node.args[:1]) if x.op == "load" and parts.query in x.free)
         keys, size = schedule.depth_block + schedule.lanes + schedule.rows, BYTES[parts.node.dtype]
         return (keys + (panel + schedule.rows) * schedule.row_block) * row * size + keys * panel * (size + masks)
-    if found is None:
+    if contraction is None:
         return 0
-    block_rows, depth = schedule.row_block * schedule.rows, points(found.depth, hints)
+    block_rows, depth = schedule.row_block * schedule.rows, points(contraction.depth, hints)
     if schedule.winograd:
-        channels = ceil(points(found.depth[2:], hints), schedule.lanes) * schedule.lanes
+        channels = ceil(points(contraction.depth[2:], hints), schedule.lanes) * schedule.lanes
         count = block_rows * ((schedule.winograd + 2) ** 2 * (channels + panel) + 2 * schedule.lanes)
         count += (schedule.winograd + 2) ** 2 * channels + schedule.lanes  # a patch that is summed directly
     else:
         count = (block_rows if schedule.depth_block else schedule.rows) * panel
         count += schedule.stage_left * block_rows * (depth + schedule.lanes)
-        steps = schedule.depth_block * points(found.depth[1:], hints) or depth
+        steps = schedule.depth_block * points(contraction.depth[1:], hints) or depth
         count += schedule.stage_right * (steps + schedule.lanes) * panel
-    return count * BYTES[found.node.dtype]
+    return count * BYTES[contraction.node.dtype]
 
 
 def _one_algorithm(space: Space, schedule: Schedule) -> Schedule:

@@ -61,12 +61,12 @@ class Runner:
         """Time trials of one kernel and one reference in turn with each other."""
         outcomes = [_unbuildable(built) for built in images]
         usable = [at for at, outcome in enumerate(outcomes) if outcome is None]
-        found = (
+        timed = (
             self._ask([trials[at] for at in usable], [images[at] for at in usable], CAREFUL_ROUNDS) if usable else []
         )
-        if len(usable) > 1 and self._process is None:  # only one at a time tells which of them ended it
-            found = [self._ask([trials[at]], [images[at]], CAREFUL_ROUNDS)[0] for at in usable]
-        return [outcome or found.pop(0) for outcome in outcomes]
+        if len(usable) > 1 and self._process is None:  # rerun singly to find which one killed the process
+            timed = [self._ask([trials[at]], [images[at]], CAREFUL_ROUNDS)[0] for at in usable]
+        return [outcome or timed.pop(0) for outcome in outcomes]
 
     def close(self) -> None:
         process, self._process, self._ready = self._process, None, False

@@ -62,7 +62,7 @@ def _child(space: Space, parents: Sequence[Schedule], random: Random) -> Schedul
 
 
 def _varied(ranked: list[Schedule], count: int) -> list[Schedule]:
-    """The first few, but those of one register tile last once it has had its share: they teach little more."""
+    """The best `count`, demoting a register tile's schedules once it has had its share: more teach little."""
     seen: dict[tuple[int, ...], int] = {}
 
     def turn(schedule: Schedule) -> int:

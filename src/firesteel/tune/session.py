@@ -295,8 +295,8 @@ class _Session:
         return [schedule for other in nearest for schedule in other.leaders(1)]
 
     def finalists(self, tasks: Sequence[Task]) -> dict[Kernel, list[Schedule]]:
-        """The best of many noisy timings flatters itself, so the leaders are timed again, with more care."""
-        found = {}
+        """The best of many noisy timings is biased low, so the leaders are timed again, more carefully."""
+        finalists = {}
         for task in sorted(tasks, key=lambda task: task.uses * task.seconds * (task.best_ratio - 1)):
             leaders, earlier = task.leaders(_FINALISTS), self.database.chosen(task.space.kernel, self.target)
             if leaders and self.left(_FINALS_END) > 0:
@@ -307,8 +307,8 @@ class _Session:
                 self.report("confirming")
             kept = [earlier] if earlier is not None and task.ratios.get(earlier) != inf else []
             if leaders or kept:
-                found[task.space.kernel] = list(dict.fromkeys(leaders[:_IN_THE_MODEL] + kept))
-        return found
+                finalists[task.space.kernel] = list(dict.fromkeys(leaders[:_IN_THE_MODEL] + kept))
+        return finalists
 
     def confirm(self, traced: Capture | None, tasks: Sequence[Task]) -> whole_model.ModelVerdict:
         finalists, tuned = self.finalists(tasks), set(tasks)

@@ -23,7 +23,7 @@ def tuned_schedules(
 
 
 def _tune(traced: TracedVariant, search_space: int, checkpoint: Callable[..., None] | None) -> None:
-    """A note in the cache spares a program that is already tuned from being lowered to find that out."""
+    """A cache entry marks a program as already tuned, so that it need not be lowered to find that out."""
     database, capture = Database(), traced.capture
 
     def note() -> str:

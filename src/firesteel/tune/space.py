@@ -30,7 +30,7 @@ class Space:
         self.contraction = contraction_of(kernel, default.vector_axis) if tiled else None
         self.family = "contraction" if tiled else default.algorithm
         self._fixed = self._fixed_choices()
-        self.listed: list[Schedule] = []  # a GPU's other schedules, which take the place of all the rest here
+        self.listed: list[Schedule] = []  # a GPU's alternative schedules, used instead of the field choices
         if target.is_gpu:
             self.listed = [x for x in dict.fromkeys(gpu_candidates(kernel, target, hints)) if x != default]
 
@@ -59,12 +59,12 @@ class Space:
 
     def neighbours(self, schedule: Schedule) -> list[list[Schedule]]:
         """For each field, the schedules that differ in it, nearest first."""
-        found = []
+        by_field = []
         for name, values in self.choices(schedule).items():
             now = getattr(schedule, name)
             others = sorted(set(values) - {now}, key=lambda value: (max(value, now) + 1) / (min(value, now) + 1.5))
-            found.append([self.changed(schedule, **{name: value}) for value in others])
-        return found
+            by_field.append([self.changed(schedule, **{name: value}) for value in others])
+        return by_field
 
     def mutated(self, schedule: Schedule, random: Random) -> Schedule:
         for _ in range(random.choice((1, 1, 2, 3))):
@@ -115,20 +115,22 @@ class Space:
         return {name: values for name, values in choices.items() if len(values) > 1}
 
     def _contraction_choices(self) -> Choices:
-        found, default, target = self.contraction, self.default, self.target
-        assert found is not None
-        columns, depth = guess(found.column.extent, self.hints), guess(found.depth[0].extent, self.hints)
+        contraction, default, target = self.contraction, self.default, self.target
+        assert contraction is not None
+        columns, depth = guess(contraction.column.extent, self.hints), guess(contraction.depth[0].extent, self.hints)
         most_vectors = min(ceil(columns, default.lanes), max(8, default.vectors))
-        winograd = target.winograd and default.packed and found.node.dtype == F32 and is_3x3(found)
-        winograd = winograd and min(columns, guess(found.depth[2].extent, self.hints)) >= FEWEST_CHANNELS
-        depth_blocks = {ceil(depth, parts) for parts in _PARTS[1:7] if len(found.depth) > 1 or depth >= 32 * parts}
+        winograd = target.winograd and default.packed and contraction.node.dtype == F32 and is_3x3(contraction)
+        winograd = winograd and min(columns, guess(contraction.depth[2].extent, self.hints)) >= FEWEST_CHANNELS
+        depth_blocks = {
+            ceil(depth, parts) for parts in _PARTS[1:7] if len(contraction.depth) > 1 or depth >= 32 * parts
+        }
         return {
             "winograd": (0, 2, 4) if winograd else (),
-            "rows": range(1, fitted(14, found.row_count) + 1),
+            "rows": range(1, fitted(14, contraction.row_count) + 1),
             "vectors": range(1, most_vectors + 1),
             "depth_block": sorted({0, default.depth_block, *depth_blocks}),
             "columns_first": _BOTH,
-            "stage_left": _BOTH if isinstance(found.depth_count, int) else (),
+            "stage_left": _BOTH if isinstance(contraction.depth_count, int) else (),
             "stage_right": () if default.packed else _BOTH,
             "paired": _BOTH if default.paired else (),
             "prefetch": _BOTH if default.packed else (),
@@ -137,5 +139,5 @@ class Space:
 
 
 def _blocks(tiles: int, threads: int) -> list[int]:
-    """Block sizes that give each thread as many tasks, and the one that leaves the tiles whole."""
+    """Block sizes that give all threads equally many tasks, plus one block of all the tiles."""
     return sorted({tiles, *(ceil(tiles, parts * threads) for parts in _PARTS)})

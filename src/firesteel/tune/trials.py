@@ -1,4 +1,4 @@
-"""What is measured, what comes of it, and who measures."""
+"""Trials, their outcomes, and the interface of the executors that measure them."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -33,7 +33,7 @@ class Trial:
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """A machine's speed drifts, so `seconds` means most beside `reference_seconds`, from the same moments."""
+    """A machine's speed drifts, so compare `seconds` with `reference_seconds`, which was timed alongside it."""
 
     seconds: float | None = None
     status: str = "ok"  # or "wrong", "crashed", "hung" or "unbuildable"

@@ -65,7 +65,7 @@ def judge(
         except Exception:
             return None
         places = range(max(map(len, finalists.values())))
-        teams = [{kernel: found[at] for kernel, found in finalists.items() if at < len(found)} for at in places]
+        teams = [{kernel: ranked[at] for kernel, ranked in finalists.items() if at < len(ranked)} for at in places]
         programs = [example.program({**base, **team}) for team in teams]
         rounds = example.rounds([before, *programs], (deadline - time.monotonic()) * 0.55)
         winners: dict[Kernel, tuple[Schedule, float]] = {}
@@ -127,13 +127,13 @@ class _Example:
 
     def agrees(self, program: _Program, expected: Sequence[torch.Tensor]) -> bool:
         try:
-            found = self.results(program)
-        except Exception:  # such as a branch that rounding has turned
+            actual = self.results(program)
+        except Exception:  # such as a branch flipped by rounding
             return False
         plan = program.plan
         types = {getattr(torch, dtype) for kernel, _ in plan.kernels for dtype in kernel.buffers}
         tolerance = max(_TOLERANCES.get(dtype, 0.0) for dtype in types)
-        return all(_is_close(a, b, tolerance) for a, b in zip(found, expected, strict=True))
+        return all(_is_close(a, b, tolerance) for a, b in zip(actual, expected, strict=True))
 
     def rounds(self, programs: Sequence[_Program], seconds: float) -> list[list[dict[Kernel | None, float]]]:
         """For each round and program, the seconds in each kernel, and under None those of the whole call."""
@@ -150,11 +150,11 @@ class _Example:
         self._reset()
         start = time.perf_counter()
         spans = program.variant.profile(*arguments)
-        found: dict[Kernel | None, float] = defaultdict(lambda: 1e-9, {None: time.perf_counter() - start})
+        seconds: dict[Kernel | None, float] = defaultdict(lambda: 1e-9, {None: time.perf_counter() - start})
         for at, span in spans.items():
             if isinstance(step := plan.steps[at], Launch):
-                found[plan.kernels[step.kernel][0]] += span
-        return found
+                seconds[plan.kernels[step.kernel][0]] += span
+        return seconds
 
     def _build(self, pairs: Sequence[tuple[Kernel, Schedule]]) -> None:
         for pair, image in zip(pairs, build_uncached([Job(self._target, *pair) for pair in pairs]), strict=True):
@@ -173,9 +173,9 @@ class _Example:
             copy.copy_(original)
 
 
-def _is_close(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
-    if not found.is_floating_point():
-        return torch.equal(found, expected)
+def _is_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+    if not actual.is_floating_point():
+        return torch.equal(actual, expected)
     finite = expected.isfinite()
-    a, b = found.double().where(finite, 0), expected.double().where(finite, 0)
-    return torch.equal(found.isfinite(), finite) and bool((a - b).norm() <= tolerance * b.norm())
+    a, b = actual.double().where(finite, 0), expected.double().where(finite, 0)
+    return torch.equal(actual.isfinite(), finite) and bool((a - b).norm() <= tolerance * b.norm())

@@ -20,7 +20,7 @@ _RECURSION_LIMIT = 20_000  # expressions are encoded recursively
 
 @cache
 def release() -> str:
-    """Trials and images mean the same only to the same source, whatever its version number."""
+    """Identifies this release by source hash too, since trials and images are valid only for identical source."""
     from firesteel.build.cache import key_of
 
     try:
@@ -41,8 +41,8 @@ def build(texts: list[str]) -> list[tuple[bytes, str]]:
     from firesteel.tune.trials import Trial
 
     with _host_to_ourselves():
-        found = builder.build([Trial.from_json(text) for text in texts])
-    return [(pack([image for image in (x.candidate, x.reference) if image]), x.error) for x in found]
+        built = builder.build([Trial.from_json(text) for text in texts])
+    return [(pack([image for image in (x.candidate, x.reference) if image]), x.error) for x in built]
 
 
 def run(texts: list[str], code: list[tuple[bytes, str]], careful: bool) -> list[str]:
@@ -93,7 +93,7 @@ def _host() -> str:
 
 @contextmanager
 def _host_to_ourselves() -> Iterator[None]:
-    """A tuner never overlaps its own tasks on a host. This holds off another's, and those that a killed one left."""
+    """Lock the host against other tuners' tasks and a killed tuner's leftovers. A tuner never overlaps its own."""
     path = os.path.join(tempfile.gettempdir(), f"firesteel-tune-{os.geteuid()}.lock")
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:

@@ -1,4 +1,4 @@
-"""Two whole runs: which rows belong together, and what the comparison comes to."""
+"""Compares two whole runs: pairs their rows and gives the overall verdict."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -60,7 +60,7 @@ def _engines(results: list[Result]) -> list[str]:
 
 
 def _only(path: Path, results: list[Result], engine: str) -> list[Result]:
-    """A file that names no engine is taken to be of this one."""
+    """The results of `engine`. A file that names no engine is assumed to hold that engine's."""
     engines = _engines(results)
     if not engines:
         return [replace(result, engine=engine) for result in results]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _SEPARATORS = ",;\t|"
-_END = "\uffff"  # no character, so no file has it
+_END = "\uffff"  # a Unicode noncharacter, so no file has it
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx and .ods; .xls
 _ALIASES = {"model": "name", "model_name": "name", "device": "dev"}
 _NUMBERS = {

@@ -63,7 +63,7 @@ def _table(changes: list[Change]) -> str:
 
 
 def _code(text: str) -> str:
-    """Only a code span also keeps a forge from linking addresses, @names and #numbers."""
+    """`text` as a code span, the only escaping that also stops auto-linking of addresses, @names and #numbers."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     padding = " " if "`" in text else ""
     return text and f"{fence}{padding}{text}{padding}{fence}"

@@ -12,7 +12,7 @@ LEAST_MEMORY_GB = 0.01
 
 
 class Verdict(StrEnum):
-    """In the order of a report."""
+    """Members are in the order that a report lists them."""
 
     NEWLY_FAILING = "newly failing"
     REGRESSION = "regression"

@@ -21,7 +21,7 @@ if resource.getrlimit(resource.RLIMIT_AS)[0] not in range({0}): resource.setrlim
 
 
 class _Flight:
-    """A job from when it is queued until its last request has the result, so that none misses both it and the cache."""
+    """A job, tracked from queueing until its last request has the result, so no request misses it and the cache."""
 
     def __init__(self, task: workers.BuildTask) -> None:
         self.task = task
@@ -46,16 +46,16 @@ class Builds:
         return sum(not flight.task.done.is_set() for flight in self._flights.values())
 
     async def results(self, jobs: list[str], abandoned: Callable[[], Awaitable[bool]]) -> list[Image | str]:
-        """Each job's image, or why it has none. What nobody waits for any longer is not built."""
-        found: dict[str, Image | str] = {}
-        missing = self._not_cached(list(dict.fromkeys(jobs)), found)
+        """Each job's image or error. Jobs that no request waits for any longer are not built."""
+        answers: dict[str, Image | str] = {}
+        missing = self._not_cached(list(dict.fromkeys(jobs)), answers)
         self._admit(missing)
         for job in missing:  # one at a time, so that requests take turns and time limits hold
             if complaint := await asyncio.get_running_loop().run_in_executor(self._verifier, _complaint, job):
-                found[job] = f"the job is not valid: {complaint}"
+                answers[job] = f"the job is not valid: {complaint}"
                 self._outcomes["invalid"].inc()
-        # Others have run meanwhile. From this second look until the jobs are queued, none does.
-        flights = self._board(self._not_cached([job for job in missing if job not in found], found))
+        # Other requests have run meanwhile, so check the cache again. None runs from here until the jobs are queued.
+        flights = self._board(self._not_cached([job for job in missing if job not in answers], answers))
         try:
             for flight in sorted(flights, key=lambda flight: flight.task):
                 while not flight.task.done.is_set():
@@ -63,10 +63,10 @@ class Builds:
                     if await abandoned():
                         raise HttpRefusal(499, "abandoned", "the client has gone")
                 self._land(flight)
-                found[flight.task.job] = flight.task.image or _summary(flight.task.error)
+                answers[flight.task.job] = flight.task.image or _summary(flight.task.error)
         finally:
             self._leave(flights)
-        return [found[job] for job in jobs]
+        return [answers[job] for job in jobs]
 
     def give_memory_back(self) -> None:
         gc.collect()
@@ -77,15 +77,15 @@ class Builds:
         self._pool.stop()
         self._verifier.shutdown(cancel_futures=True)
 
-    def _not_cached(self, jobs: list[str], found: dict[str, Image | str]) -> list[str]:
+    def _not_cached(self, jobs: list[str], answers: dict[str, Image | str]) -> list[str]:
         for job in jobs:
             if (data := cache.fetch(cache.key_of("image", job))) is not None:
-                found[job] = cache.unpack(data)[0]
+                answers[job] = cache.unpack(data)[0]
                 self._outcomes["cached"].inc()
-        return [job for job in jobs if job not in found]
+        return [job for job in jobs if job not in answers]
 
     def _admit(self, jobs: list[str]) -> list[str]:
-        """Those of `jobs` that are not under way, if there is room for them."""
+        """The `jobs` that are not already under way. Refuses the request if the queue has no room for them."""
         new = [job for job in jobs if job not in self._flights]
         if self.queued + len(new) > self._limits.queue:
             raise HttpRefusal(503, "queue", f"the queue holds at most {self._limits.queue} jobs")

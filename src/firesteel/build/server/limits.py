@@ -1,4 +1,4 @@
-"""What a server takes on, and how it says no."""
+"""A server's limits, and the error with which it refuses a request."""
 
 from typing import NamedTuple
 

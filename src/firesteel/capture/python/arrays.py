@@ -20,7 +20,7 @@ class Arrays:
         self._copied: list[tuple[Any, Any, torch.Tensor, Any]] = []  # an array, its bytes, its tensor, and that's value
 
     def tensor_of(self, array: Any) -> torch.Tensor:
-        """One from outside the call is an input, and so its contents are free to change. Any other is a constant."""
+        """An array from outside the call becomes an input, whose contents may change. Any other is a constant."""
         heap, entry = self.heap, self.heap.entries.get(id(array))
         if entry is None or not array.flags.writeable:
             heap.everything([array])
@@ -33,7 +33,7 @@ class Arrays:
         return seen
 
     def require_separate(self, is_written: Callable[[torch.Tensor, Any], bool], is_kept: Callable[[Any], bool]) -> None:
-        """The trace has seen neither the array's writes in the tensor, nor the tensor's in the array."""
+        """Refuse writes to memory shared by an array and a tensor: the trace does not mirror them in the other."""
         mixed = any((entry.whole or entry.read) and is_written(tensor, None) for entry, tensor in self._shared)
         for array, contents, tensor, value in self._copied:
             is_seen = is_kept(array) or array.base is not None or id(array) in self.heap.entries

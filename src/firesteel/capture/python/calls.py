@@ -46,13 +46,13 @@ _IMPURE_NAMES = frozenset(
     """open input breakpoint settrace setprofile start_new_thread start_joinable_thread fromfile from_file tofile dump
     datetime64 get_objects get_referrers""".split()
 )
-# These call what they are given, and nothing else tells of such a call if that too is written in C.
+# These call their arguments, and such a call is otherwise invisible if the callee is also written in C.
 _HIGHER_ORDER = frozenset(
     {map, filter, sorted, min, max, iter, functools.reduce, operator.call, bisect.bisect_left, bisect.bisect_right}
     | {getattr(itertools, name) for name in "starmap accumulate takewhile dropwhile filterfalse groupby".split()}
 )
 _STATEFUL = (torch.ScriptMethod, torch.ScriptModule, torch.ScriptObject)
-# They look at no more of their arguments than the class.
+# These read only the class of their arguments.
 _SHALLOW = frozenset({issubclass, callable, super, slice, sys._getframe, sys.exc_info, property, types.MethodType})
 _READ_ATTRIBUTES = frozenset({operator.attrgetter, operator.methodcaller})
 _ATTRIBUTE_METHODS = frozenset({"__reduce_ex__", "__reduce__", "__getstate__", "__dir__", "format", "format_map"})
@@ -64,7 +64,7 @@ _CACHED = type(functools.cache(abs))
 
 
 class Context(Protocol):
-    """What these need of the observer."""
+    """The part of the observer that this module needs."""
 
     heap: Heap
     settings: TorchSettings
@@ -89,10 +89,10 @@ def runs_python(context: Context, function: Any) -> bool:
         return type(function.__func__) is types.FunctionType
     if kind in _BOUND or kind in _UNBOUND or not access.is_mutable_class(kind):
         return False
-    found = context.heap.class_attribute(kind, "__call__")
+    method = context.heap.class_attribute(kind, "__call__")
     if entry := context.heap.find(function):
         context.heap.class_of(entry)
-    return type(found) is types.FunctionType or kind.__module__.startswith("firesteel.") or hasattr(kind, "_firesteel")
+    return type(method) is types.FunctionType or kind.__module__.startswith("firesteel.") or hasattr(kind, "_firesteel")
 
 
 def model(context: Context, function: Any, arguments: list[Any]) -> Replacement:
@@ -232,7 +232,7 @@ def _method(context: Context, function: Any, receiver: list[Any], arguments: lis
     elif kind is _CACHED and entry:
         raise Untraceable(f"the program calls {entry.name}.{name}")
     elif kind is torch.Generator and name in ("get_state", "initial_seed") and context.settings.in_torch():
-        return None  # to put it back later, which is refused
+        return None  # PyTorch saves the state to restore it later, and restoring is refused
     elif kind is torch.Generator:
         raise Untraceable("the program seeds the random generator, or reads or sets its state")
     elif name == "__call__" and callable(x) and kind is not type:
@@ -249,7 +249,7 @@ def _method(context: Context, function: Any, receiver: list[Any], arguments: lis
 
 
 def _push(heap: Heap, x: Any, name: str, arguments: list[Any]) -> Replacement:
-    """Onto a deque that may drop an item, of which nothing has to be known for that."""
+    """Defer a push onto a bounded deque, so that an item that it may drop need not be read."""
     entry = heap.entries.get(id(x))
     if entry is None or entry.whole or x.maxlen is None:
         return None
@@ -335,8 +335,8 @@ def _getter(context: Context, function: Any, name: str, *arguments: Any) -> Repl
             holder = Entry(function, entry.source, name, entry.place, False, entry.rooted)
         heap.observe(holder, key, operator.call, operands, result, name)
         entry.read[key] = holder.read[key]
-        if is_new and (found := heap.entries.get(id(result))):
-            found.pinned = entry.pinned
+        if is_new and (result_entry := heap.entries.get(id(result))):
+            result_entry.pinned = entry.pinned
     return functools.partial(constant, result)
 
 
@@ -356,7 +356,7 @@ def _cached(context: Context, function: Any, arguments: list[Any]) -> Replacemen
         misses, pending = function.cache_info().misses, heap.pending()
         answer = _getter(context, bound, f"{entry.name}(...)", *args)
         if function.cache_info().misses > misses and pending != heap.pending():
-            function.cache_clear()  # undoing the trace's writes will undo its own
+            function.cache_clear()  # undoing the trace's writes also undoes the cached function's
             raise Untraceable(f"{entry.name} is cached, and changes what the program changes too")
         return answer
 
@@ -397,8 +397,8 @@ def _set_attribute(context: Context, x: Any = None, name: Any = None, *value: An
 
 def set_or_delete(context: Context, x: Any = None, name: Any = None, *value: Any) -> None:
     """`setattr` and `delattr` write nothing themselves where the class has a method for that."""
-    found = context.heap.class_attribute(type(x), "__setattr__" if value else "__delattr__")
-    if type(found) is not types.FunctionType:
+    method = context.heap.class_attribute(type(x), "__setattr__" if value else "__delattr__")
+    if type(method) is not types.FunctionType:
         _set_attribute(context, x, name, *value)
 
 
@@ -409,8 +409,8 @@ def _isinstance(context: Context, x: Any = None, classes: Any = None, *_: Any) -
         if type(other) is abc.ABCMeta and other.__module__.partition(".")[0] not in sys.stdlib_module_names:
             entry = context.heap.pin(other, other.__name__)
             if kind not in entry.read and other not in kind.__mro__:
-                found, name = Same(issubclass(kind, other)), f"whether {kind.__name__} is a {other.__name__}"
-                entry.read[kind] = context.heap.guard(issubclass, (Same(kind), entry.source), found, name)
+                expected, name = Same(issubclass(kind, other)), f"whether {kind.__name__} is a {other.__name__}"
+                entry.read[kind] = context.heap.guard(issubclass, (Same(kind), entry.source), expected, name)
     return None if kind is type(x) or context.settings.in_torch() else functools.partial(_is_either, kind)
 
 

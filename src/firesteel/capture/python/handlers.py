@@ -29,23 +29,23 @@ def catches(classes: Any, error: type) -> bool:
 
 def _resolved(frame: FrameType, name: Name) -> Any:
     """None if it cannot be told."""
-    found = frame.f_globals.get(name[0], frame.f_builtins.get(name[0])) if name else None
+    value = frame.f_globals.get(name[0], frame.f_builtins.get(name[0])) if name else None
     for attribute in name[1:]:
-        found = getattr(found, attribute, None)
-    return found
+        value = getattr(value, attribute, None)
+    return value
 
 
 @lru_cache(256)
 def _handlers(code: CodeType, offset: int) -> list[list[Name]]:
     bytecode = dis.Bytecode(code)
-    instructions, found = list(bytecode), []
+    instructions, handlers = list(bytecode), []
     entries = bytecode.exception_entries  # type: ignore[attr-defined]
     while entry := next((x for x in entries if x.start <= offset < x.end), None):
         offset = entry.target
         body = [x for x in instructions if x.offset >= offset]
         if body[0].opname == "PUSH_EXC_INFO":  # the others only tidy up, and pass the error on
-            found.append(_clauses(body[1:]))
-    return found
+            handlers.append(_clauses(body[1:]))
+    return handlers
 
 
 def _clauses(body: list[dis.Instruction]) -> list[Name]:

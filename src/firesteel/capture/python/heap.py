@@ -39,7 +39,7 @@ class Heap(Items):
         self._lookups: dict[tuple[type, str], Any] = {}
 
     def find(self, x: Any) -> Entry | None:
-        """The entry of an object, unless the program has made it. Modules and classes need no way to be known by."""
+        """The entry of an object, unless the program has made it. Modules and classes are pinned on first sight."""
         entry = self.entries.get(id(x))
         if entry is None:
             kind = type(x)
@@ -95,15 +95,15 @@ class Heap(Items):
         """What the class, or the first of its bases that has it, holds under `name`."""
         if after is None and (known := self._lookups.get((kind, name), self)) is not self:
             return known
-        found: Any = ABSENT
+        value: Any = ABSENT
         for base in kind.__mro__[kind.__mro__.index(after) + 1 if after in kind.__mro__ else 0 :]:
             if access.is_mutable_class(base):
                 self.item(self.attributes(self.pin(base, base.__name__)), name)
-            if (found := type.__getattribute__(base, "__dict__").get(name, ABSENT)) is not ABSENT:
+            if (value := type.__getattribute__(base, "__dict__").get(name, ABSENT)) is not ABSENT:
                 break
         if after is None:
-            self._lookups[kind, name] = found
-        return found
+            self._lookups[kind, name] = value
+        return value
 
     def special_methods(self, kind: type) -> None:
         if kind not in self._classes:
@@ -126,21 +126,21 @@ class Heap(Items):
                 if isinstance(x, threading.local):  # each thread has a dict of its own
                     holder = Entry(x, entry.source, entry.name, entry.place, False, entry.rooted)
                 self.observe(holder, ATTRIBUTES, access.attributes_of, (entry.source,), table, f"{entry.name}.__dict__")
-            entry.attributes = found = self.entries[id(table)]
+            entry.attributes = dict_entry = self.entries[id(table)]
             if not known:
-                found.name, found.style = entry.name, "."
-                found.owner = x if issubclass(type(x), type) else None
+                dict_entry.name, dict_entry.style = entry.name, "."
+                dict_entry.owner = x if issubclass(type(x), type) else None
         return entry.attributes
 
     def attribute(self, x: Any, name: str) -> None:
         kind = type(x)
         if kind is super:
             if (instance := x.__self__) is not None:
-                found = self.class_attribute(x.__self_class__, name, x.__thisclass__)
-                if type(found) in _FIELDS and (entry := self.find(instance)):
+                descriptor = self.class_attribute(x.__self_class__, name, x.__thisclass__)
+                if type(descriptor) in _FIELDS and (entry := self.find(instance)):
                     self.field(entry, Field(name))
             return
-        found = self.class_attribute(kind, name)
+        descriptor = self.class_attribute(kind, name)
         self.special_methods(kind)
         entry = self.find(x)
         if entry is not None and kind in weakref.ProxyTypes:
@@ -155,14 +155,14 @@ class Heap(Items):
             return
         self.class_of(entry)
         if name == "__dict__":
-            if found is not ABSENT or isinstance(x, threading.local):
+            if descriptor is not ABSENT or isinstance(x, threading.local):
                 self.attributes(entry)
         elif issubclass(kind, BUFFERS):
             self.contents(entry)
-        elif type(found) in _FIELDS:
+        elif type(descriptor) in _FIELDS:
             if name != "__class__":
-                self.field(entry, Field(name), replaceable=type(found) is types.MemberDescriptorType)
-        elif self._has_attributes(x) and not hasattr(type(found), "__set__"):
+                self.field(entry, Field(name), replaceable=type(descriptor) is types.MemberDescriptorType)
+        elif self._has_attributes(x) and not hasattr(type(descriptor), "__set__"):
             self.item(self.attributes(entry), name)
 
     def class_of(self, entry: Entry) -> None:
@@ -191,18 +191,18 @@ class Heap(Items):
             self.keyword_defaults(function, replaceable=False)  # they have been passed already
 
     def set_attribute(self, x: Any, name: str, deleting: bool = False) -> None:
-        found = self.class_attribute(type(x), name)
+        descriptor = self.class_attribute(type(x), name)
         entry = self.find(x)
         if entry is None:
             return
         if type(x) in weakref.ProxyTypes:
             self.require_known(entry)
         self.class_of(entry)
-        if type(found) is types.MemberDescriptorType or (type(x) is types.CellType and name == "cell_contents"):
+        if type(descriptor) is types.MemberDescriptorType or (type(x) is types.CellType and name == "cell_contents"):
             self.write(entry, Field(name), deleting)
-        elif type(found) is types.GetSetDescriptorType:
+        elif type(descriptor) is types.GetSetDescriptorType:
             raise Untraceable(f"the program assigns to {entry.name}.{name}")
-        elif self._has_attributes(x) and not hasattr(type(found), "__set__"):
+        elif self._has_attributes(x) and not hasattr(type(descriptor), "__set__"):
             self.write(self.attributes(entry), name, deleting)
             if isinstance(x, type):
                 self._lookups.clear()
@@ -219,7 +219,7 @@ class Heap(Items):
         self.guards, self.is_open = guards, False
 
     def pending(self) -> list[int]:
-        """What lies in the places that `undo` will put back, by identity."""
+        """The ids of the objects now in the places that `undo` will restore."""
         return [id(x.get(key)) for x in self.entries.values() for key in (*x.written, *x.replaced)]
 
     def finish(self) -> None:

@@ -48,9 +48,9 @@ class Items(Objects):
         if entry.whole or key in entry.read or key in entry.written:
             return
         if not isinstance(entry.value, dict):
-            found = access.has_member(entry.value, key)
+            present = access.has_member(entry.value, key)
             name = f"whether {entry.name} has {key!r}" if type(key) in INERT else f"what {entry.name} has"
-            entry.read[key] = self.guard(access.has_member, (entry.source, self.operand(key)), Same(found), name)
+            entry.read[key] = self.guard(access.has_member, (entry.source, self.operand(key)), Same(present), name)
         elif dict.__contains__(entry.value, key):
             entry.present.setdefault(key, self.line())
         else:
@@ -63,7 +63,7 @@ class Items(Objects):
         if entry.whole or not -length <= index < first:
             self.contents(entry)
         elif (at := index % length) < first and (key := index if index >= 0 else at - first) not in entry.read:
-            if at in entry.replaced:  # by its other index, which only the length ties to this one
+            if at in entry.replaced:  # replaced under its other index, so guard the length that links them
                 operator.index(self.length(entry))
                 return
             x, operands = entry.get(at), (entry.source, Plain(key))

@@ -1,4 +1,4 @@
-"""What two methods of `nn.Module` read in the usual case, told at once. They are half of a model's instructions."""
+"""Shortcuts for what two `nn.Module` methods usually read. Those methods are half of a model's instructions."""
 
 import types
 from typing import Any
@@ -18,7 +18,7 @@ class Shortcuts:
 
     def __init__(self, heap: Heap) -> None:
         self.heap = heap
-        self._followed: set[type] = set()  # classes of which a call has shown what else is read
+        self._followed: set[type] = set()  # classes whose other reads a followed call has recorded
         self._unhooked: set[int] = set()
 
     def _is_ordinary(self, module: Any) -> bool:

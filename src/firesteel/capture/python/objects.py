@@ -34,19 +34,19 @@ LENGTH, TRUTH, CLASS, ATTRIBUTES, STARTED = (Field(f"<{name}>") for name in ("le
 
 
 class TensorInputs(Protocol):
-    """What the heap needs of the trace."""
+    """The part of the trace that the heap needs."""
 
     def supply(self, x: torch.Tensor, name: str, place: Hashable, replaceable: bool) -> tuple[Pattern, torch.Tensor]:
-        """Make the tensor an input that each call finds anew. Also gives what the program must see in its stead."""
+        """Make the tensor an input that each call looks up. Returns its pattern and the program's stand-in for it."""
 
     def use(self, x: torch.Tensor) -> None:
         """The program may look at the tensor's sizes or dtype."""
 
     def concrete(self, x: Any) -> Any:
-        """`x`, with the number in the place of a run-time scalar."""
+        """`x`, or its number if it is a run-time scalar."""
 
     def scalar(self, register: int, example: Any, name: str) -> Any:
-        """What stands for the number in a register."""
+        """The stand-in for the number in a register."""
 
     def is_stand_in(self, x: Any) -> bool: ...
 
@@ -59,7 +59,7 @@ class Objects:
         self.guards: list[Guard] = []
         self.originals: dict[int, Any] = {}  # what each register holds in this call
         self.is_open = True  # until the trace ends
-        self.frame: types.FrameType | None = None  # that is reading
+        self.frame: types.FrameType | None = None  # the frame that is reading
         self._located: tuple[Any, int, str] = None, 0, ""
         self._unopened: list[Entry] = []
 
@@ -105,7 +105,7 @@ class Objects:
             self.open(self._unopened.pop())
 
     def open(self, entry: Entry) -> None:
-        """Take in what C code would reach through the object."""
+        """Guard or pin the objects that C code could reach through this one."""
         value = entry.value
         for name in _PARTS.get(type(value), ()):
             part = getattr(value, name)
@@ -139,7 +139,7 @@ class Objects:
     def describe(
         self, x: Any, name: str, place: Hashable, holder: Entry, replaceable: bool, changes: bool = False
     ) -> tuple[Pattern, Any]:
-        """What a later call must find in this place, and what the program must see there now."""
+        """The pattern that a later call must match in this place, and the value that the program sees there now."""
         kind, changes = type(x), changes or place in self.changing
         if changes and replaceable and self.scalars and values.is_number(x):
             register = self.register(x)

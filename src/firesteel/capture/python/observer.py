@@ -62,7 +62,7 @@ _FUSED = frozenset(map(id, FUSED_FORWARDS))
 
 
 class _Refused:
-    """It takes the place of an operand, since raising from a trace function would end the watching."""
+    """Replaces an operand to deliver a refusal, since raising from a trace function would turn tracing off."""
 
     def __init__(self, refusal: Untraceable) -> None:
         object.__setattr__(self, "refusal", refusal)
@@ -75,7 +75,7 @@ class _Refused:
 
 
 class _Operand:
-    """It takes the place of a container, for one instruction that gets or sets an item."""
+    """Replaces a container for one instruction that gets or sets an item."""
 
     def __init__(self, method: Callable[..., Any]) -> None:
         self.method = method
@@ -84,7 +84,7 @@ class _Operand:
 
 
 class _Posing:
-    """It takes the place of a stand-in whose `__class__` is read."""
+    """Replaces a stand-in whose `__class__` is read."""
 
     def __init__(self, kind: type) -> None:
         self.kind = kind
@@ -173,7 +173,7 @@ class Observer:
             self.resume()
 
     def outside(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Its tensors are real."""
+        """Call `function` outside the trace, on real tensors."""
         with torch_private.no_torch_function(), torch_private.no_torch_dispatch():
             return function(*arguments)
 
@@ -187,10 +187,10 @@ class Observer:
         elif home == "logging.":
             self.output.hold_logging()
             treatment = _ASKED if code.co_name in ("isEnabledFor", "getEffectiveLevel") else _SILENT
-        elif home.startswith(_SILENT_HOMES) and not home.startswith("firesteel.bench."):  # which has programs
+        elif home.startswith(_SILENT_HOMES) and not home.startswith("firesteel.bench."):  # bench holds programs
             treatment = _SILENT
         elif code.co_name == "__del__" or (home in _WEAK_HOMES and code.co_name in _CALLBACKS):
-            treatment = _SILENT  # it runs when some object goes, and is no part of the program
+            treatment = _SILENT  # a finalizer or weakref callback, not part of the program
         elif _handles_signal(frame) or _is_collectors(frame):
             treatment = _SILENT
         elif home.startswith(_MUTED_HOMES) or torch_private.is_pure_code(home, code.co_qualname):
@@ -316,7 +316,7 @@ class Observer:
         return self.tracer.refuse(reason, line_of(self.heap.frame))
 
     def _checked(self, stack: Stack | None, depth: int, function: Callable[..., Any], *arguments: Any) -> Any:
-        """If that ends the trace, the operand at `depth` is kept from being used."""
+        """Call `function`. If it raises, end the trace and replace the operand at `depth` so that it is not used."""
         try:
             return function(*arguments)
         except Exception as error:
@@ -348,8 +348,8 @@ class Observer:
         entry = heap.entries.get(id(original))
         if entry is not None and (is_own or name in _OF_AUTOGRAD or name == "requires_grad"):
             heap.field(entry, Field(name), replaceable=is_own)
-            if is_own and original is not x and (found := entry.get(Field(name))) is not ABSENT:
-                setattr(x, name, found)
+            if is_own and original is not x and (value := entry.get(Field(name))) is not ABSENT:
+                setattr(x, name, value)
         elif not is_own:
             heap.inputs.use(x)
             if name not in _OF_AUTOGRAD and name != "requires_grad":

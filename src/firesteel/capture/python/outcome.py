@@ -1,4 +1,4 @@
-"""What a call leaves behind: its result and its writes, as patterns and effects that build them anew."""
+"""A call's result and writes, as the patterns and effects that rebuild them."""
 
 import copy
 import functools
@@ -40,7 +40,7 @@ class Effects:
         self._shared: set[int] = set()
 
     def describe(self, result: Any) -> Pattern:
-        """An object that occurs twice is found only on the way, and then all is described again."""
+        """Describe the result and the writes, starting over whenever an object turns out to occur twice."""
         while True:
             self.effects, self.rewritten, self._made, shared = [], [], {}, len(self._shared)
             pattern = self.pattern(result, is_result=True)
@@ -173,7 +173,7 @@ class Effects:
     # Writes
 
     def _write(self, entry: Entry) -> bool:
-        """Says whether the object has been written."""
+        """Returns whether the object has been written."""
         if not (entry.written or entry.whole or entry.deferred or entry.appended is not None):
             return False
         x, count, changed = entry.value, len(self.effects), entry.has_changed()
@@ -216,22 +216,22 @@ class Effects:
                 self.rewritten.append((entry, key, new))
 
     def _require_apart(self, changed: list[Entry]) -> None:
-        """What was one object or two in the trace must be so in a call, if it is written."""
+        """Guard that written objects alias in a later call exactly as they did in the trace."""
         kinds = {type(entry.value) for entry in changed}
         alike = [entry for entry in self.heap.entries.values() if type(entry.value) in kinds]
         written = {*map(id, changed)}
-        found = sorted((x for x in alike if type(x.source) is Known), key=lambda x: id(x) not in written)
-        if not found or len(alike) == 1:
+        unpinned = sorted((x for x in alike if type(x.source) is Known), key=lambda x: id(x) not in written)
+        if not unpinned or len(alike) == 1:
             return
         fixed = [entry for entry in alike if type(entry.source) is Same]
         constants = (
             frozenset([id(entry.value) for entry in fixed]),
             frozenset([id(entry.value) for entry in fixed if id(entry) in written]),
-            sum(id(entry) in written for entry in found),
+            sum(id(entry) in written for entry in unpinned),
         )
-        if not access.are_apart(*constants, *map(self.heap.original, found)):
+        if not access.are_apart(*constants, *map(self.heap.original, unpinned)):
             raise Untraceable("the program changes a container that it is given under two names")
-        operands = (*map(Same, constants), *[entry.source for entry in found])
+        operands = (*map(Same, constants), *[entry.source for entry in unpinned])
         self.heap.guard(access.are_apart, operands, Same(True), "whether the objects that it changes are distinct")
 
 

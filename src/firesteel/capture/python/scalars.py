@@ -49,7 +49,7 @@ class RuntimeScalar(Node):
         return self._entered
 
     def _as_size(self) -> Any:
-        """A symbol is at least 2, so it stands for the number's distance from 0 if that is less."""
+        """The int as a size. A symbol is at least 2, so a smaller number is shifted, and negated if negative."""
         if self.terms:  # so that rules can see how it relates to other sizes
             function, *operands, _ = self.terms
             return function(*[x.value if type(x) is RuntimeScalar else x for x in operands])
@@ -104,7 +104,7 @@ def scalar_of(x: Any) -> RuntimeScalar | None:
 
 
 def concrete(x: Any) -> Any:
-    """`x`, with the number in the place of a run-time scalar."""
+    """`x`, or its number if it is a run-time scalar."""
     if type(x) is tuple:
         return tuple(map(concrete, x))
     return scalar.fixed() if (scalar := scalar_of(x)) else x
@@ -161,7 +161,7 @@ def is_computable(x: Any) -> bool:
 
 
 class _Number:
-    """What `torch.SymInt` and `SymFloat` would hand to their node, it does in Python where it can."""
+    """Does in Python, where it can, the operations that `torch.SymInt` and `SymFloat` would pass to their node."""
 
     node: Any
 

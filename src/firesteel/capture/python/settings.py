@@ -45,14 +45,14 @@ class TorchSettings:
         self.has_mapping = any(map(self._has_keywords, given))
 
     def note_order(self, items: Iterable[Any], depth: int = 3) -> None:
-        """The program goes through these in order. One may be its `**kwargs`, or be made from that, or hold it."""
+        """The program iterates over `items`. Note if one is its `**kwargs`, is derived from them, or holds them."""
         for x in items if self.has_mapping and depth else ():
             self.ordered |= self._has_keywords(x)
             if type(x) in (tuple, list, dict) and not self.ordered:
                 self.note_order(x.values() if type(x) is dict else x, depth - 1)
 
     def lock(self, lock: Any, method: str) -> None:
-        """A call cannot repeat a lock's being left taken, or depend on who has it."""
+        """Count acquires and releases. A variant can neither leave a lock held nor depend on who holds it."""
         if method == "locked" or (method == "release" and not self.locks.get(lock)):
             raise Untraceable("the program depends on whether a lock is taken")
         self.locks[lock] = self.locks.get(lock, 0) + (method == "acquire") - (method == "release")
@@ -114,7 +114,7 @@ class TorchSettings:
 
     def guards(self) -> list[Guard]:
         """Call it once the trace has put its own settings back."""
-        found = []
+        guards = []
         for (getter, *arguments), line in self._read.items():
             try:
                 value = getter(*arguments)
@@ -123,8 +123,8 @@ class TorchSettings:
             if values.is_value(value) or values.is_value_tuple(value):
                 name = GRAD_MODE if getter is torch.is_grad_enabled else f"torch's {getter.__name__.lstrip('_')}()"
                 expected = Same(value) if type(value) is bool else Plain(value)
-                found.append(Guard(getter, tuple(map(Plain, arguments)), expected, name, line))
-        return found
+                guards.append(Guard(getter, tuple(map(Plain, arguments)), expected, name, line))
+        return guards
 
 
 def _default(variable: contextvars.ContextVar[Any]) -> Any:

@@ -1,4 +1,4 @@
-"""The kinds of Python value, as far as guarding them goes."""
+"""Classifies Python values by how they can be guarded."""
 
 import enum
 import functools
@@ -33,7 +33,7 @@ _TRANSPARENT = frozenset(
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _HARMLESS = (tuple, types.ModuleType, types.CodeType, BaseException, property, classmethod, ContextVar, *LOCKS)
 _HARMLESS_HOMES = ("torch", "typing", "types")
-# They show another object.
+# Views and proxies of another object.
 _WINDOWS = frozenset(
     {memoryview, *weakref.ProxyTypes}
     | {type(view) for x in ({}, OrderedDict()) for view in (x.keys(), x.values(), x.items())}  # type: ignore[var-annotated]
@@ -60,7 +60,7 @@ def is_value_tuple(x: Any) -> bool:
 
 
 def has_identity(x: Any) -> bool:
-    """Whether a variant is bound to the very object, however often another takes its place."""
+    """Whether a variant is bound to this exact object, however often it is replaced."""
     kind = type(x)
     if issubclass(kind, (torch.nn.Module, torch.nn.Parameter)):
         return True
@@ -70,7 +70,7 @@ def has_identity(x: Any) -> bool:
 
 
 def hides_state(x: Any, is_inside: bool) -> bool:
-    """Whether C code may find in it what no guard can see. One that `is_inside` a container is seldom used at all."""
+    """Whether C code may read state in `x` that no guard sees. An object `is_inside` a container is seldom used."""
     base = native_base(type(x))
     if hasattr(base, "__next__") or base in _WINDOWS or (base is numpy.ndarray and x.dtype.hasobject):
         return True
