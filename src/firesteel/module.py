@@ -99,8 +99,8 @@ class _Mirror(type):
 
     def __getattribute__(cls, name: str) -> Any:
         """Through the class, `__call__` takes the module first."""
-        found = super().__getattribute__(name)
-        return vars(cls).get(name, found) if name == "__call__" else found
+        member = super().__getattribute__(name)
+        return vars(cls).get(name, member) if name == "__call__" else member
 
     def __setattr__(cls, name: str, value: Any) -> None:
         if "__call__" in vars(cls):

@@ -46,8 +46,8 @@ def _embedding_bag(
     closed: bool = False,
     padding: int = -1,
 ) -> tuple[Array, ...]:
-    require(not (for_training and builder.on_gpu()), "on a GPU, eager's gradient needs other tables")
     """The result, each index's bag, each bag's size and each maximum's row. `closed` offsets include the end."""
+    require(not (for_training and builder.on_gpu()), "on a GPU, eager's gradient needs other tables")
     require((weight.rank, indices.rank, offsets.rank) == (2, 1, 1) and weight.dtype in FLOATS, "the ranks do not fit")
     require(offsets.dtype in (I32, I64) and mode in (SUM, MEAN, MAX), "the offsets or the mode do not fit")
     require(

@@ -16,7 +16,7 @@ from firesteel.runtime.layout import dtype_code, layout
 
 
 class Inputs:
-    """For each position, `objects` has the tensor's slot, and `found` the first of those that `Op.TENSOR` fills."""
+    """For each position, `objects` has the tensor's slot, and `slots` the first of those that `Op.TENSOR` fills."""
 
     def __init__(
         self, code: Assembler, signature: Signature, arguments: Arguments, examples: Sequence[torch.Tensor]
@@ -25,7 +25,7 @@ class Inputs:
         self._kinds = [type(example) for example in examples]
         self.supplied = arguments.tensors.keys()
         self.objects = [arguments.tensors.get(at) or code.constant(example) for at, example in enumerate(examples)]
-        self.found = [code.slot(TENSOR_SLOTS) for _ in examples]
+        self.slots = [code.slot(TENSOR_SLOTS) for _ in examples]
         self._checked: Sequence[int] = ()
         self._pinned = code.owned()
         self._pending: list[tuple[int, Index, Index]] = []  # a slot, its value, and a size that excuses it if 1
@@ -52,10 +52,10 @@ class Inputs:
         dtype = getattr(torch, spec.dtype)
         pairs = [self._compared(size, 0) for size in spec.shape]
         pairs += [self._compared(stride, size) for size, stride in zip(spec.shape, spec.strides, strict=True)]
-        code.emit(Op.TENSOR, self.found[position], self.objects[position], code.address_of(self._kinds[position]))
+        code.emit(Op.TENSOR, self.slots[position], self.objects[position], code.address_of(self._kinds[position]))
         code.emit(dtype_code(dtype), dtype.itemsize, len(spec.shape), *(slot for pair in pairs for slot in pair))
         if spec.starts_storage:
-            code.require(code.load(self.found[position] + IMPL, layout().impl_offset), code.zero)
+            code.require(code.load(self.slots[position] + IMPL, layout().impl_offset), code.zero)
 
     def _compared(self, value: Index, along: Index) -> tuple[int, int]:
         """Where to store a size or a stride, and what to compare it with there and then."""
@@ -88,7 +88,7 @@ class Inputs:
     def _unshare(self, position: int, start: int) -> None:
         """A copy-on-write storage gets memory of its own. That moves it, so the tensors are read again."""
         code, fields = self._code, layout()
-        storage = code.load(self.found[position] + IMPL, fields.impl_storage)
+        storage = code.load(self.slots[position] + IMPL, fields.impl_storage)
         with code.when(code.load(storage, fields.storage_deleter), code.number(fields.shared_deleter)):
             code.drop(code.apply(torch.UntypedStorage.data_ptr, owner := self._storage_of(position)))
             code.drop(owner)
@@ -106,12 +106,12 @@ class Inputs:
         groups = {position: _group(position, specs[position]) for position in positions}
         for position in positions:
             if (anchor := specs[position].anchor) and anchor[0] != position:
-                expected = code.compute(Op.ADD, self.found[anchor[0]] + DATA, code.number(anchor[1]))
-                code.require(self.found[position] + DATA, expected)
+                expected = code.compute(Op.ADD, self.slots[anchor[0]] + DATA, code.number(anchor[1]))
+                code.require(self.slots[position] + DATA, expected)
         changing = {groups[position] for position in written}
         leading = [position for position in positions if groups[position] in changing]
         ordered = leading + [position for position in positions if groups[position] not in changing]
-        self._apart(len(leading), [(self.found[at] + DATA, self.found[at] + LAST_BYTE, groups[at]) for at in ordered])
+        self._apart(len(leading), [(self.slots[at] + DATA, self.slots[at] + LAST_BYTE, groups[at]) for at in ordered])
 
     def _apart(self, leading: int, ranges: Sequence[tuple[int, int, int]]) -> None:
         if leading and len(ranges) > 1:
@@ -146,13 +146,13 @@ class Inputs:
     def require_writable(self, written: Collection[int]) -> None:
         code = self._code
         for position in written:
-            with code.when(code.load(self.found[position] + IMPL, layout().impl_counter), code.zero):  # noqa: SIM117
+            with code.when(code.load(self.slots[position] + IMPL, layout().impl_counter), code.zero):  # noqa: SIM117
                 with code.when(code.native(torch_private.INFERENCE_MODE_SYMBOL, mask=BYTE), code.zero):
                     code.apply(refuse_inference_write)
 
     def count_writes(self, written: Collection[int]) -> None:
         if written:
-            self._code.emit(Op.BUMP, len(written), *(self.found[position] + IMPL for position in written))
+            self._code.emit(Op.BUMP, len(written), *(self.slots[position] + IMPL for position in written))
 
 
 def _group(position: int, spec: InputSpec) -> int:

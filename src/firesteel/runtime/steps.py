@@ -33,7 +33,7 @@ class Steps:
         self.allocated: set[int] = set()
         for number, buffer in enumerate(plan.buffers):
             if isinstance(buffer, External):
-                self.addresses[number] = inputs.found[buffer.position] + bytecode.DATA
+                self.addresses[number] = inputs.slots[buffer.position] + bytecode.DATA
                 self.tensors[number] = inputs.objects[buffer.position]
 
     def pin_inputs(self) -> None:

@@ -219,19 +219,19 @@ def _assumed(plan: Plan, given: Inputs) -> set[int]:
 def _find_prepared(
     code: Assembler, plan: Plan, weights: Weights, given: Inputs, steps: Steps, assumed: set[int]
 ) -> None:
-    found = code.owned()
-    impls = [given.found[position] + bytecode.IMPL for position in weights.positions if position not in assumed]
-    code.emit(Op.FIND, found, code.address_of(weights.sets), len(impls), *impls)
-    with code.when(found, code.zero):
+    prepared = code.owned()
+    impls = [given.slots[position] + bytecode.IMPL for position in weights.positions if position not in assumed]
+    code.emit(Op.FIND, prepared, code.address_of(weights.sets), len(impls), *impls)
+    with code.when(prepared, code.zero):
         given.pin()
         for position in assumed:
             given.check_tensor(position)
         made = code.apply(weights.prepare_from, *(given.objects[position] for position in weights.positions))
-        code.emit(Op.HOLD, found, made)
-    length = code.compute(Op.MULTIPLY, code.load(found, 8 * bytecode.LENGTH_WORD), code.number(8))
-    end = code.compute(Op.ADD, code.load(found, 8 * bytecode.ITEMS_WORD), length)
+        code.emit(Op.HOLD, prepared, made)
+    length = code.compute(Op.MULTIPLY, code.load(prepared, 8 * bytecode.LENGTH_WORD), code.number(8))
+    end = code.compute(Op.ADD, code.load(prepared, 8 * bytecode.ITEMS_WORD), length)
     invoked = {source for step in plan.steps if isinstance(step, Invoke) for source in eager.sources_of(step.call)}
     for at, number in enumerate(weights.buffers):
         steps.addresses[number] = code.load(end, 8 * (at - len(weights.buffers)))
         if number in invoked:
-            steps.tensors[number] = code.apply(PreparedSet.tensor, found, code.constant(at))
+            steps.tensors[number] = code.apply(PreparedSet.tensor, prepared, code.constant(at))

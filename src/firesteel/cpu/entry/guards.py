@@ -107,8 +107,8 @@ def _watch_one(x: Instruction, number: Reg, done: str) -> None:
         code.jump_if(code.compare("eq", lookup, 0), done)
         with code.loop(0, code.word(lookup, 1), maybe_empty=False) as loop:
             entry = code.at(lookup, code.add(code.times(loop.counter, 3), 2))
-            found = code.c_call("PyDict_GetItem", code.word(lookup), code.word(entry))
-            with code.when(code.compare("ne", found, code.word(entry, 1))):
+            value = code.c_call("PyDict_GetItem", code.word(lookup), code.word(entry))
+            with code.when(code.compare("ne", value, code.word(entry, 1))):
                 x.fail_if("eq", code.word(entry, 2), 0)
                 code.jump(done)
         code.set_word(pair, 1, code.binary("or", word, x.literal(5)))
