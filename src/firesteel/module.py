@@ -36,7 +36,9 @@ class CompiledModule:
 
     def __del__(self) -> None:
         """The state is the original's to finalize. The class lasts until a collection, and must not keep the code."""
-        type.__delattr__(type(self), "__call__")
+        call = vars(type(self)).get("__call__")
+        if call is not None and ((owner := call.__func__._owner()) is None or owner is self):
+            type.__delattr__(type(self), "__call__")
 
     # The original has the last word on attributes: it holds the slots, and its class may have been replaced.
 

@@ -36,7 +36,7 @@ class _Attention:
         parts = attention_of(kernel)
         assert parts is not None
         self.frame, self.code, self.kernel, self.schedule, self.parts = point.frame, point.code, kernel, schedule, parts
-        self.dtype, self.key, (self.depth,) = parts.node.dtype, parts.node.args[4], parts.product.bound
+        self.dtype, self.key, (self.depth,) = parts.node.dtype, parts.node.key, parts.product.bound
         lanes, scratch = schedule.lanes, self.frame.scratch
         self.zero = constant(0, ELEMENTS[self.dtype], lanes)
         self.width = lanes * schedule.vectors  # queries in a block
@@ -66,7 +66,7 @@ class _Attention:
                 copy_block(task, parts.node.args[1], keys, _whole(parts.feature, self.features), lanes, self.values, 0)
                 for queries in self.query_blocks(task, number):
                     shown = keys._replace(length=least(size, most(0, self.seen_by(task, queries) - keys.start)))
-                    shown = shown if parts.query in free_in(parts.node.args[2]) else keys
+                    shown = shown if parts.query in free_in(parts.node.visible) else keys
                     self.multiply_keys(task, shown)
                     self.softmax(task, queries, shown)
                     self.multiply_values(task, queries, shown)
@@ -88,7 +88,7 @@ class _Attention:
     def seen_by(self, task: Point, queries: TileRange) -> Index:
         """How many keys there are up to the last that one of `queries` sees. The others are skipped."""
         ends = queries.start, queries.start + queries.length - 1
-        seen = most(*(task.at({queries.variable: at}).bound(self.parts.node.args[2]) for at in ends))
+        seen = most(*(task.at({queries.variable: at}).bound(self.parts.node.visible) for at in ends))
         return self.frame.named(seen, self.key.extent + 1) if free_in(seen) else seen
 
     def begin(self, task: Point, queries: TileRange) -> None:
@@ -189,7 +189,7 @@ class _Attention:
             total = scalar.load(self.totals, dtype, at)
             row, share = task.at({parts.query: queries.start + at}), 1 / total
             mean = scalar.load(self.results, dtype, at * self.features + parts.feature) * share
-            stores = stores_reading(self.kernel, scalar.where(total.eq(0), parts.node.args[3], mean))
+            stores = stores_reading(self.kernel, scalar.where(total.eq(0), parts.node.hidden_row, mean))
             once = row.value(share)
             for point in row.sweep(parts.feature, self.schedule.lanes):
                 emit_stores(point.knowing(share, once), stores)

@@ -242,7 +242,7 @@ class _Winograd:
 
 def _within(condition: scalar.Scalar, pixel: scalar.Scalar) -> scalar.Scalar:
     """The pixel, or zero where a patch hangs over the edge of the image."""
-    if pixel.op == "guard" and pixel.args[2] is scalar.const(0, pixel.dtype):
+    if pixel.op == "guard" and pixel.otherwise is scalar.const(0, pixel.dtype):
         condition, pixel = condition & pixel.args[0], pixel.args[1]
     return scalar.guard(condition, pixel, 0)
 

@@ -194,6 +194,7 @@ class Dispatcher(functools.partial[Any]):
         outdated = [x for x, differences in compared if any(map(_is_replaced, differences))]
         nearest, differences = min(reversed(compared), key=lambda x: sum(y.weight for y in x[1]), default=(None, []))
         is_replan = all(x for _, x in compared) and any(_is_out_of_reach(x) for _, x in compared)
+        is_replan &= sum(x.is_replan for x, _ in compared) < 2 * VARIANT_LIMIT  # larger sizes may trace as fixed ones
         reason = call.with_names(_why_another(nearest, differences)) if nearest and not is_replan else ""
         if not is_replan and sum(not x.is_replan for x, _ in compared if x not in outdated) >= VARIANT_LIMIT:
             cause = f"{differences[0].name} keeps changing{_at(differences[0])}" if differences else reason

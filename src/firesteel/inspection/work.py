@@ -64,7 +64,7 @@ def _sums_products(node: Any) -> bool:
 
 def _visible_share(attention: Scalar) -> float:
     """How many of the pairs of a query and a key a causal mask leaves."""
-    visible, keys = attention.args[2], attention.args[4].extent
+    visible, keys = attention.visible, attention.key.extent
     if len(free_in(visible)) != 1:
         return min(1.0, high(visible) / keys)
     (query,) = free_in(visible)

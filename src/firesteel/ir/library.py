@@ -36,7 +36,7 @@ def library_call(kernel: Kernel, vector_axis: int, target: Target) -> LibraryCal
     contraction = contraction_of(kernel, vector_axis)
     left, right = narrowest(contraction.left, contraction.right)
     conditions: set[Scalar] = set()
-    if left.op == "guard" and left.args[2] is const(0, left.dtype):
+    if left.op == "guard" and left.otherwise is const(0, left.dtype):
         conditions, left = set(conjuncts(left.args[0])), left.args[1]
     if not all(_is_strided(load) for load in (left, right)):
         return None

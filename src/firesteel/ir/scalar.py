@@ -79,6 +79,31 @@ class Scalar(Node):
         return self.args[BINDERS[self.op] :]
 
     @property
+    def otherwise(self) -> "Scalar":
+        """What a guard gives where its condition fails."""
+        return self.args[2]
+
+    @property
+    def key(self) -> Any:
+        """The variable over an attention's keys."""
+        return self.args[4]
+
+    @property
+    def visible(self) -> Index:
+        """How many keys an attention's query sees."""
+        return self.args[2]
+
+    @property
+    def hidden_row(self) -> "Scalar":
+        """An attention's result for a query that sees no key."""
+        return self.args[3]
+
+    @property
+    def position(self) -> Index:
+        """The element of a scan or a sort that is wanted."""
+        return self.args[2]
+
+    @property
     def value(self) -> Any:
         """The Python number of a constant."""
         return float(self.args[0]) if self.dtype in FLOATS else self.args[0]

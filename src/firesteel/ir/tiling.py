@@ -92,7 +92,7 @@ def weight_load(kernel: Kernel, dot: Contraction) -> Scalar | None:
 
 def as_half(operand: Scalar, dtype: DType) -> Scalar | None:
     """The value of the 16-bit `dtype` that `operand` was widened from, or None."""
-    if operand.op == "guard" and operand.args[2] is const(0, operand.dtype):
+    if operand.op == "guard" and operand.otherwise is const(0, operand.dtype):
         inner = as_half(operand.args[1], dtype)
         return None if inner is None else guard(operand.args[0], inner, 0)
     return operand.args[0] if operand.op == "cast" and operand.args[0].dtype == dtype else None
@@ -155,7 +155,7 @@ def loop_order(kernel: Kernel) -> tuple[Formula, ...]:
 
 def running_axis(kernel: Kernel) -> Formula | None:
     anchor = kernel.anchor
-    position = anchor.args[2] if anchor is not None and anchor.op in ("scan", "sort") else None
+    position = anchor.position if anchor is not None and anchor.op in ("scan", "sort") else None
     return position if position in kernel.axes and position not in anchor.args[1].free else None  # type: ignore[union-attr]
 
 

@@ -105,7 +105,7 @@ def _even_blocks(space: Space, schedule: Schedule) -> Schedule:
 def _attention_tile(space: Space, schedule: Schedule) -> Schedule:
     parts = attention_of(space.kernel)
     assert parts is not None
-    keys, block = parts.node.args[4].extent, schedule.depth_block
+    keys, block = parts.node.key.extent, schedule.depth_block
     rows = min(schedule.rows, _most_rows(space, max(schedule.vectors, schedule.column_block)))
     return replace(schedule, rows=rows, depth_block=ceil(keys, ceil(keys, block)) if isinstance(keys, int) else block)
 

@@ -112,7 +112,7 @@ def _is_guarded(operand: Scalar) -> bool:
 def _is_plain(operand: Scalar) -> bool:
     """Whether reading an element costs one instruction."""
     if _is_guarded(operand):
-        return operand.args[2] is const(0, operand.dtype) and _is_plain(operand.args[1])
+        return operand.otherwise is const(0, operand.dtype) and _is_plain(operand.args[1])
     return operand.op == "load"
 
 
@@ -185,7 +185,7 @@ def attention_schedule(kernel: Kernel, target: Target, hints: Hints) -> Schedule
     lanes, widest = target.vector_bytes // size, 4 if target.registers >= 32 else 2
     needed = ceil(guess(parts.query.extent, hints), lanes) if isinstance(parts.query.extent, int) else widest
     vectors = min(range(widest, 0, -1), key=lambda count: ceil(needed, count) * (max(count, 2) + 0.4))
-    key, (depth,) = parts.node.args[4], parts.product.bound
+    key, (depth,) = parts.node.key, parts.product.bound
     row_bytes = (max(points([depth], hints), points([parts.feature], hints)) + lanes) * size
     if row_bytes * lanes * vectors > STACK_BYTES:
         return None

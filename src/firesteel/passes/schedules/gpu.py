@@ -159,7 +159,7 @@ def _flash(kernel: Kernel, target: Target) -> Iterator[Schedule]:
         tiles = [(64, 32, 4), (128, 32, 8), (128, 64, 8)] if head * size <= 256 else [(32, 16, 4), (64, 16, 8)]
     for (rows, keys, warps), stages in product(tiles, (2, 3, 1)):
         rows = max(SMALLEST_DOT, covering(parts.query.extent, rows))
-        keys = max(SMALLEST_DOT, covering(parts.node.args[4].extent, keys))
+        keys = max(SMALLEST_DOT, covering(parts.node.key.extent, keys))
         needed = (rows * head + stages * keys * 2 * head) * size + (stages + 1) * rows * keys * 4
         if head <= WIDEST_HEAD and needed <= target.l1_bytes:
             yield Schedule(FLASH, rows=rows, depth_block=keys, warps=warps, stages=stages)
