@@ -14,6 +14,7 @@ import firesteel
 from firesteel.capture.result import Untraceable
 from firesteel.driver import dispatch, pipeline
 from firesteel.driver.compilation import Source, fits, stand_in
+from firesteel.driver.host import target_for
 from firesteel.ir.graph import Call as CallNode
 from firesteel.ir.target import gpu_target
 from firesteel.options import Options
@@ -21,6 +22,7 @@ from firesteel.pytorch import eager
 from firesteel.report import Ledger
 from firesteel.runtime.matching import Matcher, current_modes
 from firesteel.saved.saving import save
+from firesteel.tune.source import tuned_schedules
 
 GPU = torch.device("cuda:0")
 
@@ -44,7 +46,7 @@ def run_graph(capture, *args):
     signature = replace(capture.signature, inputs=specs)
     moved = replace(capture, signature=signature, inputs=on_cpu(capture.inputs), device=eager.CPU)
     options = Options()
-    job = pipeline.TracedVariant(moved, current_modes(), pipeline.target_for(options))
+    job = pipeline.TracedVariant(moved, current_modes(), target_for(options), tuned_schedules)
     return pipeline.build_variant(job, options, Ledger()).variant.function(*on_cpu(args))
 
 

@@ -153,7 +153,7 @@ def test_a_cpu_that_no_worker_has_is_a_clear_error(executor):
 
 def test_the_command_tunes_for_the_workers_cpu(cluster, tmp_path, monkeypatch):
     remote = replace(TARGET, tune="", l2_bytes=TARGET.l2_bytes // 2)
-    monkeypatch.setattr("firesteel.tune.cluster.Worker.can_measure", lambda *_: True)
+    monkeypatch.setattr("firesteel.tune.cluster.ClusterWorker.can_measure", lambda *_: True)
     monkeypatch.setattr(ClusterExecutor, "target", lambda *_: remote)
     (tmp_path / "model.py").write_text(MODEL)
     words = [f"{tmp_path}/model.py:build", "--cluster", cluster.scheduler.address, "--database", tmp_path / "db"]
