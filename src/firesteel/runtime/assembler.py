@@ -161,6 +161,14 @@ class Assembler:
         self.emit(len(arguments), *arguments)
         return result
 
+    def apply_to_constants(self, function: Callable[..., Any], *arguments: Any) -> int:
+        """Unlike `apply`, this makes no tuple for a C function that takes one."""
+        operands = self.constant(function), self.constant(arguments), self.zero
+        self.emit(Op.NATIVE, result := self.owned(), function_address("PyObject_Call"), *operands, WHOLE)
+        with self.when(result, self.zero):
+            self.miss()  # which raises the error
+        return result
+
     def ask(self, function: Callable[..., Any], *arguments: int) -> int:
         """Call `function`. If it raises, this variant does not match the call."""
         count = len(arguments)

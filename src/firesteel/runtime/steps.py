@@ -73,10 +73,11 @@ class Steps:
     def _allocate(self, number: int) -> None:
         code, fields, buffer = self._code, layout(), self._plan.buffers[number]
         assert isinstance(buffer, Owned)
-        shape, strides = code.boxed_shape(buffer.shape), code.boxed_shape(buffer.strides)
-        tensor = code.apply(
-            torch_private.empty_strided_cpu, shape, strides, code.constant(getattr(torch, buffer.dtype))
-        )
+        empty, dtype = torch_private.empty_strided_cpu, getattr(torch, buffer.dtype)
+        if all(isinstance(size, int) for size in (*buffer.shape, *buffer.strides)):
+            tensor = code.apply_to_constants(empty, tuple(buffer.shape), tuple(buffer.strides), dtype)
+        else:
+            tensor = code.apply(empty, *map(code.boxed_shape, (buffer.shape, buffer.strides)), code.constant(dtype))
         storage = code.load(code.load(tensor, fields.tensor_impl), fields.impl_storage)
         self.tensors[number], self.addresses[number] = tensor, code.load(storage, fields.storage_data)
         self.allocated.add(number)

@@ -90,9 +90,9 @@ def _changes(code: Flow, block: Reg) -> Reg:
 def _twin_changes(code: Flow, block: Reg) -> Reg:
     changes = []
     for at in range(0, 2 * WATCH_BLOCK, 4):
-        one, other = (code.load(code.at(block, at + row), "i64", 2) for row in (0, 2))
+        pairs = code.load(code.at(block, at), "i64", 4)
         now = code.load(code.address(code.word(block, at)), "i64", 2)
-        changes.append(code.binary("xor", now, code.shuffle(one, other, [1, 3])))
+        changes.append(code.binary("xor", now, code.shuffle(pairs, pairs, [1, 3])))
     both = reduce(partial(code.binary, "or"), changes)
     return code.binary("or", code.lane(both, 0), code.lane(both, 1))
 
