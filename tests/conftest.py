@@ -24,6 +24,12 @@ def seeded():
 
 
 @pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
 def compile_with_backend():
     """`torch.compile` with firesteel behind it and nothing remembered from other tests."""
     from firesteel.backend import backend

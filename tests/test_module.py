@@ -20,11 +20,7 @@ import firesteel
 may_step_down = pytest.mark.filterwarnings("ignore::firesteel.FallbackWarning")
 X = torch.linspace(-1, 1, 12).reshape(3, 4)
 
-
-@pytest.fixture(autouse=True)
-def no_grad():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 @pytest.fixture(autouse=True)

@@ -19,10 +19,7 @@ class Net(torch.nn.Module):
         return y, y.softmax(-1)
 
 
-@pytest.fixture(autouse=True)
-def no_grad():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 def profiled(call):

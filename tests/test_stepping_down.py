@@ -28,14 +28,8 @@ from torch import nn
 import firesteel
 from firesteel.driver.dispatch import VARIANT_LIMIT
 
-pytestmark = pytest.mark.filterwarnings("ignore::firesteel.FallbackWarning")
+pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore::firesteel.FallbackWarning")]
 X = torch.linspace(-1, 1, 12).reshape(3, 4)
-
-
-@pytest.fixture(autouse=True)
-def no_grad():
-    with torch.no_grad():
-        yield
 
 
 class Around(nn.Module):

@@ -16,11 +16,7 @@ from firesteel.ir.kernel import Packing
 from firesteel.ir.winograd import FILTER
 from firesteel.runtime.packing import pack, packed_shape
 
-
-@pytest.fixture(autouse=True)
-def no_grad():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 def network():

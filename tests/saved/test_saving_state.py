@@ -15,11 +15,7 @@ from firesteel.saved import loading
 
 X = torch.linspace(-1, 1, 12).reshape(3, 4)
 
-
-@pytest.fixture(autouse=True)
-def no_grad():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 @pytest.fixture

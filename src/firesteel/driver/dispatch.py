@@ -16,6 +16,7 @@ from firesteel.capture.origin import UNKNOWN, is_users, line_of
 from firesteel.capture.result import Untraceable
 from firesteel.driver import exclusion
 from firesteel.driver.compilation import Compilation
+from firesteel.driver.interception import intercepting
 from firesteel.driver.interpreter import compile_settings
 from firesteel.driver.pipeline import TracedVariant, build_variant
 from firesteel.driver.specialization import Invocation, Refusal, Specializer
@@ -139,8 +140,6 @@ class Dispatcher(functools.partial[Any]):
             self._start_building()  # only now, so that the first call has the interpreter to itself
 
     def _run_in_pytorch(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        from firesteel.driver.interception import intercepting
-
         with exclusion.python_call(), intercepting(None):
             self._ledger.counts["eager_calls"] += 1
             return self._callable()(*args, **kwargs)
@@ -304,8 +303,6 @@ class Dispatcher(functools.partial[Any]):
     # A variant's first use on a GPU
 
     def _run_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        from firesteel.driver.interception import intercepting
-
         with exclusion.python_call() if self._options.background else nullcontext(), intercepting(None):
             return self._callable()(*args, **kwargs)
 

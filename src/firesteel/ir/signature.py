@@ -72,7 +72,7 @@ class Container:
     register: int | None = None  # where the object itself is kept, as for `Object`
 
 
-@dataclass(slots=True, eq=False)  # not frozen, which is slow to make: a trace makes thousands
+@dataclass(slots=True, eq=False)  # comparing by field would call the `==` of any object
 class Same:
     """This very object."""
 

@@ -91,19 +91,23 @@ def pytree_node(kind: type) -> Any:
 
 
 @contextmanager
-def plain_eager() -> Iterator[None]:
-    """Operators run on real tensors as they are given, whatever modes and autocast are on."""
+def _on_real_tensors() -> Iterator[None]:
     keys, excluded = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
     with (
         no_torch_function(),
         no_torch_dispatch(),
-        no_autocast(),
-        below_autograd(),
         # A dispatch mode is entered with these off, and kernels rely on them.
         excluded(keys.Conjugate, False),
         excluded(keys.Negative, False),
         excluded(keys.ZeroTensor, False),
     ):
+        yield
+
+
+@contextmanager
+def plain_eager() -> Iterator[None]:
+    """Operators run on real tensors as they are given, whatever modes and autocast are on."""
+    with _on_real_tensors(), no_autocast(), below_autograd():
         yield
 
 
@@ -191,16 +195,8 @@ def suppressed_by(manager: Any) -> tuple[type, ...]:
 @contextmanager
 def above_autograd() -> Iterator[None]:
     """Operators run on real tensors, and autograd sees them, even while a program is traced."""
-    keys, excluded = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
-    with (
-        no_torch_function(),
-        no_torch_dispatch(),
-        torch.inference_mode(False),
-        excluded(keys.ADInplaceOrView, False),
-        excluded(keys.Conjugate, False),
-        excluded(keys.Negative, False),
-        excluded(keys.ZeroTensor, False),
-    ):
+    key, excluded = torch._C.DispatchKey.ADInplaceOrView, torch._C._SetExcludeDispatchKeyGuard
+    with _on_real_tensors(), torch.inference_mode(False), excluded(key, False):
         yield
 
 

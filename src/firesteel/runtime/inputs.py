@@ -43,7 +43,7 @@ class Inputs:
             code.require_at_least(code.margin(condition), code.zero)
         if reach := self._signature.reach:
             footprint = code.size(reach.footprint)
-            code.require(code.compute(Op.LEAST, footprint, code.number(reach.most)), footprint)
+            code.require_at_least(code.number(reach.most), footprint)
             code.require_at_least(footprint, code.number(reach.least))
         self._check_overlap(positions, written)
 

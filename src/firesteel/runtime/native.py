@@ -85,6 +85,7 @@ def _start_child() -> None:
 os.register_at_fork(before=_end_pool, after_in_child=_start_child)
 
 
+@cache
 def _stack_key() -> int:
     """The key under which each thread keeps the stack that kernels run on. It is freed when the thread ends."""
     libc, key = ctypes.CDLL(None), ctypes.c_uint()

@@ -31,9 +31,13 @@ _memory: Any = memoryview((ctypes.c_char * (1 << 60)).from_address(0)).cast("B")
 def holds(guard: Guard) -> bool:
     """Evaluate a guard that `is_fixed`."""
     try:
-        return matches(guard.expected, guard.operation(*[x.value for x in guard.operands]))  # type: ignore[union-attr]
+        return matches(guard.expected, _value_of(guard))
     except Exception:
         return False
+
+
+def _value_of(guard: Guard) -> Any:
+    return guard.operation(*[x.value for x in guard.operands])  # type: ignore[union-attr]
 
 
 def matches(expected: Any, value: Any) -> bool:
@@ -148,7 +152,7 @@ class Watchpoints:
         self.pairs[2 * group.pairs[0] + 1] = _NEVER  # the objects that it compared with are released
         sections = _by_section(*group.words())
         words, twins = [*chain.from_iterable(sections)], len(sections[1] + sections[2])
-        values = [guard.operation(*[x.value for x in guard.operands]) for guard in group.guards] if group.lookup else ()
+        values = [*map(_value_of, group.guards)] if group.lookup else []
         if not all(map(holds, group.guards)) or len(words) != len(group.pairs):
             return False
         if twins != sum(pair in self.twins for pair in group.pairs):

@@ -124,8 +124,7 @@ def _native(x: Instruction) -> Word:
 
 def _expect(x: Instruction) -> Word:
     code = x.code
-    with code.loop(0, x.literal(1), maybe_empty=False) as loop:
-        row = x.moved(2).moved(code.times(loop.counter, 4))
+    with x.each(1, 4) as (_, row):
         returned = code.call(code.address(row.literal(0)), "i64", row.literal(1))
         x.fail_if("ne", code.binary("and", returned, row.literal(2)), row.literal(3))
     return x.end_of(1, 4)
