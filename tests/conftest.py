@@ -32,7 +32,7 @@ def no_grad():
 @pytest.fixture
 def compile_with_backend():
     """`torch.compile` with firesteel behind it and nothing remembered from other tests."""
-    from firesteel.backend import backend
+    from firesteel.api.backend import backend
 
     def compile(program, *, dynamic=None, **options):
         named = "firesteel" in torch.compiler.list_backends()  # not in a bare checkout, which `./gpu` runs from

@@ -325,3 +325,9 @@ def test_a_pickle_from_the_first_release_opens():
     )
     fast = pickle.loads(stored)
     assert fast(torch.tensor([-1.0, 2.0])).tolist() == [0, 2] and fast.report().variants == 1
+    module = pickle.loads(
+        stored.replace(b"compiled\nCompiled", b"module\ncompile_module").replace(
+            b"c__builtin__\ngetattr\n(ctorch._C\n_VariableFunctionsClass\nVrelu\ntR", b"ctorch.nn\nReLU\n(tR"
+        )
+    )
+    assert isinstance(module, nn.Module) and module(torch.tensor([-1.0, 2.0])).tolist() == [0, 2]

@@ -1,7 +1,7 @@
 import pytest
 
 import firesteel
-from firesteel.options import Options, resolve_options
+from firesteel.driver.options import Options, resolve_options
 
 
 def test_unknown_option_lists_the_known_ones():

@@ -15,7 +15,6 @@ ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "src" / "firesteel"
 
 TORCH = {"torch", "numpy"}
-COMPILING = {"options", "report", *TORCH}
 MAY_ALSO_IMPORT = {  # beyond the folders that docs/architecture.md allows, `errors` and the standard library
     "ir": set(),
     "pytorch": TORCH,
@@ -27,15 +26,16 @@ MAY_ALSO_IMPORT = {  # beyond the folders that docs/architecture.md allows, `err
     "build": {"llvmlite", "triton", "platformdirs", "tqdm", "starlette", "prometheus_client"},
     "runtime": {"triton", *TORCH},
     "gradients": TORCH,
-    "driver": {"triton", *COMPILING},
-    "tune": {"lightgbm", "distributed", "psutil", *COMPILING},
-    "inspection": COMPILING,
-    "saved": {"safetensors", "compiled", *COMPILING},
+    "driver": {"triton", *TORCH},
+    "tune": {"lightgbm", "distributed", "psutil", *TORCH},
+    "inspection": TORCH,
+    "saved": {"safetensors", *TORCH},
+    "api": TORCH,
     "bench": {
         *("firesteel", "torch", "numpy", "psutil", "matplotlib"),
         *("torchvision", "transformers", "onnxruntime", "openvino"),
     },
-    "cli": {"firesteel", "compiled", "backend", "click", "tqdm", "matplotlib", "uvicorn", *COMPILING},
+    "cli": {"firesteel", "click", "tqdm", "matplotlib", "uvicorn", *TORCH},
 }
 ARCHITECTURE = (ROOT / "docs" / "architecture.md").read_text()
 FOLDERS_BELOW = {
@@ -103,7 +103,7 @@ def test_no_modules_import_each_other():
 
 def test_the_architecture_names_every_folder_and_module():
     assert {path.parent.name for path in SOURCE.glob("*/__init__.py")} == set(FOLDERS_BELOW) == set(MAY_ALSO_IMPORT)
-    paths = [*SOURCE.glob("[!_]*.py"), *SOURCE.glob("driver/[!_]*.py")]
+    paths = [*SOURCE.glob("[!_]*.py"), *SOURCE.glob("driver/[!_]*.py"), *SOURCE.glob("api/[!_]*.py")]
     assert [path.name for path in paths if f"`{path.name}`" not in ARCHITECTURE] == []
 
 

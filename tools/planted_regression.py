@@ -17,7 +17,7 @@ SLOWDOWN = """
 
 import time as _time
 
-from firesteel.compiled import compile as _compile
+from firesteel.api.direct import compile as _compile
 
 
 def compile(*arguments, **options):

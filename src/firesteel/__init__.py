@@ -4,15 +4,16 @@ Names load when first used, since a build worker imports this package and must n
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from firesteel.errors import BuildError, FallbackWarning, FiresteelError, FormatError, LaunchError, UnsupportedError
 
 if TYPE_CHECKING:
-    from firesteel.backend import backend_report
-    from firesteel.direct import compile
-    from firesteel.report import Report
-    from firesteel.saved.loading import load
+    from firesteel.api.backend import backend_report
+    from firesteel.api.direct import compile
+    from firesteel.api.loaded import load
+    from firesteel.driver.report import Report
 
 __all__ = [
     "BuildError",
@@ -28,11 +29,20 @@ __all__ = [
 ]
 
 _HOMES = {
-    "compile": "firesteel.direct",
-    "backend_report": "firesteel.backend",
-    "Report": "firesteel.report",
-    "load": "firesteel.saved.loading",
+    "compile": "firesteel.api.direct",
+    "backend_report": "firesteel.api.backend",
+    "Report": "firesteel.driver.report",
+    "load": "firesteel.api.loaded",
 }
+# Stored pickles and the installed entry point name these, under modules that this package answers for.
+_STORED = {
+    "firesteel.backend": ("backend", "firesteel.api.backend"),
+    "firesteel.compiled": ("Compiled", "firesteel.api.compiled"),
+    "firesteel.module": ("compile_module", "firesteel.api.module"),
+    "firesteel.options": ("Options", "firesteel.driver.options"),
+}
+_HOMES.update(_STORED.values())
+sys.modules.update(dict.fromkeys(_STORED, sys.modules[__name__]))
 
 
 def __getattr__(name: str) -> Any:

@@ -15,11 +15,11 @@ from firesteel.capture.result import Untraceable
 from firesteel.driver import dispatch, pipeline
 from firesteel.driver.compilation import Source, fits, stand_in
 from firesteel.driver.host import target_for
+from firesteel.driver.options import Options
+from firesteel.driver.report import Ledger
 from firesteel.ir.graph import Call as CallNode
 from firesteel.ir.target import gpu_target
-from firesteel.options import Options
 from firesteel.pytorch import eager
-from firesteel.report import Ledger
 from firesteel.runtime.matching import Matcher, current_modes
 from firesteel.saved.saving import save
 from firesteel.tune.source import tuned_schedules

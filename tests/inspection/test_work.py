@@ -3,10 +3,10 @@ import torch
 import torch.nn.functional as F
 from plans import launches
 
+from firesteel.driver.options import resolve_options
 from firesteel.inspection.program import plan_program
 from firesteel.inspection.roofline import Roofline
 from firesteel.inspection.work import Work, work_of
-from firesteel.options import resolve_options
 
 
 def heaviest(model, *args):

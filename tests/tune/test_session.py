@@ -10,7 +10,7 @@ from tuning import FormulaExecutor, made_up_ratio
 import firesteel
 from firesteel.capture.trace import capture
 from firesteel.driver.host import resolve_target
-from firesteel.options import resolve_options
+from firesteel.driver.options import resolve_options
 from firesteel.passes.optimize import optimize
 from firesteel.tune import session, whole_model
 from firesteel.tune.database import Database

@@ -17,8 +17,8 @@ from firesteel.errors import FallbackWarning, UnsupportedError
 
 if TYPE_CHECKING:
     from firesteel.bench.models import Workload
+    from firesteel.driver.options import Options
     from firesteel.inspection.program import Program
-    from firesteel.options import Options
 
 STAGES = ("capture", "graph", "writes", "splitting", "layout", "fusion", "merging", "schedules", "plan")
 
@@ -114,8 +114,8 @@ def _on_request(program: "Program", graph: Path | None, ir: str | None, assembly
 
 def _further_calls(first: "Workload", others: list["Workload"], options: "Options") -> list[dict[str, Any]]:
     """What an ordinary compiled program does with each call after the first."""
+    from firesteel.api.compiled import Compiled
     from firesteel.bench.models import check_in_eager, describe_inputs
-    from firesteel.compiled import Compiled
 
     fast, calls = Compiled(first.model, options), []
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):

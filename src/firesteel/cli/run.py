@@ -81,7 +81,7 @@ def _compare(workload: "Workload", backend: bool, options: dict[str, Any], secon
     start = time.perf_counter()
     fast: Any
     if backend:
-        from firesteel.backend import backend as compiler  # by name, it would need firesteel to be installed
+        from firesteel.api.backend import backend as compiler  # by name, it would need firesteel to be installed
 
         fast = torch.compile(workload.model, backend=compiler, options=options)
     else:

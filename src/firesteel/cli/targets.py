@@ -11,8 +11,8 @@ from firesteel.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from firesteel.bench.models import Workload
+    from firesteel.driver.options import Options
     from firesteel.ir.target import Target
-    from firesteel.options import Options
 
 Load = Callable[..., "Workload"]
 
@@ -23,7 +23,7 @@ target_option = click.option(
 
 def options_for(target: str | None, **given: Any) -> "Options":
     """It fails now, before a model is loaded, if this machine cannot run the target."""
-    from firesteel.options import resolve_options
+    from firesteel.driver.options import resolve_options
 
     try:
         options = resolve_options(given | ({"target": target} if target else {}))

@@ -18,13 +18,13 @@ from firesteel.driver import exclusion
 from firesteel.driver.compilation import Compilation
 from firesteel.driver.interception import intercepting
 from firesteel.driver.interpreter import compile_settings
+from firesteel.driver.options import Options
 from firesteel.driver.pipeline import TracedVariant, build_variant
+from firesteel.driver.report import Ledger
 from firesteel.driver.specialization import Invocation, Refusal, Specializer
 from firesteel.errors import FallbackWarning, FiresteelError, UnsupportedError, first_line
 from firesteel.ir.signature import Guard, Plain, Same
-from firesteel.options import Options
 from firesteel.pytorch.eager import dtype_name
-from firesteel.report import Ledger
 
 if TYPE_CHECKING:
     from firesteel.driver.background import Build

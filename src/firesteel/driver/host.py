@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from firesteel.capture.result import Untraceable
+from firesteel.driver.options import Options
 from firesteel.errors import UnsupportedError
 from firesteel.ir.target import CUDA, INTERPRETED, LIBRARIES, TARGETS, Target, gpu_target
-from firesteel.options import Options
 
 _AVX2 = ("avx2", "fma3", "f16c", "bmi", "bmi2", "lzcnt")
 _NEEDS = {  # best first, in PyTorch's spelling

@@ -14,6 +14,8 @@ from firesteel.capture.result import Capture, Untraceable
 from firesteel.driver.compilation import Compilation, Source, fits, stand_in
 from firesteel.driver.host import resolve_target, target_for
 from firesteel.driver.interpreter import on_a_large_stack
+from firesteel.driver.options import Options
+from firesteel.driver.report import Ledger
 from firesteel.errors import BuildError, LaunchError, first_line
 from firesteel.ir import serial
 from firesteel.ir.cost import Hints
@@ -22,10 +24,8 @@ from firesteel.ir.kernel import Kernel, Schedule
 from firesteel.ir.plan import Launch, Plan
 from firesteel.ir.signature import Modes
 from firesteel.ir.target import CUDA, INTERPRETED, Target
-from firesteel.options import Options
 from firesteel.pytorch.containers import leaves_of
 from firesteel.pytorch.eager import CPU
-from firesteel.report import Ledger
 
 if TYPE_CHECKING:
     from firesteel.gradients import Gradients

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from firesteel.driver.interpreter import compile_settings
+from firesteel.driver.options import Options
 from firesteel.driver.pipeline import TracedVariant, building, trace_variant
+from firesteel.driver.report import Ledger
 from firesteel.ir.graph import Call
 from firesteel.ir.plan import Invoke, Launch, Plan
-from firesteel.options import Options
 from firesteel.passes.lowering import Lowered
 from firesteel.passes.optimize import optimize
-from firesteel.report import Ledger
 from firesteel.runtime.variant import Span, Variant
 from firesteel.runtime.weights import Weights
 from firesteel.tune.choices import Choices

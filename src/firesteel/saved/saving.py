@@ -10,9 +10,9 @@ import torch
 from firesteel.build import cache
 from firesteel.driver.compilation import Source
 from firesteel.driver.host import resolve_target, target_for
+from firesteel.driver.options import Options
 from firesteel.errors import FiresteelError
 from firesteel.ir.target import CUDA
-from firesteel.options import Options
 from firesteel.saved import file, tensors
 from firesteel.saved.variants import encode_variant
 

@@ -82,7 +82,7 @@ def tune_program(
     from firesteel.capture.trace import capture
     from firesteel.driver.host import target_for
     from firesteel.driver.interpreter import compile_settings
-    from firesteel.options import Options
+    from firesteel.driver.options import Options
 
     with torch.no_grad(), compile_settings():
         traced = capture(model, tuple(inputs), kwargs or {}, symbolic=lambda *_: False)

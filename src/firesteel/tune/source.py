@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 
 from firesteel.build import cache
+from firesteel.driver.options import Options
 from firesteel.driver.pipeline import TracedVariant
-from firesteel.options import Options
-from firesteel.report import Ledger
+from firesteel.driver.report import Ledger
 from firesteel.tune.choices import Choices
 from firesteel.tune.database import Database
 

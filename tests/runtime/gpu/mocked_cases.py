@@ -6,9 +6,9 @@ import torch
 
 import firesteel
 from firesteel.driver import host, pipeline
+from firesteel.driver.options import Options
 from firesteel.errors import BuildError, FallbackWarning, UnsupportedError
 from firesteel.ir.target import LIBRARIES, TF32_CONV
-from firesteel.options import Options
 
 
 @pytest.fixture

@@ -10,12 +10,12 @@ from typing import Any
 
 from torch import fx, nn
 
-from firesteel.compiled import Compiled
+from firesteel.api.compiled import Compiled
 from firesteel.driver.dispatch import inline, is_traced
+from firesteel.driver.options import Options
+from firesteel.driver.report import Report
 from firesteel.ir.access import native_base
-from firesteel.options import Options
 from firesteel.pytorch import torch_private
-from firesteel.report import Report
 
 _OWN_METHODS = ("report", "refresh", "wait", "save")
 

@@ -6,9 +6,9 @@ from typing import Any, overload
 
 from torch import nn
 
-from firesteel.compiled import Compiled
-from firesteel.module import CompiledModule, compile_module
-from firesteel.options import resolve_options
+from firesteel.api.compiled import Compiled
+from firesteel.api.module import CompiledModule, compile_module
+from firesteel.driver.options import resolve_options
 
 
 @overload

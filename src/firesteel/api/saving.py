@@ -12,15 +12,15 @@ from firesteel.driver.compilation import Compilation, Source
 from firesteel.driver.dispatch import VARIANT_LIMIT, ProgramFailed, compiling
 from firesteel.driver.interpreter import compile_settings
 from firesteel.driver.pipeline import build_variant
+from firesteel.driver.report import Ledger
 from firesteel.driver.specialization import Invocation
 from firesteel.errors import FiresteelError, UnsupportedError
-from firesteel.report import Ledger
 from firesteel.runtime.matching import current_modes
 from firesteel.saved.examples import example_call
 from firesteel.saved.freezing import frozen
 
 if TYPE_CHECKING:
-    from firesteel.compiled import Compiled
+    from firesteel.api.compiled import Compiled
 
 
 def variants_to_save(program: "Compiled") -> list[Source]:

@@ -14,12 +14,12 @@ from torch import nn
 from firesteel.capture.result import Untraceable
 from firesteel.driver.dispatch import Dispatcher, is_traced
 from firesteel.driver.interception import Lease, intercepting
+from firesteel.driver.options import Options
 from firesteel.driver.pipeline import TracedVariant, trace_variant
+from firesteel.driver.report import Ledger, Report
 from firesteel.driver.specialization import Invocation, obstacle_in_modes
 from firesteel.errors import FiresteelError
-from firesteel.options import Options
 from firesteel.pytorch import torch_private
-from firesteel.report import Ledger, Report
 from firesteel.tune.source import tuned_schedules
 
 _UNUSED = "it has not been called, other than from another program while that was traced"
@@ -60,8 +60,8 @@ class Compiled(Dispatcher):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the variants and their weights to one file, which `firesteel.load` opens without the model."""
+        from firesteel.api.saving import variants_to_save
         from firesteel.saved.saving import save
-        from firesteel.saved.selection import variants_to_save
 
         self.wait()
         if not self._variants:

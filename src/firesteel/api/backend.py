@@ -10,11 +10,11 @@ from torch.fx import GraphModule, Interpreter, Node
 from firesteel.capture.origin import recorded_stack
 from firesteel.capture.result import Untraceable
 from firesteel.driver.dispatch import Dispatcher, inline
+from firesteel.driver.options import Options, resolve_options
 from firesteel.driver.pipeline import TracedVariant, trace_variant
+from firesteel.driver.report import Ledger, Report
 from firesteel.driver.specialization import Invocation
-from firesteel.options import Options, resolve_options
 from firesteel.pytorch import torch_private
-from firesteel.report import Ledger, Report
 from firesteel.tune.source import tuned_schedules
 
 _MODES = (None, "default", "reduce-overhead")

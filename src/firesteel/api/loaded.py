@@ -11,11 +11,11 @@ from firesteel.driver import dispatch, pipeline
 from firesteel.driver.compilation import Compilation, Source
 from firesteel.driver.host import target_for
 from firesteel.driver.interpreter import compile_settings
+from firesteel.driver.options import Options, resolve_options
+from firesteel.driver.report import Ledger, Report
 from firesteel.errors import FormatError, UnsupportedError
-from firesteel.options import Options, resolve_options
 from firesteel.pytorch.containers import leaves_of
 from firesteel.pytorch.eager import dtype_name, operator_named
-from firesteel.report import Ledger, Report
 from firesteel.saved import file, tensors
 from firesteel.saved.examples import examples_of
 from firesteel.saved.saving import save, stamp
