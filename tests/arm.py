@@ -6,12 +6,12 @@ import subprocess
 
 import torch
 
+from firesteel.backends import backend_of
 from firesteel.build.codegen import build_image
 from firesteel.capture.trace import capture
 from firesteel.ir.image import Job
 from firesteel.ir.plan import External, Launch, Owned, Scratch
 from firesteel.ir.target import TARGETS
-from firesteel.passes.optimize import optimize
 from firesteel.pytorch import eager
 from firesteel.runtime.weights import Weights
 
@@ -63,7 +63,7 @@ def run_on_neon(function, args, path):
     """The tensors that `function` returns, and the plan that computed them."""
     with torch.no_grad():
         traced = capture(function, args, {}, symbolic=lambda *_: False, strict=True)
-    plan, program = optimize(traced.lower(), TARGETS["neon"]), Program()
+    plan, program = backend_of(TARGETS["neon"]).plan(traced.lower()), Program()
     weights = Weights(plan)
     prepared = weights.prepare_from(*(traced.inputs[position] for position in weights.positions))
     pieces = dict(zip(weights.buffers, prepared.pieces, strict=True))

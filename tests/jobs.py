@@ -1,9 +1,10 @@
 """Small jobs to build."""
 
+from firesteel.cpu.algorithms import Loops
 from firesteel.ir import scalar
 from firesteel.ir.image import Job
 from firesteel.ir.index import var
-from firesteel.ir.kernel import Kernel, Schedule, Store
+from firesteel.ir.kernel import Kernel, Store
 from firesteel.ir.target import TARGETS
 
 
@@ -14,4 +15,4 @@ def scaling(factor, steps=0):
     for _ in range(steps):
         value = scalar.apply("lgamma", scalar.apply("tan", value))
     kernel = Kernel((i,), (Store(1, i, value),), ("float32", "float32"))
-    return Job(TARGETS["avx2"], kernel, Schedule("loops", 0, 8))
+    return Job(TARGETS["avx2"], kernel, Loops(8, vector_axis=0))

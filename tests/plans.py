@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from firesteel.backends import backend_of
 from firesteel.capture.trace import capture
 from firesteel.driver.host import resolve_target
 from firesteel.ir.plan import Launch
 from firesteel.ir.target import TARGETS
-from firesteel.passes.optimize import optimize
 
 
 def _runs_here(name):
@@ -29,7 +29,7 @@ def graph_of(function, *args):
 
 
 def plan_of(function, *args, target="avx512", threads=2):
-    return optimize(graph_of(function, *args), replace(TARGETS[target], threads=threads))
+    return backend_of(replace(TARGETS[target], threads=threads)).plan(graph_of(function, *args))
 
 
 def launches(plan):

@@ -7,10 +7,10 @@ import torch
 from support import assert_calls_match
 
 import firesteel
+from firesteel.backends import backend_of
 from firesteel.capture.trace import capture
 from firesteel.ir.index import symbol
 from firesteel.ir.target import TARGETS
-from firesteel.passes.optimize import optimize
 
 LONGEST = 512
 SHAPES = [(4, 4), (1, LONGEST), (8, 2), (1, 2), (3, 17), (2, LONGEST), (7, 129), (1, 64), (5, 511), (2, 2)]
@@ -109,7 +109,7 @@ def test_attention_over_symbolic_sizes_is_tiled_and_may_use_threads():
 
     x = torch.randn(1, 2, 3, 16)
     graph = capture(program, (x,), {}, symbolic=lambda *_: True, strict=True).lower()
-    plan = optimize(graph, replace(TARGETS["avx2"], threads=2))
+    plan = backend_of(replace(TARGETS["avx2"], threads=2)).plan(graph)
     assert [(schedule.algorithm, schedule.parallel) for _, schedule in plan.kernels] == [("attention", True)]
     fast = firesteel.compile(program, (x,), dynamic=True)
     for shape in ((1, 4, 70, 16), (1, 2, 9, 24)):

@@ -5,8 +5,8 @@ from math import log2
 import torch
 from plans import graph_of
 
+from firesteel.backends import backend_of
 from firesteel.driver.host import resolve_target
-from firesteel.passes.optimize import optimize
 from firesteel.tune.session import tasks_of
 from firesteel.tune.trials import Outcome
 
@@ -14,7 +14,7 @@ from firesteel.tune.trials import Outcome
 def only_task(function, *args, target=None):
     """The last kernel of a program that has an anchor, or else its last."""
     graph, target = graph_of(function, *args), target or resolve_target(None, 2)
-    tasks = tasks_of(graph, optimize(graph, target), target)
+    tasks = tasks_of(graph, backend_of(target).plan(graph), target)
     return ([task for task in tasks if task.space.kernel.anchor is not None] or tasks)[-1]
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import click
 import torch
 
+from firesteel.backends import backend_of
 from firesteel.bench.models import ModelError, load_model
 from firesteel.bench.suite import expand_groups
 from firesteel.capture.trace import capture
@@ -23,7 +24,6 @@ from firesteel.ir.cubin import Cubin
 from firesteel.ir.image import Job
 from firesteel.ir.plan import Launch, Plan
 from firesteel.ir.target import LIBRARIES, Target, gpu_target
-from firesteel.passes.optimize import optimize
 from firesteel.tune.builder import build_uncached
 
 HEADS = ("model", "GPU", "launches", "kernels", "build", "tensor cores", "registers", "spilled", "shared memory")
@@ -52,7 +52,7 @@ def faults(built: Built) -> list[str]:
 
 def _plan(target: Target, model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Plan:
     with torch.no_grad(), compile_settings():
-        return optimize(capture(model, args, kwargs, symbolic=lambda *_: False, strict=True).lower(), target)
+        return backend_of(target).plan(capture(model, args, kwargs, symbolic=lambda *_: False, strict=True).lower())
 
 
 def _build(plan: Plan, target: Target) -> Built:

@@ -14,9 +14,9 @@ import psutil
 import torch
 from torch import nn
 
+from firesteel.backends import backend_of
 from firesteel.capture.trace import capture
 from firesteel.driver.host import resolve_target
-from firesteel.passes.optimize import optimize
 from firesteel.tune import search
 from firesteel.tune.cost_model import CostModel
 from firesteel.tune.runner import LocalExecutor
@@ -37,7 +37,9 @@ def task_for(name: str) -> Task:
     target = resolve_target(None, torch.get_num_threads())
     with torch.no_grad():
         graph = capture(layer, (x,), {}, symbolic=lambda *_: False).lower()
-    (task,) = [task for task in tasks_of(graph, optimize(graph, target), target) if task.space.contraction]
+    (task,) = [
+        task for task in tasks_of(graph, backend_of(target).plan(graph), target) if task.space.default.anchor == "dot"
+    ]
     task.baseline = replace(task.baseline, weight_bytes=RESNET_WEIGHT_BYTES)
     return task
 

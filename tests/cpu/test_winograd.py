@@ -9,17 +9,20 @@ from support import assert_matches_eager, assert_same
 from torch import nn
 
 import firesteel
-from firesteel.passes.schedules import contractions
+from firesteel.cpu.algorithms import Matmul, Winograd
+from firesteel.cpu.contraction import TiledContraction
 
 LARGEST = torch.finfo(torch.float32).max
 MARKERS = (100.0, 300.0, -9999.0, -1e9, 1e20, LARGEST, -LARGEST)
 
 
 def with_tile(size):
-    def chosen(direct, *_):
-        return replace(direct, algorithm="winograd", winograd=size, paired=False, depth_block=0, stage_left=False)
+    def chosen(problem):
+        direct = Matmul.default(problem)
+        shared = direct and [getattr(direct, name) for name in TiledContraction.__match_args__]
+        return direct and replace(Winograd(*shared, winograd=size), row_block=1)
 
-    return patch.object(contractions, "winograd_schedule", chosen)
+    return patch.object(Winograd, "default", chosen)
 
 
 @pytest.fixture(params=[2, 4])

@@ -10,10 +10,9 @@ from gpu_programs import program_named, tolerance
 from plans import algorithms, graph_of
 from support import assert_matches_eager
 
-from firesteel.ir.grid import LIBRARY, PRODUCTS
+from firesteel.backends import backend_of
+from firesteel.backends.gpu import GpuBackend
 from firesteel.ir.target import LIBRARIES, TF32_CONV, TF32_MATMUL, gpu_target
-from firesteel.passes.optimize import optimize
-from firesteel.passes.schedules import gpu
 
 WITH_LIBRARY = ["matmul", "linear", "batched_matmul", "matrix_vector"]
 WITH_LIBRARY += ["conv_3x3", "conv_stem", "conv_strided", "conv_dilated"]
@@ -25,15 +24,15 @@ def choose(monkeypatch, tmp_path):
     folders = count()
 
     def use(pick):
-        def schedule(kernel, target, hints):
-            target = replace(target, features=f"{target.features},{LIBRARIES}")
-            chosen.append(pick(gpu.gpu_candidates(kernel, target, hints)))
-            assert gpu.is_gpu_schedule(kernel, chosen[-1], target)
+        def schedule(_, problem):
+            backend = GpuBackend(replace(problem.target, features=f"{problem.target.features},{LIBRARIES}"))
+            chosen.append(pick(list(dict.fromkeys(backend.candidates(problem._replace(target=backend.target))))))
+            assert backend.accepts(problem.kernel, chosen[-1])
             return chosen[-1]
 
         chosen = []
         monkeypatch.setenv("FIRESTEEL_CACHE_DIR", str(tmp_path / str(next(folders))))
-        monkeypatch.setattr(gpu, "gpu_schedule", schedule)
+        monkeypatch.setattr(GpuBackend, "default", schedule)
         return chosen
 
     return use
@@ -52,9 +51,9 @@ def test_other_candidates_match_eager(name, device, choose):
 @pytest.mark.parametrize("name", WITH_LIBRARY)
 def test_a_library_call_matches_eager_and_is_reported(name, dtype, device, choose):
     function, args = program_named(name, dtype, device)
-    chosen = choose(lambda options: next((x for x in options if x.algorithm == LIBRARY), options[0]))
+    chosen = choose(lambda options: next((x for x in options if x.algorithm == "library"), options[0]))
     report = assert_matches_eager(function, *args, strict=False, **tolerance(dtype)).report()
-    assert LIBRARY in [schedule.algorithm for schedule in chosen]
+    assert "library" in [schedule.algorithm for schedule in chosen]
     assert report.library_calls and not report.fallbacks
 
 
@@ -63,20 +62,20 @@ def test_a_filter_is_packed_only_if_its_channels_lie_apart(device):
     for layout, packed in ((torch.contiguous_format, True), (torch.channels_last, False)):
         conv = torch.nn.Conv2d(16, 20, 3, padding=1).to(device, memory_format=layout)
         assert_matches_eager(conv, x)
-        plan = optimize(graph_of(conv.cpu(), x.cpu()), gpu_target(80))
-        assert [schedule.packed for _, schedule in plan.kernels if schedule.algorithm == PRODUCTS] == [packed]
+        plan = backend_of(gpu_target(80)).plan(graph_of(conv.cpu(), x.cpu()))
+        assert [schedule.packed for _, schedule in plan.kernels if schedule.algorithm == "products"] == [packed]
 
 
 @pytest.mark.parametrize(
     ("dtype", "features", "expected"),
     [
-        (torch.float16, [LIBRARIES], PRODUCTS),
-        (torch.float32, [LIBRARIES, TF32_MATMUL], PRODUCTS),
-        (torch.float32, [LIBRARIES, TF32_CONV], LIBRARY),
-        (torch.float32, [], PRODUCTS),
-        (torch.float64, [LIBRARIES], LIBRARY),
+        (torch.float16, [LIBRARIES], "products"),
+        (torch.float32, [LIBRARIES, TF32_MATMUL], "products"),
+        (torch.float32, [LIBRARIES, TF32_CONV], "library"),
+        (torch.float32, [], "products"),
+        (torch.float64, [LIBRARIES], "library"),
     ],
 )
 def test_a_library_is_the_default_only_where_the_template_has_no_tensor_cores(dtype, features, expected):
     x = torch.empty(1024, 1024, dtype=dtype)
-    assert algorithms(optimize(graph_of(F.linear, x, x.clone()), gpu_target(80, features))) == [expected]
+    assert algorithms(backend_of(gpu_target(80, features)).plan(graph_of(F.linear, x, x.clone()))) == [expected]

@@ -31,13 +31,13 @@ def small_model():
 @pytest.fixture
 def release(monkeypatch):
     """Builds stop before they prepare the weights, until this is called."""
-    go, prepare = threading.Event(), pipeline._prepare
+    go, prepare = threading.Event(), pipeline._are_as_traced
 
     def release():
         go.set()
         join_builds()
 
-    monkeypatch.setattr(pipeline, "_prepare", lambda *args: go.wait() and prepare(*args))
+    monkeypatch.setattr(pipeline, "_are_as_traced", lambda *args: go.wait() and prepare(*args))
     yield release
     release()
 
@@ -113,7 +113,7 @@ def test_an_error_of_the_build_surfaces_once_at_a_later_call(compile_with, monke
     def fail(*args):
         raise firesteel.BuildError("no luck")
 
-    monkeypatch.setattr(pipeline, "_prepare", fail)
+    monkeypatch.setattr(pipeline, "_are_as_traced", fail)
     model, x = small_model(), torch.randn(2, 64)
     fast = compile_with(model, background=True, strict=strict)
     assert_calls_match(fast, model, x)

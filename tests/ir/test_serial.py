@@ -5,11 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from firesteel.backends import schedule_named
+from firesteel.cpu.algorithms import Matmul
 from firesteel.ir import index, scalar, serial
 from firesteel.ir.calls import EagerCall, Failure, Item, Named, Window
 from firesteel.ir.dtypes import F16, F32, F64, I64
 from firesteel.ir.image import Job
-from firesteel.ir.kernel import Kernel, Schedule, Store
+from firesteel.ir.kernel import Kernel, Store
 from firesteel.ir.target import TARGETS
 
 S = index.symbol("s")
@@ -43,7 +45,7 @@ scalars = st.recursive(
 kernels = st.builds(
     Kernel, st.just(AXES), st.tuples(st.builds(Store, st.just(2), indices, scalars)), st.just((F32, I64, F32))
 )
-schedules = st.builds(Schedule, lanes=st.integers(1, 16), packed=st.booleans())
+schedules = st.builds(Matmul, lanes=st.integers(1, 16), packed=st.booleans())
 windows = st.builds(Window, st.integers(0, 9), st.just(F32), st.tuples(indices), st.tuples(indices), indices)
 plain = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
 arguments = st.lists(plain | windows | st.builds(Item, windows) | st.builds(Named, st.text(), st.text()), max_size=3)
@@ -51,7 +53,7 @@ arguments = st.lists(plain | windows | st.builds(Item, windows) | st.builds(Name
 
 def assert_round_trip(data):
     text = serial.dumps(data)
-    restored = serial.loads(text)
+    restored = serial.loads(text, schedule_named)
     assert restored == data
     assert serial.dumps(restored) == text
 

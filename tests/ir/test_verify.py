@@ -9,7 +9,8 @@ from jobs import scaling
 
 import firesteel
 from firesteel import build
-from firesteel.cpu.emit import ALGORITHMS
+from firesteel.backends import schedule_named
+from firesteel.cpu.algorithms import ALGORITHMS, Matmul
 from firesteel.driver import host
 from firesteel.ir import serial, verify
 from firesteel.ir.image import Job
@@ -122,10 +123,11 @@ BAD = {
     "Target.features": changed("target", features="+sse"),
     "Target.tune": changed("target", tune='skylake" "x'),
     "Target.threads": changed("target", threads=1 << 50),
-    "Schedule.algorithm": changed("schedule", algorithm="magic"),
-    "Schedule.lanes": changed("schedule", lanes=1 << 20),
-    "Schedule.vector_axis": changed("schedule", vector_axis=1),
-    "Schedule.rows has the wrong type": changed("schedule", rows="1"),
+    "Job.schedule has the wrong type": serial.dumps(JOB).replace('"loops"', '"magic"'),
+    "Matmul.instruction": serial.dumps(replace(JOB, schedule=Matmul(instruction="magic"))),
+    "Loops.lanes": changed("schedule", lanes=1 << 20),
+    "Loops.vector_axis": changed("schedule", vector_axis=1),
+    "Loops.lanes has the wrong type": changed("schedule", lanes="1"),
     "go together": serial.dumps(replace(JOB, schedule=None)),
     "load has no buffer": changed("kernel", buffers=("int8", "float32")),
     "store has no buffer": changed("kernel", buffers=("float32",)),
@@ -158,5 +160,5 @@ def test_any_one_change_is_refused_or_decodes_as_a_worker_would():
                 job = verified_job(text, ALGORITHMS)
             except InvalidJob:
                 continue
-            assert job == serial.loads(text) and value not in (marked, 1 << 70)
+            assert job == serial.loads(text, schedule_named) and value not in (marked, 1 << 70)
         holder[key] = original

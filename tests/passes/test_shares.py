@@ -7,10 +7,10 @@ import torch
 from plans import launches, plan_of
 from torch import nn
 
+from firesteel.backends import backend_of
 from firesteel.capture.trace import capture
 from firesteel.ir.cost import guess, points
 from firesteel.ir.target import TARGETS
-from firesteel.passes.optimize import optimize
 
 
 def stage(channels, stride=1):
@@ -52,6 +52,6 @@ def test_a_small_example_uses_threads_once_its_sizes_have_grown():
     model = nn.Sequential(nn.Linear(32, 64), nn.Softmax(-1))
     with torch.no_grad():
         graph = capture(model, (torch.randn(3, 32),), {}, symbolic=lambda _, axis, __: axis == 0, strict=True).lower()
-    (rows,), steps = graph.hints, launches(optimize(graph, replace(TARGETS["avx512"], threads=2)))
+    (rows,), steps = graph.hints, launches(backend_of(replace(TARGETS["avx512"], threads=2)).plan(graph))
     assert {guess(step.parallel, {rows: 3}) for step in steps} == {0}
     assert all(guess(step.parallel, {rows: 5000}) > 0 and guess(step.tasks, {rows: 5000}) > 1 for step in steps)

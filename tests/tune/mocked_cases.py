@@ -14,7 +14,6 @@ from firesteel.bench import worker
 from firesteel.bench.runner import Settings
 from firesteel.cli import main
 from firesteel.driver.host import resolve_gpu
-from firesteel.ir.grid import LIBRARY
 from firesteel.runtime.gpu.devices import gpu_at
 from firesteel.tune import builder, session
 from firesteel.tune.gpu_timing import GpuBench
@@ -69,7 +68,7 @@ def test_a_template_and_the_library_are_checked_and_timed_between_events(monkeyp
     monkeypatch.setattr(torch.cuda, "graph", lambda graph, stream: mock_cuda.capturing(graph))
     task = only_task(torch.nn.Linear(16, 24).half(), torch.randn(20, 16).half(), target=resolve_gpu(GPU))
     schedules = task.space.listed[:2]
-    assert schedules[0].algorithm == LIBRARY
+    assert schedules[0].algorithm == "library"
     built = builder.build([task.trial(schedule) for schedule in schedules])
     bench = GpuBench(gpu_at(GPU), task.baseline, built[0].reference, 600)
     outcomes = bench.measure(schedules, [x.candidate for x in built], 1)

@@ -14,10 +14,11 @@ from click.testing import CliRunner
 from loopback import DASK
 
 from firesteel.cli import main
+from firesteel.cpu.algorithms import Attention, Loops
 from firesteel.driver.host import resolve_target
 from firesteel.ir.dtypes import F32
 from firesteel.ir.index import var
-from firesteel.ir.kernel import Kernel, Schedule, Store
+from firesteel.ir.kernel import Kernel, Store
 from firesteel.ir.scalar import load
 from firesteel.tune import worker_tasks
 from firesteel.tune.cluster import ClusterError, ClusterExecutor
@@ -34,7 +35,7 @@ MODEL = "import torch\ndef build():\n    return torch.nn.Linear(96, 64).eval(), 
 def doubling(size, lanes):
     at = var("i", size)
     kernel = Kernel((at,), (Store(1, at, load(0, F32, at) * 2),), (F32, F32))
-    return Trial(kernel, (), TARGET, Schedule("loops", 0, lanes), Schedule("loops", 0, 4))
+    return Trial(kernel, (), TARGET, Loops(lanes, vector_axis=0), Loops(4, vector_axis=0))
 
 
 def eventually(condition):
@@ -139,7 +140,7 @@ def test_one_host_does_one_thing_at_a_time(cluster, executor):
 def test_any_cpu_builds_and_only_the_targets_measures(cluster, executor):
     builder, measurer = sorted(executor.workers)
     executor.workers[builder] = executor.workers[builder]._replace(host="elsewhere", targets=())
-    broken = replace(doubling(100, 8), schedule=Schedule("attention"))
+    broken = replace(doubling(100, 8), schedule=Attention())
     outcomes, tasks = tasks_during(cluster, lambda: executor.compare([doubling(100, 8), broken, doubling(100, 16)]))
     assert [outcome.status for outcome in outcomes] == ["ok", "unbuildable", "ok"]
     assert [task[:2] for task in tasks] == [("build", builder), ("run", measurer)]

@@ -16,18 +16,20 @@ from click.testing import CliRunner
 
 import firesteel
 from firesteel.cli import main
+from firesteel.cpu.algorithms import Loops, Matmul
 from firesteel.driver import pipeline
 from firesteel.ir.dtypes import F32
 from firesteel.ir.index import var
-from firesteel.ir.kernel import Kernel, Schedule, Store
+from firesteel.ir.kernel import Kernel, Store
 from firesteel.ir.scalar import load
 from firesteel.ir.target import TARGETS
+from firesteel.tune import records
 from firesteel.tune.database import Database, DatabaseError
 from firesteel.tune.trials import Outcome
 
 VERSION_1 = Path(__file__).with_name("version_1.sqlite")
 FAST = Outcome(1e-3, reference_seconds=2e-3)
-TARGET, SCHEDULE = replace(TARGETS["avx2"], threads=2), Schedule("loops", 0, 16)
+TARGET, SCHEDULE = replace(TARGETS["avx2"], threads=2), Loops(16, vector_axis=0)
 
 
 def doubling(size):
@@ -88,11 +90,11 @@ def firesteel_database(*words):
 
 def test_records_are_kept_apart_by_kernel_cpu_and_threads(database):
     database.add(KERNEL, TARGET, SCHEDULE, FAST)
-    database.add(KERNEL, TARGET, Schedule(), Outcome(None, "crashed", "SIGSEGV"))
+    database.add(KERNEL, TARGET, Loops(), Outcome(None, "crashed", "SIGSEGV"))
     database.choose(KERNEL, TARGET, SCHEDULE)
     database.settle(KERNEL, TARGET, 2)
     again = Database()
-    assert again.trials(KERNEL, TARGET) == [(SCHEDULE, FAST), (Schedule(), Outcome(None, "crashed", "SIGSEGV"))]
+    assert again.trials(KERNEL, TARGET) == [(SCHEDULE, FAST), (Loops(), Outcome(None, "crashed", "SIGSEGV"))]
     assert again.chosen(KERNEL, TARGET) == SCHEDULE
     assert [again.is_settled(KERNEL, TARGET, space) for space in (1, 2, 3)] == [True, True, False]
     others = [replace(TARGET, **change) for change in ({"threads": 3}, {"tune": "znver2"}, {"l2_bytes": 1 << 21})]
@@ -131,7 +133,7 @@ def test_clearing_and_eviction_spare_the_database(tmp_path, monkeypatch):
 def test_two_writers_create_and_share_a_file(database):
     def write(lanes):
         for rows in range(1, 21):
-            Database().add(KERNEL, TARGET, Schedule(lanes=lanes, rows=rows), FAST)
+            Database().add(KERNEL, TARGET, Matmul(lanes=lanes, rows=rows), FAST)
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(write, (4, 8)))
@@ -159,10 +161,9 @@ def test_a_record_that_this_release_cannot_use_is_passed_over(database, linear, 
     assert planned(model, x)[2] == default
 
 
-def test_a_choice_that_does_not_build_gives_way_to_the_default(database, linear, planned, monkeypatch):
+def test_a_choice_that_does_not_build_gives_way_to_the_default(database, linear, planned):
     model, x, target, kernel, default = linear
-    database.choose(kernel, target, replace(default, algorithm="retired"))
-    monkeypatch.setattr("firesteel.tune.database.is_usable", lambda *_: True)
+    database.choose(kernel, target, replace(default, stage_left=True, row_block=1 << 20))
     with pytest.warns(RuntimeWarning, match="did not build"):
         assert planned(model, x)[2] == default
 
@@ -212,7 +213,7 @@ def test_a_bad_file_stops_a_command_and_warns_a_compile_once(database, planned, 
 
 def test_merging_is_idempotent_and_the_later_choice_stands(tmp_path):
     a, b, exported = (Database(tmp_path / name) for name in ("a", "b", "exported"))
-    for database, schedule in ((a, Schedule()), (b, SCHEDULE)):
+    for database, schedule in ((a, Loops()), (b, SCHEDULE)):
         database.add(KERNEL, TARGET, schedule, FAST)
         database.choose(KERNEL, TARGET, schedule)
     b.settle(KERNEL, TARGET, 1)
@@ -236,7 +237,16 @@ def test_a_missing_database_is_the_users_mistake(database, tmp_path, monkeypatch
 def test_a_file_of_format_1_is_read(database):
     shutil.copy(VERSION_1, database.path)
     assert database.chosen(KERNEL, TARGET) == SCHEDULE and database.is_settled(KERNEL, TARGET, 1)
-    assert database.trials(KERNEL, TARGET) == [(SCHEDULE, FAST), (Schedule(), Outcome(None, "hung", "no answer"))]
+    assert database.trials(KERNEL, TARGET) == [(SCHEDULE, FAST), (Loops(), Outcome(None, "hung", "no answer"))]
     (machine,) = json.loads(firesteel_database("--json").stdout)["machines"]
     assert machine == {"cpu": "avx2 L1=32K L2=512K", "threads": 2, "kernels": 1, "improved": 1, "trials": 2}
     assert "avx2 L1=32K L2=512K" in firesteel_database().stdout
+
+
+def test_records_of_format_1_are_read_for_every_algorithm():
+    lines = VERSION_1.with_name("schedules_1.jsonl").read_text().splitlines()
+    for record, schedule in zip(map(json.loads, lines), map(records.decode, lines), strict=True):
+        assert schedule.algorithm == record.pop("algorithm", "loops")
+        assert (getattr(schedule, "instruction", "") == "dpbf16ps") == record.pop("paired", False)
+        assert all(getattr(schedule, name, value) == value for name, value in record.items())
+        assert records.decode(records.encode(schedule)) == schedule

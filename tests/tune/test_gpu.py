@@ -10,10 +10,10 @@ from torch import nn
 from tuning import only_task
 
 import firesteel
+from firesteel.cpu.algorithms import Matmul
+from firesteel.cuda.algorithms import Flash
 from firesteel.driver.host import resolve_gpu
 from firesteel.ir.cubin import Cubin
-from firesteel.ir.grid import LIBRARY
-from firesteel.ir.kernel import Schedule
 from firesteel.ir.target import LIBRARIES, TARGETS, gpu_target
 from firesteel.tune import builder
 from firesteel.tune.database import Database
@@ -72,7 +72,7 @@ class LaterIsFaster:
 def test_space_1_takes_the_first_few_and_space_2_goes_on_to_all():
     (model, x), executor = linear(4096, 512, 512), LaterIsFaster()
     space = only_task(model, x, target=AMPERE).space
-    assert len(space.listed) > 3 and LIBRARY in {schedule.algorithm for schedule in (space.default, *space.listed)}
+    assert len(space.listed) > 3 and "library" in {schedule.algorithm for schedule in (space.default, *space.listed)}
     for search_space, wanted in ((1, space.listed[:3]), (2, space.listed)):
         result = tune_program(model, (x,), target=AMPERE, search_space=search_space, executor=executor)
         assert list(executor.seconds) == [space.default, *wanted]
@@ -87,10 +87,10 @@ def test_a_choice_serves_only_its_own_kind_of_gpu():
         assert database.chosen(space.kernel, other) is None
 
 
-@pytest.mark.parametrize("change", [{"algorithm": "matmul"}, {"rows": 48}, {"warps": 0}, {"rows": "64"}])
+@pytest.mark.parametrize("change", [None, {"rows": 48}, {"warps": 0}, {"rows": "64"}])
 def test_a_recorded_schedule_that_means_nothing_here_is_ignored(change):
     space, database = only_task(*linear(), target=AMPERE).space, Database()
-    database.choose(space.kernel, AMPERE, replace(space.default, **change))
+    database.choose(space.kernel, AMPERE, replace(space.default, **change) if change else Matmul())
     assert database.chosen(space.kernel, AMPERE) is None
 
 
@@ -122,7 +122,7 @@ def test_a_wrong_or_broken_candidate_costs_only_its_own_trial(runner):
 
 def test_candidates_that_do_not_build_or_fit_are_dropped():
     task = task_here(*linear())
-    (built,) = builder.build([task.trial(Schedule("no such algorithm"))])
+    (built,) = builder.build([task.trial(Flash())])
     assert built.candidate is None and built.error
 
     (built,) = builder.build([replace(task.baseline, target=replace(task.baseline.target, l1_bytes=-1))])

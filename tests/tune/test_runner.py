@@ -2,7 +2,6 @@ import os
 import platform
 import re
 from contextlib import closing
-from dataclasses import replace
 from random import Random
 
 import pytest
@@ -12,10 +11,10 @@ from torch import nn
 from tuning import linear_task, only_task
 
 from firesteel.build import cache
+from firesteel.cpu.algorithms import Attention
 from firesteel.cpu.emit import emit_kernel
 from firesteel.ir.image import Image
 from firesteel.tune.builder import build
-from firesteel.tune.postprocess import stack_bytes
 from firesteel.tune.runner import LocalExecutor, Runner
 from firesteel.tune.search import random_picks
 from firesteel.tune.trials import Outcome, Trial, time_ratio
@@ -64,11 +63,11 @@ def test_random_schedules_build_and_agree_with_the_default(name, executor):
 
 
 @pytest.mark.parametrize("name", ["linear", "product", "3x3", "attention", "transposing"])
-def test_the_estimate_of_the_stack_covers_what_the_emitter_takes(name):
+def test_the_declared_scratch_memory_covers_what_the_emitter_takes(name):
     space = only_task(*PROGRAMS[name]()).space
-    for schedule in random_picks(space, {}, 6, Random(1)):
+    for schedule in [x for x in random_picks(space, {}, 12, Random(1)) if x.algorithm != "loops"][:6]:
         blocks = re.findall(r"alloca float, i64 (\d+)", emit_kernel(space.kernel, schedule, space.target))
-        assert 0 < 4 * sum(map(int, blocks)) <= stack_bytes(space, schedule) + 8192, schedule
+        assert 0 < 4 * sum(map(int, blocks)) <= schedule.scratch_bytes(space.kernel) + 1024, schedule
 
 
 def test_candidates_that_fail_are_named_and_the_rest_are_still_measured():
@@ -93,7 +92,7 @@ def test_a_kernel_that_is_slightly_off_is_wrong(executor):
 
 def test_a_schedule_that_no_emitter_takes_is_unbuildable(executor):
     task = linear_task()
-    ((_, outcome),) = executor.measure([task.trial(replace(task.space.default, algorithm="attention"))])
+    ((_, outcome),) = executor.measure([task.trial(Attention())])
     assert outcome.status == "unbuildable" and outcome.seconds is None
 
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from tuning import linear_task, made_up_ratio, only_task
 
+from firesteel.cpu.schedule import SCRATCH_BYTES
 from firesteel.ir.target import TARGETS
 from firesteel.tune import search
 from firesteel.tune.cost_model import CostModel
-from firesteel.tune.postprocess import STACK_BYTES, postprocess, stack_bytes
 from firesteel.tune.scheduler import BATCH, next_tasks
 from firesteel.tune.trials import Outcome
 
@@ -23,21 +23,23 @@ def convolution_space(**settings):
 def test_candidates_fit_the_registers_and_the_stack_and_need_no_second_repair(registers):
     space = convolution_space(registers=registers)
     picks = search.random_picks(space, {}, 200, Random(0))
-    assert len(set(picks)) == 200 and {pick.winograd for pick in picks} == {0, 2, 4}
+    assert len(set(picks)) == 200 and {getattr(pick, "winograd", 0) for pick in picks} == {0, 2, 4}
     for pick in picks:
-        assert (pick.rows + (pick.rows > 1)) * pick.vectors < registers and stack_bytes(space, pick) <= STACK_BYTES
-        assert postprocess(space, pick) == pick
+        assert (pick.rows + (pick.rows > 1)) * pick.vectors < registers and pick.scratch_bytes(
+            space.kernel
+        ) <= SCRATCH_BYTES
+        assert space.repaired(pick) == pick
 
 
 def test_the_space_leaves_out_winograd_and_threads_where_the_target_does():
     picks = search.random_picks(convolution_space(winograd=False, threads=1), {}, 100, Random(0))
-    assert {(pick.algorithm, pick.winograd, pick.parallel) for pick in picks} == {("matmul", 0, False)}
+    assert {(pick.algorithm, pick.parallel) for pick in picks} == {("matmul", False)}
 
 
-def test_paired_products_get_even_blocks_of_depth():
+def test_products_by_pairs_get_even_blocks_of_depth():
     target = replace(TARGETS["avx512"], features="+avx512bf16")
     space = only_task(torch.nn.Linear(202, 64).bfloat16(), torch.randn(8, 202).bfloat16(), target=target).space
-    blocks = {pick.depth_block for pick in search.random_picks(space, {}, 100, Random(0)) if pick.paired}
+    blocks = {pick.depth_block for pick in search.random_picks(space, {}, 100, Random(0)) if pick.instruction != "fma"}
     assert len(blocks) > 1 and all(block % 2 == 0 for block in blocks)
 
 

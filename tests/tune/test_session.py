@@ -8,10 +8,10 @@ from torch import nn
 from tuning import FormulaExecutor, made_up_ratio
 
 import firesteel
+from firesteel.backends import backend_of
 from firesteel.capture.trace import capture
 from firesteel.driver.host import resolve_target
 from firesteel.driver.options import resolve_options
-from firesteel.passes.optimize import optimize
 from firesteel.tune import session, whole_model
 from firesteel.tune.database import Database
 from firesteel.tune.runner import LocalExecutor
@@ -89,7 +89,7 @@ def test_the_whole_model_picks_the_faster_schedule_and_leaves_no_trace(monkeypat
     monkeypatch.setattr(whole_model._Example, "_profile", made_up_profile)
     traced = capture(program, (torch.randn(500), count), {}, symbolic=lambda leaf, *_: leaf == 0)
     graph, state = traced.lower(), torch.get_rng_state()
-    base = dict(optimize(graph, target).kernels)
+    base = dict(backend_of(target).plan(graph).kernels)
     kernel = max(base, key=lambda kernel: base[kernel].lanes)
     slower, faster = (replace(base[kernel], lanes=lanes) for lanes in (2 * base[kernel].lanes, 2))
     assert not whole_model.judge(graph, traced, target, base, {kernel: [slower]}, 0).winners

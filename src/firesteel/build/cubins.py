@@ -7,6 +7,7 @@ from contextlib import redirect_stdout
 from dataclasses import replace
 
 from firesteel.cuda.emit import emit_kernel
+from firesteel.cuda.schedule import GpuSchedule
 from firesteel.errors import BuildError
 from firesteel.ir import dtypes
 from firesteel.ir.cubin import ALIGNMENT, FUNCTION, Cubin
@@ -19,7 +20,7 @@ _OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False, "sanitize_ov
 
 
 def build_image(job: Job) -> Image:
-    assert job.kernel is not None and job.schedule is not None
+    assert job.kernel is not None and isinstance(job.schedule, GpuSchedule)
     cubin = emit_kernel(job.kernel, job.schedule, job.target)
     if not job.target.has(INTERPRETED):
         cubin = compiled(cubin, int(job.target.cpu.removeprefix("sm_")), job.schedule.stages)

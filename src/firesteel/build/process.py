@@ -11,7 +11,7 @@ from typing import Any
 
 _PACKAGE_HOME = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _BOOT = "import gc, sys; gc.disable(); sys.path += sys.argv[2:]\n{}\n"
-_BOOT += "from firesteel.build.worker_main import main; main(int(sys.argv[1]))"
+_BOOT += "from firesteel.backends.worker import main; main(int(sys.argv[1]))"
 
 
 class WorkerLost(Exception):

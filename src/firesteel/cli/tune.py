@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from firesteel.bench.models import Workload
-    from firesteel.ir.kernel import Schedule
+    from firesteel.ir.schedule import Schedule
     from firesteel.ir.target import Target
     from firesteel.tune.session import Progress, TuningResult
 
@@ -109,7 +109,7 @@ def command(
     if as_json:
         kernels = [
             row._asdict()
-            | {"default_schedule": asdict(row.default_schedule), "best_schedule": asdict(row.best_schedule)}
+            | {"default_schedule": _fields(row.default_schedule), "best_schedule": _fields(row.best_schedule)}
             for row in result.kernels
         ]
         print_json(facts | result._asdict() | {"kernels": kernels})
@@ -179,9 +179,13 @@ def _print_result(facts: dict[str, Any], result: "TuningResult", unit: str) -> N
     )
 
 
+def _fields(schedule: "Schedule") -> dict[str, Any]:
+    return {"algorithm": schedule.algorithm, **asdict(schedule)}
+
+
 def _changes(default: "Schedule", best: "Schedule") -> str:
-    before = asdict(default)
-    return " ".join(f"{name}={value}" for name, value in asdict(best).items() if value != before[name])
+    before = _fields(default)
+    return " ".join(f"{name}={value}" for name, value in _fields(best).items() if value != before.get(name))
 
 
 def _draw(result: "TuningResult", title: str) -> "Figure":

@@ -1,29 +1,21 @@
 """A kernel and its schedule as LLVM IR."""
 
-from firesteel.cpu.attention import emit_attention
 from firesteel.cpu.frame import Frame
-from firesteel.cpu.loops import emit_loops, emit_scan, emit_window
-from firesteel.cpu.matmul import emit_matmul
 from firesteel.cpu.point import Point
-from firesteel.cpu.sorting import emit_sort
-from firesteel.cpu.transposing import emit_transposing
-from firesteel.cpu.winograd import emit_winograd
-from firesteel.ir.kernel import Kernel, Schedule
+from firesteel.cpu.schedule import CpuSchedule
+from firesteel.errors import BuildError
+from firesteel.ir.kernel import Kernel
+from firesteel.ir.schedule import Schedule
 from firesteel.ir.target import Target
 
-ALGORITHMS = {
-    "loops": emit_loops,
-    "window": emit_window,
-    "transposing": emit_transposing,
-    "scan": emit_scan,
-    "sort": emit_sort,
-    "matmul": emit_matmul,
-    "winograd": emit_winograd,
-    "attention": emit_attention,
-}
+MOST_SCRATCH_BYTES = 4 << 20  # half of the stack that kernels run on
 
 
 def emit_kernel(kernel: Kernel, schedule: Schedule, target: Target) -> str:
+    assert isinstance(schedule, CpuSchedule)
+    if (size := schedule.scratch_bytes(kernel)) > MOST_SCRATCH_BYTES:
+        raise BuildError(f"it needs {size} bytes of scratch memory, and a thread has {MOST_SCRATCH_BYTES}")
     frame = Frame(kernel, target)
-    ALGORITHMS[schedule.algorithm](Point(frame), kernel, schedule)
+    scratch = {name: frame.scratch(*block) for name, block in schedule.blocks(kernel).items()}
+    schedule.emit(Point(frame), kernel, scratch)
     return frame.code.module()

@@ -1,6 +1,6 @@
-"""What the tiled algorithms share: the product of a register tile, and copying an operand into a dense block."""
+"""What the tiled algorithms share: the loops of a register tile, and copying an operand into a dense block."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from math import gcd
 from typing import NamedTuple
 
@@ -8,14 +8,14 @@ from firesteel.cpu.arithmetic import IN_MEMORY, to_memory
 from firesteel.cpu.code import Code, Reg
 from firesteel.cpu.memory import pointer_to
 from firesteel.cpu.point import Point
+from firesteel.cpu.schedule import WORTH_THREADS
 from firesteel.ir.cost import ceil
 from firesteel.ir.dtypes import BYTES, DType
 from firesteel.ir.index import Formula, Index, ceildiv, dense_strides, high, least, offset_of
-from firesteel.ir.kernel import Kernel, Schedule
 from firesteel.ir.lanes import step_cost
 from firesteel.ir.node import walk
 from firesteel.ir.scalar import Scalar
-from firesteel.ir.tiling import contraction_of, task_grid, tile_counts
+from firesteel.ir.target import Target
 
 LINE_BYTES = 64
 LONG_SUM = 64  # steps
@@ -49,22 +49,6 @@ def flat(variables: tuple[Formula, ...]) -> Index:
     return offset_of(variables, dense_strides([variable.extent for variable in variables]))
 
 
-def task_blocks(point: Point, kernel: Kernel, schedule: Schedule) -> Iterator[tuple[Point, TileRange, TileRange]]:
-    """Each task, with its row tiles and its column tiles."""
-    frame, gemm, grid = point.frame, contraction_of(kernel, schedule.vector_axis), task_grid(kernel, schedule)
-    order = -1 if schedule.columns_first else 1
-    for *batch, first, second in frame.tasks(grid):
-        spans = []
-        sizes = schedule.row_block, schedule.column_block
-        for tiles, blocks, block, most in zip(
-            tile_counts(gemm, schedule), grid[-2:][::order], (first, second)[::order], sizes, strict=True
-        ):
-            start, stop = even_part(tiles, blocks, block)
-            count = stop - start
-            spans.append(TileRange(gemm.column, frame.named(start, tiles), frame.named(count, most + 1), most))
-        yield point.at(dict(zip(gemm.batch, batch, strict=True))), spans[0], spans[1]
-
-
 def tile_heights(point: Point, total: Index, height: int, tile: Index) -> Iterator[tuple[Index, int]]:
     """The first row and the height of a tile. A last, shorter tile gets code of its own.
 
@@ -83,11 +67,11 @@ def tile_heights(point: Point, total: Index, height: int, tile: Index) -> Iterat
         yield total - short if isinstance(total, int) else tile * height, short
 
 
-def panel_vectors(point: Point, column: Formula, tile: Index, schedule: Schedule) -> Iterator[Point]:
+def panel_vectors(point: Point, column: Formula, tile: Index, lanes: int, vectors: int) -> Iterator[Point]:
     """A loop over the vectors of one tile of columns."""
-    width, panel = column.extent, schedule.lanes * schedule.vectors
+    width, panel = column.extent, lanes * vectors
     # Several vectors at once, where none is wasted, overlap the latencies of a long epilogue.
-    lanes = schedule.lanes * (gcd(schedule.vectors, point.frame.target.registers // 8) if width % panel == 0 else 1)
+    lanes *= gcd(vectors, point.frame.target.registers // 8) if width % panel == 0 else 1
     steps = panel // lanes
     for at in point.frame.steps(
         steps, 0, steps if width % panel == 0 else least(steps, ceildiv(width, lanes) - tile * steps)
@@ -113,21 +97,14 @@ def unrolled(
         yield point.frame.named(count // turn * turn + at * stride, most), stride
 
 
-def add_products(code: Code, sums: list[Reg], rows: Iterable[Reg], columns: Sequence[Reg]) -> None:
-    """One step of a sum, for a tile that is kept row by row in `sums`."""
-    for i, row in enumerate(rows):
-        for at, column in enumerate(columns, i * len(columns)):
-            sums[at] = code.intrinsic("fma", row, column, sums[at])
+def unroll_factor(target: Target, products: int) -> int:
+    """With 16 registers a tile is small, and loop overhead is a fifth of the instructions."""
+    return 4 if target.registers < 32 and products > WORTH_THREADS else 1
 
 
-def add_paired_products(code: Code, sums: list[Reg], rows: Iterable[Reg], columns: Sequence[Reg]) -> None:
-    """Two steps of a sum, from the bits of bfloat16 pairs."""
-    for i, pair in enumerate(rows):
-        row = code.splat(code.reinterpret(code.splat(pair, 2), "i32"), sums[0].lanes)
-        for at, column in enumerate(columns, i * len(columns)):
-            operands = (code.reinterpret(x, "bfloat") for x in (row, column))
-            name = f"x86.avx512bf16.dpbf16ps.{32 * row.lanes}"
-            sums[at] = code.named_intrinsic(name, sums[at], sums[at], *operands)
+def most_rows(target: Target, vectors: int) -> int:
+    """Of a register tile. Beside the sums, a step holds one row of the right operand and one number of the left."""
+    return max(1, (target.registers - 1 - vectors) // vectors)
 
 
 def prefetch_share(

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from firesteel.cuda import arithmetic
 from firesteel.cuda.code import SCALAR, Shape, Tile, TritonCode, covering_both, joint_depth, joint_shape
+from firesteel.cuda.grid import Variables, count_of, covering, laid_out, turns
 from firesteel.cuda.indices import evaluate_index, index_type
 from firesteel.ir import scalar
 from firesteel.ir.decomposition import decomposed
 from firesteel.ir.dtypes import F32, F64, I32, I64, DType
-from firesteel.ir.grid import Variables, count_of, covering, laid_out, turns
 from firesteel.ir.index import Formula, Index, ceildiv, high, product, rejoin, unflatten, var
 from firesteel.ir.kernel import Kernel
 from firesteel.ir.node import free_in, substitute

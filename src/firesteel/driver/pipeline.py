@@ -9,29 +9,27 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import torch
 
 from firesteel import build
+from firesteel.backends import backend_of
+from firesteel.backends.protocol import Binding
 from firesteel.build import cache
 from firesteel.capture.result import Capture, Untraceable
 from firesteel.driver.compilation import Compilation, Source, fits, stand_in
-from firesteel.driver.host import resolve_target, target_for
+from firesteel.driver.host import target_for
 from firesteel.driver.interpreter import on_a_large_stack
 from firesteel.driver.options import Options
 from firesteel.driver.report import Ledger
 from firesteel.errors import BuildError, LaunchError, first_line
 from firesteel.ir import serial
-from firesteel.ir.cost import Hints
 from firesteel.ir.image import Image, Job
-from firesteel.ir.kernel import Kernel, Schedule
 from firesteel.ir.plan import Launch, Plan
+from firesteel.ir.schedule import Problem, Schedule
 from firesteel.ir.signature import Modes
-from firesteel.ir.target import CUDA, INTERPRETED, Target
+from firesteel.ir.target import CUDA, Target
 from firesteel.pytorch.containers import leaves_of
 from firesteel.pytorch.eager import CPU
 
 if TYPE_CHECKING:
     from firesteel.gradients import Gradients
-    from firesteel.runtime.gpu.variant import GpuVariant
-    from firesteel.runtime.variant import Variant
-    from firesteel.runtime.weights import Weights
 
 _LARGE_GRAPH = 400  # nodes
 
@@ -42,7 +40,7 @@ class Schedules(Protocol):
     revision: str
     used: int
 
-    def __call__(self, kernel: Kernel, target: Target, hints: Hints) -> Schedule: ...
+    def __call__(self, problem: Problem) -> Schedule: ...
 
     def abandon(self, reason: str) -> None:
         """Pick only default schedules from now on."""
@@ -119,7 +117,7 @@ def build_variant(
     try:
         return on_a_large_stack(lambda: _build_variant(traced, options, ledger, checkpoint))
     except (BuildError, LaunchError) as error:
-        if not traced.target.is_gpu or traced.target.has(INTERPRETED):
+        if traced.capture.device == CPU:
             raise
         raise Untraceable(f"building it for the GPU raised {first_line(error)}") from error
 
@@ -144,22 +142,19 @@ def _build_variant(
     assert capture.record is not None
     fallbacks = tuple(map(str, capture.fallbacks))
     signature = capture.signature
-    if traced.replans and capture.record.hints and not target.is_gpu:
+    if traced.replans and capture.record.hints and backend_of(target).replans:
         from firesteel.passes.reach import reach_of
 
         signature = replace(signature, reach=reach_of(plan, signature, dict(capture.record.hints)))
     source = Source(signature, capture.record, capture.inputs, traced.modes, fallbacks, code)
-    variant: Variant | GpuVariant
     gradients = None
     if not traced.trusted and capture.grad_mode is not None:
         gradients = _gradients(source, plan, capture.grad_mode, ledger)
-    if target.is_gpu:
-        variant = _load_on_gpu(source, plan, images, traced, options, ledger, gradients)
-    else:
-        weights = weights or _prepare(plan, source, ledger)
-        variant = _load(source, plan, images, weights, options, ledger, gradients, traced.trusted)
-    kernels = len(images) if target.is_gpu else len(images) - 1
-    ledger.add_variant(kernels, fallbacks, capture.notes, cached=bool(cached))
+    binding = _binding(source, options, ledger)._replace(
+        gradients=gradients, trusted=traced.trusted, device=capture.device, settings=traced.beside_gpu
+    )
+    variant = _load(plan, images, target, binding, ledger, weights)
+    ledger.add_variant(len(images) - len(backend_of(target).runtime_jobs()), fallbacks, capture.notes, bool(cached))
     return Compilation(variant, source, plan.written, capture.device.type, traced.trusted)
 
 
@@ -174,47 +169,23 @@ def from_code(source: Source, options: Options, ledger: Ledger) -> Compilation:
     assert source.code is not None
     with ledger.stage("load"):
         plan, images = _unpack(source.code)
-    variant = _load(source, plan, images, _prepare(plan, source, ledger), options, ledger)
+    variant = _load(plan, images, target_for(options), _binding(source, options, ledger), ledger)
     ledger.add_variant(len(images) - 1, source.fallbacks, (), cached=True)
     return Compilation(variant, source, plan.written)
 
 
+def _binding(source: Source, options: Options, ledger: Ledger) -> Binding:
+    return Binding(source.signature, source.inputs, source.modes, options.freeze, ledger.add_note, ledger.library_calls)
+
+
 def _load(
-    source: Source, plan: Plan, images: list[Image], prepared: "Weights", options: Options, ledger: Ledger,
-    gradients: "Gradients | None" = None, trusted: bool = False,
-) -> "Variant":  # fmt: skip
+    plan: Plan, images: list[Image], target: Target, binding: Binding, ledger: Ledger, weights: Any = None
+) -> Any:
     with ledger.stage("load"):
-        from firesteel.runtime.variant import Variant
-
-        entry, *kernels = images
-        return Variant(
-            plan, source.signature, kernels, entry, source.inputs, gradients=gradients,
-            trusted=trusted, freeze=options.freeze, weights=prepared, modes=source.modes,
-        )  # fmt: skip
-
-
-def _load_on_gpu(
-    source: Source, plan: Plan, images: list[Image], traced: TracedVariant, options: Options, ledger: Ledger,
-    gradients: "Gradients | None",
-) -> "GpuVariant":  # fmt: skip
-    with ledger.stage("load"):
-        from firesteel.ir.cubin import Cubin
-        from firesteel.runtime.gpu.settings import Surroundings
-        from firesteel.runtime.gpu.variant import GpuVariant
-
-        cubins, capture, signature = [Cubin.of(image) for image in images], traced.capture, source.signature
-        modes = None if traced.trusted else source.modes
-        surroundings = Surroundings(modes, traced.target, capture.device, traced.beside_gpu)
-        variant = GpuVariant(
-            plan, signature, cubins, source.inputs, surroundings,
-            gradients=gradients, freeze=options.freeze, note=ledger.add_note,
-        )  # fmt: skip
-    for step in plan.steps:
-        if isinstance(step, Launch) and (call := cubins[step.kernel].library):
-            ledger.library_calls[call.operator + f" ({step.origin})" * bool(step.origin)] = None
+        variant = backend_of(target).load(plan, images, binding, weights)
     with ledger.stage("prepare"):
-        if _are_as_traced(source, variant.weights.positions):
-            variant.prepare(source.inputs)
+        if weights is None and _are_as_traced(plan, binding):
+            variant.prepare(binding.inputs)
     return variant
 
 
@@ -225,7 +196,7 @@ def _start_workers_if_new(program: Any, target: Target) -> "build.Batch | None":
         return None
     build.start_workers()
     cache.store(key, b"")
-    return None if target.is_gpu else _submit_entry()
+    return _submit_runtime(target)
 
 
 def _identity(program: Any) -> str:
@@ -241,20 +212,23 @@ def _identity(program: Any) -> str:
     return repr((classes, code and (code.co_name, code.co_names, code.co_code)))
 
 
-def _submit_entry() -> "build.Batch":
-    return build.submit([Job(resolve_target(None, 1))], ["the entry point"])
+def _submit_runtime(target: Target) -> "build.Batch":
+    jobs = backend_of(target).runtime_jobs()
+    return build.submit(jobs, ["the entry point"] * len(jobs))
 
 
 def _plan_and_build(
     traced: TracedVariant, choices: Schedules, ledger: Ledger, checkpoint: Callable[..., None] | None
-) -> tuple[Plan, list[Image], "Weights | None"]:
-    """A CPU's weights are prepared while the workers build."""
+) -> tuple[Plan, list[Image], Any]:
+    """With the weights, if the backend can prepare them while the workers build."""
     plan = _plan(traced.capture, traced.target, choices, ledger, checkpoint)
     try:
         with ExitStack() as stack:
             with ledger.stage("build"):
                 images = stack.enter_context(building(plan, traced.target, traced.early_entry))
-            weights = None if traced.target.is_gpu else _prepare(plan, traced.capture, ledger)
+            with ledger.stage("prepare"):
+                is_ready = _are_as_traced(plan, traced.capture)
+                weights = backend_of(traced.target).prepare(plan, traced.capture.inputs) if is_ready else None
             with ledger.stage("build"):
                 return plan, images(checkpoint), weights
     except BuildError as error:
@@ -274,17 +248,15 @@ def _plan(
     if checkpoint:
         checkpoint()
     with ledger.stage("optimize"):
-        from firesteel.passes.optimize import optimize
-
-        return optimize(graph, target, choices)
+        return backend_of(target).plan(graph, choices)
 
 
 @contextmanager
 def building(plan: Plan, target: Target, entry: "build.Batch | None" = None) -> Iterator[Callable[..., list[Image]]]:
-    """Starts the workers, and yields a function that waits for the images: a CPU's entry point, then the kernels."""
+    """Starts the workers, and yields a function that waits for the images: the runtime's, then the kernels'."""
     origins = {step.kernel: step.origin for step in plan.steps if isinstance(step, Launch) and step.origin}
     names = [f"kernel {at} ({origins[at]})" if at in origins else f"kernel {at}" for at in range(len(plan.kernels))]
-    batches = [] if target.is_gpu else [entry or _submit_entry()]
+    batches = [entry or _submit_runtime(target)]
     batches.append(build.submit([Job(target, kernel, schedule) for kernel, schedule in plan.kernels], names))
     try:
         yield lambda progress=None: [image for batch in batches for image in batch.result(progress)]
@@ -293,19 +265,9 @@ def building(plan: Plan, target: Target, entry: "build.Batch | None" = None) -> 
             batch.cancel()
 
 
-def _prepare(plan: Plan, source: Source | Capture, ledger: Ledger) -> "Weights":
-    with ledger.stage("prepare"):
-        from firesteel.runtime.weights import Weights
-
-        weights = Weights(plan)
-        if _are_as_traced(source, weights.positions):
-            weights.prepare(source.inputs)
-        return weights
-
-
-def _are_as_traced(source: Source | Capture, weights: Collection[int]) -> bool:
+def _are_as_traced(plan: Plan, source: Binding | Capture) -> bool:
     """The weights may have changed during a background build, and then no call matches."""
-    return all(fits(source.inputs[at], source.signature.inputs[at]) for at in weights)
+    return all(fits(source.inputs[at], source.signature.inputs[at]) for _, at in plan.weights)
 
 
 def _pack(plan: Plan, images: list[Image]) -> bytes:

@@ -1,16 +1,13 @@
 """A program as text: its steps, its IR after each stage, and a kernel's assembly."""
 
-from dataclasses import fields
 from typing import Any
 
-from firesteel import build
+from firesteel.backends import backend_of
 from firesteel.capture.record import Record
 from firesteel.driver.interpreter import compile_settings
 from firesteel.inspection.program import Program, ProgramPart
-from firesteel.ir.cubin import Cubin
 from firesteel.ir.graph import Call, Graph, Value
 from firesteel.ir.image import Job
-from firesteel.ir.kernel import Schedule
 from firesteel.ir.plan import Launch, Plan
 from firesteel.ir.printing import graph_text, kernel_text
 from firesteel.passes.lowering import Lowered
@@ -21,18 +18,12 @@ def describe(program: Program, piece: ProgramPart) -> dict[str, Any]:
     facts = {"number": piece.number, "algorithm": program.algorithm(piece), "operators": piece.operators}
     facts["results"] = [type_text(value) for value in stored_by(piece)]
     if isinstance(piece.step, Launch):
-        schedule = choices_of(program.plan.kernels[piece.step.kernel][1])
+        schedule = program.plan.kernels[piece.step.kernel][1].settings()
         return facts | {"kernel": piece.step.kernel, "tasks": piece.step.tasks, "schedule": schedule}
     call = piece.step.call
     fallbacks, family = program.traced.capture.fallbacks, call.operator.rpartition(".")[0]
     reasons = (x.reason for x in fallbacks if (x.operator, x.origin) == (family, call.origin))
     return facts | {"reason": next(reasons, "no kernel handles its dtype")}
-
-
-def choices_of(schedule: Schedule) -> dict[str, Any]:
-    """The schedule's fields that differ from their defaults, other than `algorithm`."""
-    chosen = (field for field in fields(schedule) if getattr(schedule, field.name) != field.default)
-    return {field.name: getattr(schedule, field.name) for field in chosen if field.name != "algorithm"}
 
 
 def stored_by(piece: ProgramPart) -> list[Value]:
@@ -73,16 +64,11 @@ def _step_text(step: Lowered | Run | Call) -> str:
     if isinstance(step, Lowered):
         return f"{step.origin}\n# {buffers}\n{kernel_text(step.kernel)}"
     kernel, schedule = step.scheduled[:2]
-    return f"{step.origin}\n# {buffers}\n# {schedule.algorithm} {choices_of(schedule)}\n{kernel_text(kernel)}"
+    return f"{step.origin}\n# {buffers}\n# {schedule.algorithm} {schedule.settings()}\n{kernel_text(kernel)}"
 
 
 def assembly_of(program: Program, launch: Launch) -> str:
     """For a GPU, the Triton source. For a CPU, this loads LLVM in this process."""
     job = Job(program.traced.target, *program.plan.kernels[launch.kernel])
     with compile_settings():
-        if job.target.is_gpu:
-            cubin = Cubin.of(build.build([job], [f"kernel {launch.kernel}"])[0])
-            return (f"# first, PyTorch runs {cubin.library.operator}\n" if cubin.library else "") + cubin.source
-        from firesteel.build.codegen import assembly
-
-        return assembly(job)
+        return backend_of(job.target).listing(job)

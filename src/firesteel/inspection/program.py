@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from firesteel.backends import backend_of
 from firesteel.driver.interpreter import compile_settings
 from firesteel.driver.options import Options
 from firesteel.driver.pipeline import TracedVariant, building, trace_variant
@@ -12,7 +13,6 @@ from firesteel.driver.report import Ledger
 from firesteel.ir.graph import Call
 from firesteel.ir.plan import Invoke, Launch, Plan
 from firesteel.passes.lowering import Lowered
-from firesteel.passes.optimize import optimize
 from firesteel.runtime.variant import Span, Variant
 from firesteel.runtime.weights import Weights
 from firesteel.tune.choices import Choices
@@ -80,7 +80,7 @@ def plan_program(
         with stopwatch.stage("lower"):
             stages["graph"] = traced.capture.lower()
         with stopwatch.stage("optimize"):
-            plan = stages["plan"] = optimize(stages["graph"], traced.target, Choices(), stages.__setitem__)
+            plan = stages["plan"] = backend_of(traced.target).plan(stages["graph"], Choices(), stages.__setitem__)
     steps = [(at, step) for at, step in enumerate(plan.steps) if isinstance(step, Launch | Invoke)]
     pairs = enumerate(zip(steps, stages["merging"], strict=True))
     return Program(

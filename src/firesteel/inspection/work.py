@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from firesteel.ir.cost import guess, points
 from firesteel.ir.dtypes import BYTES, F32, F64
 from firesteel.ir.index import Index, high, low
-from firesteel.ir.kernel import Kernel, Schedule
+from firesteel.ir.kernel import Kernel
 from firesteel.ir.node import free_in, substitute, walk
 from firesteel.ir.plan import Launch, Plan, Prepared, Scratch
 from firesteel.ir.scalar import Scalar
-from firesteel.ir.tiling import contraction_of, packings_for, tile_rows
+from firesteel.ir.schedule import Schedule
 
 
 class Work(NamedTuple):
@@ -26,7 +26,7 @@ def work_of(plan: Plan, launch: Launch) -> Work:
     """The plan's sizes must be fixed."""
     kernel, schedule = plan.kernels[launch.kernel]
     nodes = walk(kernel.expressions)
-    flops, real = _products(kernel, schedule, nodes)
+    flops, real, rate = _products(kernel, schedule, nodes)
     doubles = any(_sums_products(node) and node.dtype == F64 for node in nodes)
     places: Counter[Any] = Counter()
     weights = 0
@@ -36,24 +36,20 @@ def work_of(plan: Plan, launch: Launch) -> Work:
         place = (buffer if isinstance(buffer, Scratch) else at), offset  # a result may replace an operand
         places[place] = max(places[place], size)
         weights += size * (number in kernel.weights or isinstance(buffer, Prepared))
-    ratio = 0.5 if doubles else 2.0 if schedule.paired else 1.0
+    ratio = 0.5 if doubles else rate
     turns = guess(launch.loop.turns, {}) if launch.loop else 1
     return Work(2 * flops * turns, 2 * real * turns, ratio, places.total(), weights)
 
 
-def _products(kernel: Kernel, schedule: Schedule, nodes: list[Any]) -> tuple[int, int]:
-    """The number of multiplications in the definition, and the number actually needed."""
+def _products(kernel: Kernel, schedule: Schedule, nodes: list[Any]) -> tuple[int, int, float]:
+    """The number of multiplications in the definition, the number actually needed, and their relative peak rate."""
     counts = {node: points({*node.free, *node.bound}, {}) for node in nodes if _sums_products(node)}
     anchor, defined = kernel.anchor, sum(counts.values())
     if anchor is not None and anchor.op == "attention":
         defined += points({*anchor.free, *anchor.bound}, {})
-        return defined, round(defined * _visible_share(anchor))
-    if anchor is not None and schedule.winograd:
-        contraction = contraction_of(kernel, schedule.vector_axis)
-        patches: Any = prod(tile_rows(contraction, schedule))
-        each = (schedule.winograd + 2) ** 2 * points((*contraction.batch, contraction.depth[2], contraction.column), {})
-        return defined, defined - counts[anchor] + patches * each
-    return defined, defined
+        return defined, round(defined * _visible_share(anchor)), 1.0
+    needed, rate = schedule.fma_count(kernel, counts.get(anchor, 0))
+    return defined, defined - counts.get(anchor, 0) + needed, rate
 
 
 def _sums_products(node: Any) -> bool:
@@ -85,7 +81,7 @@ def _bytes_by_buffer(kernel: Kernel, schedule: Schedule, nodes: list[Any]) -> di
         count = sum(points(free_in(address), {}) for address in accessed)
         span = max(map(high, accessed)) - min(map(low, accessed)) + 1
         sizes[number] = int(min(count, span)) * BYTES[kernel.buffers[number]]
-    for number, packing in packings_for(kernel, schedule).items():
+    for number, packing in schedule.packings(kernel).items():
         growth = (packing.winograd + 2) ** 2 / 9 if packing.winograd else 1
         sizes[number] = round(prod(packing.shape) * growth) * BYTES[packing.dtype]
     return sizes

@@ -28,6 +28,14 @@ def points(variables: Iterable[Formula], hints: Hints) -> int:
     return volume((variable.extent for variable in variables), hints)
 
 
+def enclosing(loops: tuple[Formula, ...], free: frozenset[Formula]) -> tuple[Formula, ...]:
+    """The loops that remain around an expression once it is moved out of those that it does not depend on."""
+    depth = len(loops)
+    while depth and loops[depth - 1] not in free:
+        depth -= 1
+    return loops[:depth]
+
+
 def operations(node: Any) -> int:
     """About how many instructions one node takes, memory access aside."""
     return 0 if node.dtype == "index" else _OPERATIONS.get(node.op, 1)

@@ -1,7 +1,8 @@
 """Build jobs and the machine code that they produce."""
 
 from firesteel.ir.frozen import frozen
-from firesteel.ir.kernel import Kernel, Schedule
+from firesteel.ir.kernel import Kernel
+from firesteel.ir.schedule import Schedule
 from firesteel.ir.target import Target
 
 

@@ -11,8 +11,6 @@ from firesteel.ir.index import Formula, Index, stride_along
 from firesteel.ir.node import Node, rewrite, walk
 from firesteel.ir.scalar import ANCHORS, BINDERS, TRUE, Scalar
 
-GPU_ALGORITHMS = ("tiles", "squares", "running", "in_order", "products", "flash", "library")
-
 
 @frozen
 class Store:
@@ -51,43 +49,13 @@ class Kernel:
 
 
 @frozen
-class Schedule:
-    """The choices that change a kernel's speed and never its meaning. Each algorithm reads its own.
-
-    `ir/grid.py` has a GPU's algorithms, and what the fields mean to them.
-    """
-
-    algorithm: str = "loops"  # or window, transposing, scan, sort, matmul, winograd or attention
-    vector_axis: int = -1  # the position in `Kernel.axes` of the axis across the lanes, if any
-    lanes: int = 1
-    rows: int = 1  # of a register tile
-    vectors: int = 1  # in each row of a register tile
-    row_block: int = 1  # tiles of rows in one task
-    column_block: int = 1  # tiles of columns in one task
-    depth_block: int = 0  # steps of a sum between visits to its partial result; 0 for all
-    task_axes: int = 0  # how many of the outer loops are spread over tasks
-    columns_first: bool = False  # whether neighbouring tasks share columns rather than rows
-    packed: bool = False  # whether the weight is stored as the tiles read it
-    stage_left: bool = False  # whether a task first computes its rows of the left operand, on the stack
-    stage_right: bool = False  # whether each panel of the right operand is first copied to the stack
-    paired: bool = False  # whether one instruction multiplies two bfloat16 steps of the sum
-    prefetch: bool = False
-    winograd: int = 0  # the side of an output tile
-    parallel: bool = False
-    unroll: int = 1  # the most steps of a sum in one turn of its innermost loop
-    warps: int = 4  # of one block on a GPU
-    stages: int = 1  # iterations of a GPU loop whose loads are in flight at once
-    fewest_points: int = 0  # of a parallel kernel's axes: a call with fewer does all the tasks on one thread
-
-
-@frozen
 class Packing:
     """How to store a weight for a contraction.
 
     View the source with `shape`, `strides` and `offset`: the axes are (batch..., depth..., column).
     With `winograd`, they are (batch..., 3, 3, depth, column), and the two 3s become the two sides of
     the transformed filter. Pad the columns with zeros to a multiple of `panel`, and store the result
-    as (batch..., column // panel, depth..., column % panel), in `dtype`. With `paired`, two
+    as (batch..., column // panel, depth..., column % panel), in `dtype`. A `group` of
     neighbours along the last depth axis then lie side by side in each column. Winograd pads with
     the first columns again, since it judges a pixel's size by a whole panel of outputs.
     """
@@ -99,7 +67,7 @@ class Packing:
     panel: int
     dtype: DType
     winograd: int = 0
-    paired: bool = False
+    group: int = 1
 
 
 @lru_cache(maxsize=2)  # one kernel is asked about many times in a row

@@ -8,8 +8,9 @@ from firesteel.ir.calls import EagerCall, Failure, Window
 from firesteel.ir.dtypes import DType
 from firesteel.ir.frozen import frozen
 from firesteel.ir.index import Formula, Index, Shape
-from firesteel.ir.kernel import Kernel, Packing, Schedule
+from firesteel.ir.kernel import Kernel, Packing
 from firesteel.ir.loop import Loop
+from firesteel.ir.schedule import Schedule
 
 
 @frozen

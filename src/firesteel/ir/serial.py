@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Callable
 from typing import Any
 
 from firesteel.ir import calls, kernel, plan, target
@@ -9,6 +10,7 @@ from firesteel.ir.image import Job
 from firesteel.ir.index import Formula
 from firesteel.ir.node import Node, intern
 from firesteel.ir.scalar import Scalar
+from firesteel.ir.schedule import Schedule
 
 _CLASSES: dict[str, Any] = {
     name: kind
@@ -34,13 +36,14 @@ def dumps(root: Any) -> str:
                 table.append([x.op, x.dtype, *map(encode, x.args)])
                 numbers[x] = {"#": len(table) - 1}
             return numbers[x]
-        return {type(x).__name__: [encode(getattr(x, name)) for name in x.__dataclass_fields__]}
+        key = x.algorithm if isinstance(x, Schedule) else type(x).__name__
+        return {key: [encode(getattr(x, name)) for name in x.__match_args__]}
 
     body = encode(root)
     return json.dumps([table, body], separators=(",", ":"))
 
 
-def loads(text: str | bytes) -> Any:
+def loads(text: str | bytes, schedule_named: Callable[[str], type[Schedule]] = _CLASSES.__getitem__) -> Any:
     table, body = json.loads(text)
     nodes: list[Node] = []
 
@@ -50,7 +53,7 @@ def loads(text: str | bytes) -> Any:
         if type(x) is not dict:
             return x
         ((name, content),) = x.items()
-        return nodes[content] if name == "#" else _CLASSES[name](*decode(content))
+        return nodes[content] if name == "#" else (_CLASSES.get(name) or schedule_named(name))(*decode(content))
 
     for op, dtype, *args in table:
         nodes.append(intern(Formula if dtype == "index" else Scalar, op, dtype, decode(args)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from firesteel.ir.dtypes import BF16, DType
 from firesteel.ir.frozen import frozen
 
 CUDA = "cuda"
@@ -10,6 +11,22 @@ INTERPRETED = "+interpreted"  # Triton's interpreter runs the kernels, so nothin
 LIBRARIES = "+libraries"  # cuBLAS and cuDNN may stand in for a template
 DETERMINISTIC = "+deterministic"  # writes that may meet at one address take effect in order
 TF32_MATMUL, TF32_CONV = "+tf32-matmul", "+tf32-conv"
+
+
+@frozen
+class Dot:
+    """An instruction that adds products to a vector of sums. `cpu/dots.py` has the code of each."""
+
+    name: str
+    feature: str  # that a target needs for it
+    operands: DType | None  # None: the type of the sums
+    depth: int  # steps of the sum that it does at once; with more than one, their operands fill 32 bits
+    rate: float  # multiply-adds a cycle, over FMA's
+    fewest_lanes: int = 1
+
+
+FMA = Dot("fma", "", None, 1, 1)
+DOTS = {dot.name: dot for dot in (FMA, Dot("dpbf16ps", "+avx512bf16", BF16, 2, 2, fewest_lanes=4))}
 
 
 @frozen
@@ -29,6 +46,10 @@ class Target:
     @property
     def is_gpu(self) -> bool:
         return self.name == CUDA
+
+    @property
+    def dots(self) -> list[Dot]:
+        return [dot for dot in DOTS.values() if not dot.feature or self.has(dot.feature)]
 
     def has(self, feature: str) -> bool:
         return feature in self.features.split(",")

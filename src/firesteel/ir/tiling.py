@@ -1,11 +1,13 @@
-"""What follows from a kernel and its schedule: the roles of its axes, its tasks and its packed weights."""
+"""The roles of a kernel's axes and operands, as the algorithms of every backend see them."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Formula, Index, ceildiv, product, stride_along, terms
-from firesteel.ir.kernel import GPU_ALGORITHMS, Kernel, Packing, Schedule
-from firesteel.ir.node import free_in, substitute, walk
+from firesteel.ir.cost import Hints, guess
+from firesteel.ir.dtypes import BF16, F16, DType
+from firesteel.ir.index import Formula, Index, product, stride_along, terms
+from firesteel.ir.kernel import Kernel, Packing
+from firesteel.ir.node import free_in, walk
 from firesteel.ir.scalar import BINDERS, Scalar, const, guard
 
 
@@ -68,12 +70,17 @@ def attention_of(kernel: Kernel) -> AttentionParts | None:
     return AttentionParts(node, products[0], queries, keys, batch, query, features[-1])
 
 
-def is_3x3(conv: Contraction) -> bool:
-    """Whether this is a convolution with a 3x3 filter at stride 1, whose last two rows are the image's axes."""
-    if len(conv.depth) != 3 or len(conv.rows) < 2 or (conv.depth[0].extent, conv.depth[1].extent) != (3, 3):
-        return False
-    (down, across, _), (y, x) = conv.depth, conv.rows[-2:]
-    return substitute(conv.left, {down: 0, across: 0, y: y + down, x: x + across}) is conv.left
+def column_axis(kernel: Kernel, hints: Hints) -> int | None:
+    """An axis that only one operand has: a weight's if there is one, and else the innermost."""
+    assert kernel.anchor is not None
+    a, b = kernel.anchor.args[:2]
+    options = [at for at, axis in enumerate(kernel.axes) if (axis in a.free) != (axis in b.free)]
+
+    def merit(at: int) -> tuple[bool, bool, int]:
+        wide = guess(kernel.axes[at].extent, hints) >= 8
+        return wide, weight_load(kernel, contraction_of(kernel, at)) is not None, at
+
+    return max(options, key=merit, default=None)
 
 
 def weight_load(kernel: Kernel, dot: Contraction) -> Scalar | None:
@@ -90,41 +97,37 @@ def weight_load(kernel: Kernel, dot: Contraction) -> Scalar | None:
     return load if len(others) == 1 else None
 
 
-def as_half(operand: Scalar, dtype: DType) -> Scalar | None:
-    """The value of the 16-bit `dtype` that `operand` was widened from, or None."""
+def before_widening(operand: Scalar, dtype: DType) -> Scalar | None:
+    """The value of `dtype` that `operand` was widened from, or None."""
     if operand.op == "guard" and operand.otherwise is const(0, operand.dtype):
-        inner = as_half(operand.args[1], dtype)
+        inner = before_widening(operand.args[1], dtype)
         return None if inner is None else guard(operand.args[0], inner, 0)
     return operand.args[0] if operand.op == "cast" and operand.args[0].dtype == dtype else None
 
 
-def packings_for(kernel: Kernel, schedule: Schedule) -> dict[int, Packing]:
-    if not schedule.packed:
-        return {}
-    dot = contraction_of(kernel, schedule.vector_axis)
+def allows_tf32(dot: Scalar) -> bool:
+    return any(operand.op == "tf32" for operand in dot.args[:2])
+
+
+def narrowest(*operands: Scalar) -> Sequence[Scalar]:
+    """The factors of a product as they go into tensor cores: in 16 bits, if all are widened from one such type."""
+    operands = tuple(operand.args[0] if operand.op == "tf32" else operand for operand in operands)
+    for dtype in (F16, BF16):
+        halves = [half for operand in operands if (half := before_widening(operand, dtype)) is not None]
+        if len(halves) == len(operands):
+            return halves
+    return operands
+
+
+def weight_packing(kernel: Kernel, dot: Contraction, **form: Any) -> dict[int, Packing]:
+    """The packing of the right operand's buffer. `form` has the fields that the algorithm decides."""
     load = weight_load(kernel, dot)
     assert load is not None
-    buffer, address = load.args
-    axes = (*dot.batch, *dot.depth, dot.column)
+    (buffer, address), axes = load.args, (*dot.batch, *dot.depth, dot.column)
     strides, offset = terms(address)
-    shape = tuple(int(axis.high) + 1 for axis in axes)
-    panel = 1 if schedule.algorithm in GPU_ALGORITHMS else schedule.lanes * schedule.vectors
-    dtype = dot.node.dtype if schedule.winograd else load.dtype
-    steps = tuple(strides[axis] for axis in axes)
-    return {buffer: Packing(shape, steps, offset, len(dot.batch), panel, dtype, schedule.winograd, schedule.paired)}
-
-
-def tile_rows(dot: Contraction, schedule: Schedule) -> tuple[Index, ...]:
-    """The extents over which the rows of register tiles run. For Winograd, a row is a patch of the image."""
-    extents = tuple(axis.extent for axis in dot.rows)
-    if schedule.winograd:
-        return (*extents[:-2], *(ceildiv(extent, schedule.winograd) for extent in extents[-2:]))
-    return extents
-
-
-def tile_counts(dot: Contraction, schedule: Schedule) -> tuple[Index, Index]:
-    rows = product(tile_rows(dot, schedule))
-    return ceildiv(rows, schedule.rows), ceildiv(dot.column.extent, schedule.lanes * schedule.vectors)
+    shape, steps = tuple(int(axis.high) + 1 for axis in axes), tuple(strides[axis] for axis in axes)
+    form.setdefault("dtype", load.dtype)
+    return {buffer: Packing(shape, steps, offset, len(dot.batch), **form)}
 
 
 def reductions_in(kernel: Kernel) -> list[Scalar]:
@@ -157,29 +160,3 @@ def running_axis(kernel: Kernel) -> Formula | None:
     anchor = kernel.anchor
     position = anchor.position if anchor is not None and anchor.op in ("scan", "sort") else None
     return position if position in kernel.axes and position not in anchor.args[1].free else None  # type: ignore[union-attr]
-
-
-def task_grid(kernel: Kernel, schedule: Schedule) -> tuple[Index, ...]:
-    """The extents of the loops that are spread over tasks."""
-    if schedule.algorithm in ("matmul", "winograd"):
-        dot = contraction_of(kernel, schedule.vector_axis)
-        row_tiles, column_tiles = tile_counts(dot, schedule)
-        blocks = ceildiv(row_tiles, schedule.row_block), ceildiv(column_tiles, schedule.column_block)
-        return (*(axis.extent for axis in dot.batch), *(blocks[::-1] if schedule.columns_first else blocks))
-    if schedule.algorithm == "attention":
-        parts = attention_of(kernel)
-        assert parts is not None
-        queries = schedule.lanes * schedule.vectors * schedule.row_block
-        return (*(axis.extent for axis in parts.batch), ceildiv(parts.query.extent, queries))
-    spread = loop_order(kernel)[: schedule.task_axes]
-    return tuple(ceildiv(axis.extent, step_along(kernel, schedule, axis)) for axis in spread)
-
-
-def step_along(kernel: Kernel, schedule: Schedule, axis: Formula) -> int:
-    """How many points of `axis` one turn of its loop takes."""
-    at = kernel.axes.index(axis)
-    if schedule.algorithm == "window" and at == schedule.vector_axis - 1:
-        return schedule.rows
-    if schedule.algorithm == "transposing" and at != schedule.vector_axis:
-        return schedule.rows if axis is crossing_loads(kernel)[0] else 1
-    return schedule.lanes * schedule.vectors if at == schedule.vector_axis else 1

@@ -7,6 +7,7 @@ exact type and a range. A node is checked before it is interned, since interning
 import json
 import re
 from collections.abc import Callable, Collection
+from dataclasses import is_dataclass
 from functools import cache
 from math import inf
 from types import UnionType
@@ -16,10 +17,11 @@ from firesteel.ir import dtypes
 from firesteel.ir.dtypes import BOOL, BYTES, COMPUTABLE, F32, F64, FLOATS, HALVES, I64, INTEGERS
 from firesteel.ir.image import Job
 from firesteel.ir.index import Formula
-from firesteel.ir.kernel import Kernel, Schedule
+from firesteel.ir.kernel import Kernel
 from firesteel.ir.node import Node, free_in, intern, walk
 from firesteel.ir.scalar import COMBINERS, FUNCTIONS, ROUNDINGS, Scalar
-from firesteel.ir.target import OPTIONAL_FEATURES, TARGETS, TUNINGS, Target
+from firesteel.ir.schedule import Schedule
+from firesteel.ir.target import DOTS, OPTIONAL_FEATURES, TARGETS, TUNINGS, Target
 
 MOST_CHARACTERS = 1 << 20
 MOST_NODES = 20_000
@@ -30,12 +32,13 @@ MOST_LOOPS = 64  # around a node
 _WIDEST_RANGE = 1 << 512  # nested products would otherwise square their bounds without end
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,255}")
 _FLOAT = re.compile(r"nan|-?(inf|[0-9]{1,20}(\.[0-9]{1,24})?(e[-+][0-9]{1,3})?)")
-_SCHEDULE_RANGES = {  # these multiply the size of the code
+_SCHEDULE_RANGES: dict[str, Collection[Any]] = {  # these multiply the size of the code
     "lanes": range(1, 257),
     "rows": range(1, 1025),
     "vectors": range(1, 65),
     "winograd": range(7),
     "unroll": range(1, 17),
+    "instruction": DOTS,
 }
 _SETTING_RANGE = range(-1, 1 << 40)  # of any other number in a schedule or a target
 _MACHINE_FIELDS = ("triple", "cpu", "vector_bytes", "registers")
@@ -126,7 +129,7 @@ FORMS: dict[str, _Form] = {
 }
 
 
-def verified_job(text: str, algorithms: Collection[str]) -> Job:
+def verified_job(text: str, algorithms: Collection[type[Schedule]]) -> Job:
     """`serial.loads(text)`, if that is a valid job for one of `algorithms`. Otherwise raises `InvalidJob`."""
     _require(len(text) <= MOST_CHARACTERS, f"it is longer than {MOST_CHARACTERS} characters")
     try:
@@ -136,12 +139,12 @@ def verified_job(text: str, algorithms: Collection[str]) -> Job:
     except ValueError as error:
         raise InvalidJob(f"it is not JSON: {error}") from None
     _require(type(data) is list and len(data) == 2 and type(data[0]) is list, "it is not a table of nodes and a job")
-    job: Job = _decoded(data[1], Job, _nodes(data[0]), "the job")
+    job: Job = _decoded(data[1], Job, _nodes(data[0]), "the job", algorithms)
     _check_target(job.target)
     _require((job.kernel is None) == (job.schedule is None), "a kernel and a schedule go together")
     if job.kernel is not None and job.schedule is not None:
         _check_kernel(job.kernel)
-        _check_schedule(job.schedule, job.kernel, algorithms)
+        _check_settings(job.schedule, _SCHEDULE_RANGES | {"vector_axis": range(-1, len(job.kernel.axes))})
     return job
 
 
@@ -199,21 +202,30 @@ def _resolved(x: Any, nodes: list[Node]) -> Any:
     return x
 
 
-_fields: Callable[[type], dict[str, Any]] = cache(get_type_hints)
+_annotations: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
-def _decoded(x: Any, annotation: Any, nodes: list[Node], place: str) -> Any:
+def _fields(kind: Any) -> dict[str, Any]:
+    hints = _annotations(kind)
+    return {name: hints[name] for name in kind.__match_args__}
+
+
+def _decoded(x: Any, annotation: Any, nodes: list[Node], place: str, algorithms: Collection[type[Schedule]]) -> Any:
     """`x` as the type that a field declares. The types bound the recursion, whatever `x` holds."""
     x = _resolved(x, nodes)
-    for kind in get_args(annotation) if isinstance(annotation, UnionType) else (annotation,):
+    kinds = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
+    for kind in (*algorithms, *kinds) if Schedule in kinds else kinds:
         if get_origin(kind) is tuple and type(x) is list:
             _require(len(x) <= MOST_ITEMS, f"{place} has more than {MOST_ITEMS} items")
-            return tuple(_decoded(item, get_args(kind)[0], nodes, place) for item in x)
-        if hasattr(kind, "__dataclass_fields__") and type(x) is dict and x.keys() == {kind.__name__}:
-            name, fields, values = kind.__name__, _fields(kind), x[kind.__name__]
+            return tuple(_decoded(item, get_args(kind)[0], nodes, place, algorithms) for item in x)
+        key = getattr(kind, "algorithm", kind.__name__)
+        if is_dataclass(kind) and kind is not Schedule and type(x) is dict and x.keys() == {key}:
+            name, fields, values = kind.__name__, _fields(kind), x[key]
             _require(type(values) is list and len(values) == len(fields), f"a {name} has {len(fields)} fields")
             pairs = zip(values, fields.items(), strict=True)
-            return kind(*(_decoded(value, hint, nodes, f"{name}.{field}") for value, (field, hint) in pairs))
+            return kind(
+                *(_decoded(value, hint, nodes, f"{name}.{field}", algorithms) for value, (field, hint) in pairs)
+            )
         if type(x) is kind and (kind is not int or _is_integer(x)):
             return x
     raise InvalidJob(f"{place} has the wrong type")
@@ -244,10 +256,6 @@ def _check_target(target: Target) -> None:
     known["features"] = (model.features, *OPTIONAL_FEATURES.get(target.name, ()))
     known["tune"] = (model.tune, *TUNINGS.get(model.triple, ()))
     _check_settings(target, known)
-
-
-def _check_schedule(schedule: Schedule, kernel: Kernel, algorithms: Collection[str]) -> None:
-    _check_settings(schedule, {**_SCHEDULE_RANGES, "algorithm": algorithms, "vector_axis": range(-1, len(kernel.axes))})
 
 
 def _check_kernel(kernel: Kernel) -> None:

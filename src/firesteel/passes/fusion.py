@@ -4,7 +4,7 @@ The graph is walked backwards, so that every use of a value is known, in the var
 kernel that makes it, by the time the value is reached.
 """
 
-from firesteel.ir.cost import points, volume
+from firesteel.ir.cost import enclosing, points, volume
 from firesteel.ir.graph import (
     Call,
     Check,
@@ -21,7 +21,7 @@ from firesteel.ir.graph import (
 from firesteel.ir.index import Formula, Index, Shape, axes_of
 from firesteel.ir.node import free_in, substitute
 from firesteel.ir.scalar import Scalar
-from firesteel.passes.groups import ANCHORED, LEFT, PLAIN, SUMMED, Facts, Group, Site, enclosing, read_sites
+from firesteel.passes.groups import ANCHORED, LEFT, PLAIN, SUMMED, Facts, Group, Site, read_sites
 from firesteel.passes.layout import order_of
 from firesteel.passes.placement import Place, piece_places
 from firesteel.passes.writes import changes_nothing, colliding_axes, is_safe_read

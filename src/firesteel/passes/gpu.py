@@ -8,13 +8,12 @@ from firesteel.ir.cubin import ALIGNMENT
 from firesteel.ir.decomposition import rank_of
 from firesteel.ir.dtypes import F32, HALVES
 from firesteel.ir.graph import Graph, GraphNode, Map, Value, operands_of
-from firesteel.ir.grid import narrowest
 from firesteel.ir.index import Index, exact_quotient, indirect, terms
 from firesteel.ir.kernel import Kernel, rebuilt, stores_reading, transformed
 from firesteel.ir.node import Node, walk
 from firesteel.ir.scalar import Scalar
 from firesteel.ir.target import TF32_CONV, TF32_MATMUL, Target
-from firesteel.ir.tiling import running_axis
+from firesteel.ir.tiling import narrowest, running_axis
 from firesteel.passes.canonical import shifted, with_symbols
 from firesteel.passes.layout import visible_values
 from firesteel.passes.lowering import Argument
@@ -50,7 +49,11 @@ def _with_precisions(body: Scalar, narrowed: dict[Value, Value], tf32: bool) -> 
     return done.get(body, body)
 
 
-def sorted_by_rank(kernel: Kernel) -> Kernel:
+def adapted(kernel: Kernel, arguments: list[Argument]) -> tuple[Kernel, list[Argument]]:
+    return _aligned(_sorted_by_rank(kernel), arguments)
+
+
+def _sorted_by_rank(kernel: Kernel) -> Kernel:
     """A sort as a scatter: each element counts those that come before it, and goes to that place."""
     node, along = kernel.anchor, running_axis(kernel)
     if node is None or node.op != "sort" or along is None or kernel.ordered:
@@ -64,7 +67,7 @@ def sorted_by_rank(kernel: Kernel) -> Kernel:
     return replace(kernel, axes=(*(axis for axis in kernel.axes if axis is not along), element), stores=stores)
 
 
-def aligned(kernel: Kernel, arguments: list[Argument]) -> tuple[Kernel, list[Argument]]:
+def _aligned(kernel: Kernel, arguments: list[Argument]) -> tuple[Kernel, list[Argument]]:
     """Move the unaligned part of each buffer's offset into the kernel, so that the addresses passed are aligned."""
     excess = [
         _excess(offset, ALIGNMENT // dtypes.BYTES[dtype])

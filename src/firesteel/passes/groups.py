@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from firesteel.ir.cost import operations
+from firesteel.ir.cost import enclosing, operations
 from firesteel.ir.graph import Check, Map, Write
 from firesteel.ir.index import Formula, Index, axes_of, var
 from firesteel.ir.node import Node, rewrite, walk
@@ -73,14 +73,6 @@ class Group:
 
 def _may_hold_variables(node: Node) -> bool:
     return bool(node.free) or node.dtype != "index" or node.loads
-
-
-def enclosing(loops: tuple[Formula, ...], free: frozenset[Formula]) -> tuple[Formula, ...]:
-    """The loops that remain around an expression once it is moved out of those that it does not depend on."""
-    depth = len(loops)
-    while depth and loops[depth - 1] not in free:
-        depth -= 1
-    return loops[:depth]
 
 
 def read_sites(roots: Sequence[Any], site: Site) -> Iterator[tuple[Scalar, Site]]:

@@ -5,35 +5,35 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from firesteel.ir.cost import Hints
 from firesteel.ir.graph import Call, Graph, Input, Precomputed, Value, overwritten_by
-from firesteel.ir.kernel import Kernel, Schedule
+from firesteel.ir.kernel import Kernel
 from firesteel.ir.node import walk
 from firesteel.ir.plan import Plan
+from firesteel.ir.schedule import Problem, Schedule
 from firesteel.ir.target import Target
-from firesteel.ir.tasks import task_count, uses_threads
-from firesteel.ir.tiling import packings_for
 from firesteel.passes.canonical import canonical
 from firesteel.passes.fusion import fuse
 from firesteel.passes.layout import choose_layouts, visible_values
-from firesteel.passes.lowering import Lowered, lower
+from firesteel.passes.lowering import Argument, Lowered, lower
 from firesteel.passes.merging import merge_kernels
 from firesteel.passes.peeling import merge_uneven
 from firesteel.passes.placement import place_values
 from firesteel.passes.planning import Run, Scheduled, make_plan
-from firesteel.passes.schedules import default_schedule
 from firesteel.passes.splitting import split_reductions
 from firesteel.passes.writes import isolate_writes
 
-Choose = Callable[[Kernel, Target, Hints], Schedule]
-Watch = Callable[[str, Any], object]  # called with each stage's name and result
+Adapt = Callable[[Kernel, list[Argument]], tuple[Kernel, list[Argument]]]
 
 
-def optimize(graph: Graph, target: Target, choose: Choose = default_schedule, watch: Watch = lambda *_: None) -> Plan:
-    if target.is_gpu:
-        from firesteel.passes import gpu
-
-        watch("precision", graph := gpu.choose_precisions(graph, target))
+def optimize(
+    graph: Graph,
+    target: Target,
+    choose: Callable[[Problem], Schedule],
+    watch: Callable[[str, Any], object],
+    whole_rows: bool = False,
+    adapt: Adapt = lambda kernel, arguments: (kernel, arguments),
+) -> Plan:
+    """`watch` gets each stage's name and result. `adapt` is the backend's last change to each kernel."""
     watch("writes", graph := isolate_writes(graph))
     watch("splitting", graph := split_reductions(graph, target))
     visible = visible_values(graph)
@@ -44,19 +44,18 @@ def optimize(graph: Graph, target: Target, choose: Choose = default_schedule, wa
 
     @cache
     def schedule_of(kernel: Kernel) -> Scheduled:
-        schedule = choose(kernel, target, graph.hints)
-        reusable = () if target.is_gpu else _reusable(kernel, schedule)  # GPU threads may load the same element
-        tasks, parallel = task_count(kernel, schedule), uses_threads(kernel, schedule)
-        return Scheduled(kernel, schedule, tasks, parallel, packings_for(kernel, schedule), reusable)
+        schedule = choose(Problem(kernel, target, graph.hints))
+        reusable = _reusable(kernel) if schedule.reuses_operands and not kernel.ordered else ()
+        tasks, parallel = schedule.task_count(kernel), schedule.uses_threads(kernel)
+        return Scheduled(kernel, schedule, tasks, parallel, schedule.packings(kernel), reusable)
 
     def scheduled(lowered: Lowered) -> Run:
         kernel, shifts = plainest(lowered.kernel)
         arguments = [(owner, offset + shift) for (owner, offset), shift in zip(lowered.arguments, shifts, strict=True)]
-        if target.is_gpu:
-            kernel, arguments = gpu.aligned(gpu.sorted_by_rank(kernel), arguments)
+        kernel, arguments = adapt(kernel, arguments)
         return Run(schedule_of(kernel), arguments, lowered.failure, lowered.origin, lowered.loop)
 
-    groups = fuse(graph, places, visible, whole_rows=target.is_gpu)
+    groups = fuse(graph, places, visible, whole_rows=whole_rows)
     kernels = [step if isinstance(step, Call) else lower(step, places, weights) for step in groups]
     watch("fusion", kernels)
     seen = {places[value].owner for value in visible} | {node.result for node in graph.nodes if isinstance(node, Input)}
@@ -72,7 +71,7 @@ def _constant_values(graph: Graph) -> set[Value]:
     return constant - {old for node in graph.nodes for old, _ in overwritten_by(node)}
 
 
-def _reusable(kernel: Kernel, schedule: Schedule) -> tuple[tuple[int, int], ...]:
+def _reusable(kernel: Kernel) -> tuple[tuple[int, int], ...]:
     """Pairs of a stored buffer and a read-only one of its dtype that is loaded only at the element being stored."""
     nodes = walk(kernel.expressions)
     addresses = defaultdict(set)
@@ -80,8 +79,6 @@ def _reusable(kernel: Kernel, schedule: Schedule) -> tuple[tuple[int, int], ...]
     for node in nodes:
         if node.op == "load" and node.args[0] not in stored:
             addresses[node.args[0]].add(node.args[1])
-    if kernel.ordered or schedule.algorithm == "window":  # "window" may compute a point twice
-        return ()
     return tuple(
         (store.buffer, buffer)
         for store in kernel.stores

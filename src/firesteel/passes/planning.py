@@ -9,7 +9,7 @@ from firesteel.ir import dtypes
 from firesteel.ir.calls import Failure, Window, map_windows, windows_in
 from firesteel.ir.graph import Call, Graph, Input, Precomputed, Value, overwritten_by, results_of
 from firesteel.ir.index import Index, product
-from firesteel.ir.kernel import Kernel, Packing, Schedule
+from firesteel.ir.kernel import Kernel, Packing
 from firesteel.ir.loop import Loop
 from firesteel.ir.plan import (
     Allocate,
@@ -26,6 +26,7 @@ from firesteel.ir.plan import (
     Step,
     runs_of,
 )
+from firesteel.ir.schedule import Schedule
 from firesteel.passes.lowering import Argument
 from firesteel.passes.memory import Arena
 from firesteel.passes.placement import Place

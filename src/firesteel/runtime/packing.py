@@ -62,9 +62,9 @@ def pack(value: torch.Tensor, packing: Packing, flat: torch.Tensor) -> None:
 
 def _cut_into_panels(source: torch.Tensor, packing: Packing, target: torch.Tensor) -> None:
     axis, panel = packing.batch_axes, packing.panel
-    if packing.paired:
-        # A pair is moved as one 32-bit number.
-        source = source.unflatten(-2, (-1, 2)).transpose(-2, -1)
+    if packing.group > 1:
+        # A group is moved as one 32-bit number.
+        source = source.unflatten(-2, (-1, packing.group)).transpose(-2, -1)
         source = source.movedim(-2, axis).contiguous().view(torch.int32).squeeze(-1).movedim(axis, -1)
         target = target.view(-1).view(torch.int32).view(*target.shape[:-2], -1, panel)
     whole, rest = divmod(source.shape[-1], panel)

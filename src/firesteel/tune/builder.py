@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
+from firesteel.backends import backend_of
 from firesteel.build.batch import submit
 from firesteel.build.workers import shared_pool
 from firesteel.driver.host import resolve_target
@@ -38,12 +39,12 @@ def build(trials: Sequence[Trial]) -> list[Built]:
     finally:
         for batch in batches.values():
             batch.cancel()
-    return [_paired(images[one], images[other]) for one, other in zip(candidates, references, strict=True)]
+    return [_built(images[one], images[other]) for one, other in zip(candidates, references, strict=True)]
 
 
 @cache
 def entry_point() -> Image:
-    return submit([Job(resolve_target(None, 1))], ["the entry point"]).result()[0]
+    return submit(backend_of(resolve_target(None, 1)).runtime_jobs(), ["the entry point"]).result()[0]
 
 
 def build_uncached(jobs: Sequence[Job]) -> list[Image | str]:
@@ -58,7 +59,7 @@ def build_uncached(jobs: Sequence[Job]) -> list[Image | str]:
     return [task.image or task.error for task in tasks]
 
 
-def _paired(candidate: Image | str, reference: Image | str) -> Built:
+def _built(candidate: Image | str, reference: Image | str) -> Built:
     if isinstance(candidate, Image) and isinstance(reference, Image):
         return Built(candidate, reference)
     return Built(None, None, candidate if isinstance(candidate, str) else str(reference))

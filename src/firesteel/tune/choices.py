@@ -1,11 +1,9 @@
 """How a compile uses the tuning database: whatever is wrong with it costs speed and one warning, never the call."""
 
 import warnings
-from collections.abc import Mapping
-from typing import Any
 
-from firesteel.ir.kernel import Kernel, Schedule
-from firesteel.ir.target import Target
+from firesteel.backends import backend_of
+from firesteel.ir.schedule import Problem, Schedule
 from firesteel.tune.database import Database, DatabaseError
 
 
@@ -21,16 +19,15 @@ class Choices:
         except DatabaseError as error:
             self.abandon(str(error))
 
-    def __call__(self, kernel: Kernel, target: Target, hints: Mapping[Any, int]) -> Schedule:
-        from firesteel.passes.schedules import default_schedule
-
+    def __call__(self, problem: Problem) -> Schedule:
+        kernel, target, _ = problem
         try:
             if self.revision and self._database and (schedule := self._database.chosen(kernel, target)):
                 self.used += 1
                 return schedule
         except DatabaseError as error:
             self.abandon(str(error))
-        return default_schedule(kernel, target, hints)
+        return backend_of(target).default(problem)
 
     def abandon(self, reason: str) -> None:
         if self._database:

@@ -1,20 +1,16 @@
 """Predicts a schedule's time over the default's. One model serves all kernels, so each teaches the rest."""
 
 from collections.abc import Sequence
-from math import log
+from math import log, log2
 from typing import Any
 
 import numpy
 
 from firesteel.errors import FiresteelError
-from firesteel.ir.cost import ceil, guess, points, volume
-from firesteel.ir.kernel import Schedule
-from firesteel.ir.tiling import task_grid, tile_rows
-from firesteel.tune.postprocess import stack_bytes
+from firesteel.ir.cost import ceil, guess, points
+from firesteel.ir.schedule import Schedule
 from firesteel.tune.space import Space
 
-_FAMILIES = ("contraction", "attention", "transposing", "loops", "window")
-_FIELDS = [name for name in Schedule.__dataclass_fields__ if name != "algorithm"]
 _FEWEST_SAMPLES = 8
 _SLOWEST = 3.0  # ranking slower schedules would waste the trees' capacity
 _TREES = 60
@@ -41,73 +37,49 @@ class CostModel:
                 f"search_space=2 needs LightGBM ({error}).\nInstall firesteel[tune], or use search_space=1."
             ) from None
         self._library, self._seed = lightgbm, seed
-        self._rows: list[Any] = []
+        self._rows: list[dict[str, float]] = []
+        self._columns: list[str] = []  # of the booster
         self._labels: list[float] = []
         self._booster: Any = None
         self._learnt = 0
 
     def add(self, space: Space, schedule: Schedule, ratio: float) -> None:
         """`ratio` is infinite for a candidate that failed."""
-        self._rows.append(_table(space, [schedule])[0])
+        self._rows.append(_rows(space, [schedule])[0])
         self._labels.append(log(min(ratio, _SLOWEST)))
 
     def predict(self, space: Space, schedules: Sequence[Schedule]) -> list[float]:
         """Lower is faster. Until there is something to learn from, all are equal."""
         if len(self._labels) >= max(_FEWEST_SAMPLES, 1.03 * self._learnt):
             labels = numpy.array(self._labels)
+            self._columns = sorted({name for row in self._rows for name in row})
             # It matters most to rank the fast ones.
-            data = self._library.Dataset(numpy.array(self._rows), labels, weight=numpy.exp(-labels))
+            data = self._library.Dataset(self._table(self._rows), labels, weight=numpy.exp(-labels))
             self._booster = self._library.train(_SETTINGS | {"seed": self._seed}, data, _TREES)
             self._learnt = len(labels)
         if self._booster is None or not schedules:
             return [0.0] * len(schedules)
-        return self._booster.predict(_table(space, schedules), num_threads=1).tolist()
+        return self._booster.predict(self._table(_rows(space, schedules)), num_threads=1).tolist()
+
+    def _table(self, rows: Sequence[dict[str, float]]) -> Any:
+        return numpy.array([[row.get(name, 0.0) for name in self._columns] for row in rows], numpy.float32)
 
 
-def _table(space: Space, schedules: Sequence[Schedule]) -> Any:
-    """A row for each schedule: its features, how they differ from the default's, and the kernel's."""
-    own = numpy.log2(numpy.array([_features(space, x) for x in (space.default, *schedules)], numpy.float32) + 2)
-    kernel, contraction = space.kernel, space.contraction
-    parts = (
-        (contraction.rows, [contraction.column], contraction.depth, contraction.depth[:-1])
-        if contraction
-        else (kernel.axes[-1:], (), (), ())
-    )
-    facts = [
-        _FAMILIES.index(space.family),
-        len(kernel.buffers),
-        *(points(p, space.hints) for p in (kernel.axes, *parts)),
-    ]
-    return numpy.hstack([own[1:], own[1:] - own[0], numpy.tile(numpy.array(facts, numpy.float32), (len(schedules), 1))])
-
-
-def _features(space: Space, schedule: Schedule) -> list[float]:
-    hints, contraction, threads = space.hints, space.contraction, space.target.threads if schedule.parallel else 1
-    tasks, sums = volume(task_grid(space.kernel, schedule), hints), schedule.rows * schedule.vectors
-    waiting = ceil(tasks, threads) * space.target.threads / tasks  # 1 when every thread is busy throughout
-    features = [getattr(schedule, name) for name in _FIELDS]
-    features += [tasks, waiting, sums, sums / (schedule.rows + schedule.vectors), stack_bytes(space, schedule)]
-    if contraction is None:
-        return features + [0] * 10
-    (row_tiles, column_tiles), panel = space.tiles(schedule), schedule.lanes * schedule.vectors
-    rows, columns = volume(tile_rows(contraction, schedule), hints), guess(contraction.column.extent, hints)
-    row_parts, column_parts = ceil(row_tiles, schedule.row_block), ceil(column_tiles, schedule.column_block)
-    depth = points(contraction.depth, hints)
-    steps = depth // 9 * (schedule.winograd + 2) ** 2 if schedule.winograd else depth
-    block_steps = schedule.depth_block * points(contraction.depth[1:], hints) or steps
-    evenness = (row_parts * schedule.row_block * schedule.rows / rows) * (
-        column_parts * schedule.column_block * panel / columns
-    )
+def _rows(space: Space, schedules: Sequence[Schedule]) -> list[dict[str, float]]:
+    """For each schedule: its features, how they differ from the default's, and the kernel's."""
+    kernel, default = space.kernel, _features(space, space.default)
+    facts = {"buffers": len(kernel.buffers), "points": points(kernel.axes, space.hints)}
+    facts |= {"innermost": points(kernel.axes[-1:], space.hints)}
     return [
-        *features,
-        row_parts,
-        column_parts,
-        evenness,
-        column_tiles * panel / columns,
-        rows % schedule.rows * schedule.vectors or sums,  # the sums of the last tile
-        rows * steps * column_tiles * max(sums, 8) / schedule.rows * waiting,  # about the cycles of the products
-        block_steps * panel,  # what stays in the cache while the rows pass
-        schedule.row_block * schedule.rows * steps,  # and while the columns do
-        row_parts * steps * columns,  # the traffic of each operand
-        column_parts * steps * rows,
+        own | {f"{name} gained": x - default.get(name, 0.0) for name, x in own.items()} | facts
+        for own in (_features(space, schedule) for schedule in schedules)
     ]
+
+
+def _features(space: Space, schedule: Any) -> dict[str, float]:
+    kernel, threads = space.kernel, space.target.threads
+    tasks = guess(schedule.task_count(kernel), space.hints)
+    features = {name: x for name in schedule.__match_args__ if not isinstance(x := getattr(schedule, name), str)}
+    features |= {f"is {schedule.algorithm}": 1, "tasks": tasks, "scratch": schedule.scratch_bytes(kernel)}
+    features["waiting"] = ceil(tasks, threads if schedule.parallel else 1) * threads / tasks  # 1 if no thread idles
+    return {name: log2(x + 2) for name, x in (features | schedule.features(space.problem)).items()}

@@ -5,21 +5,21 @@ and other tuners need no care. Every compile imports this module, which therefor
 """
 
 import hashlib
-import json
 import os
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from firesteel.backends import backend_of
 from firesteel.build import cache
 from firesteel.errors import FiresteelError
 from firesteel.ir import serial
-from firesteel.ir.kernel import Kernel, Schedule
+from firesteel.ir.kernel import Kernel
+from firesteel.ir.schedule import Schedule
 from firesteel.ir.target import Target
-from firesteel.tune.validation import is_usable
+from firesteel.tune.records import decode, encode
 
 if TYPE_CHECKING:
     import sqlite3
@@ -84,29 +84,27 @@ class Database:
         self.path = os.path.abspath(os.path.expanduser(default_path() if path is None else path))
 
     def add(self, kernel: Kernel, target: Target, schedule: Schedule, outcome: "Outcome") -> None:
-        row = *_key(kernel, target), _encode(schedule), outcome.to_json(), time.time_ns()
+        row = *_key(kernel, target), encode(schedule), outcome.to_json(), time.time_ns()
         with self._writing() as connection:
             connection.execute(_ADD_TRIAL, row)
 
     def trials(self, kernel: Kernel, target: Target) -> list[tuple[Schedule, "Outcome"]]:
         """Oldest first, failures included."""
-        from firesteel.tune.trials import Outcome
-
         rows = self._read(f"SELECT schedule, outcome FROM trials WHERE {_MATCHES} ORDER BY at", _key(kernel, target))
-        decoded = [(_decode(Schedule, schedule), _decode(Outcome, outcome)) for schedule, outcome in rows]
+        decoded = [(decode(schedule), _outcome(outcome)) for schedule, outcome in rows]
         return [(schedule, outcome) for schedule, outcome in decoded if schedule and outcome]
 
     def choose(self, kernel: Kernel, target: Target, schedule: Schedule | None) -> None:
         """Have compiles use `schedule`, or with None the default."""
         with self._writing() as connection:
-            _set_choice(connection, _key(kernel, target), _encode(schedule) if schedule else None, time.time_ns())
+            _set_choice(connection, _key(kernel, target), encode(schedule) if schedule else None, time.time_ns())
 
     def chosen(self, kernel: Kernel, target: Target) -> Schedule | None:
         """A choice that was made with Winograd allowed also serves without, unless it is Winograd."""
         query = f"SELECT schedule FROM choices WHERE ({_KEY}) >= (?1, ?2, ?3, ?4) AND ({_KEY}) <= (?1, ?2, ?3, 1)"
         rows = self._read(f"{query} ORDER BY winograd", _key(kernel, target))
-        schedule = _decode(Schedule, rows[0][0]) if rows else None
-        return schedule if schedule and is_usable(kernel, target, schedule) else None
+        schedule = decode(rows[0][0]) if rows else None
+        return schedule if schedule and backend_of(target).accepts(kernel, schedule) else None
 
     def settle(self, kernel: Kernel, target: Target, search_space: int) -> None:
         """Note that the search of this space is finished."""
@@ -227,16 +225,11 @@ def _digest(kernel: Kernel) -> str:
     return hashlib.sha256(serial.dumps(kernel).encode()).hexdigest()[:32]
 
 
-def _encode(schedule: Schedule) -> str:
-    """By name, and only what differs from the defaults: a release that lacks an unused field can still read it."""
-    plain = asdict(Schedule())
-    return json.dumps({name: x for name, x in asdict(schedule).items() if x != plain[name]}, sort_keys=True)
-
-
-def _decode(kind: Any, text: str | None) -> Any:
+def _outcome(text: str) -> "Outcome | None":
     """None for a record with a field that this release does not have."""
+    from firesteel.tune.trials import Outcome
+
     try:
-        fields = json.loads(text or "")
-        return kind(**{name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()})
-    except (ValueError, TypeError, AttributeError):
+        return Outcome.from_json(text)
+    except (ValueError, TypeError):
         return None

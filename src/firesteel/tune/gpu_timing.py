@@ -10,11 +10,9 @@ from firesteel.ir.cost import guess
 from firesteel.ir.cubin import Cubin
 from firesteel.ir.dtypes import BF16, F16, F32
 from firesteel.ir.image import Image
-from firesteel.ir.kernel import Schedule
 from firesteel.ir.plan import External, Launch, Plan
+from firesteel.ir.schedule import Schedule
 from firesteel.ir.target import TF32_CONV, TF32_MATMUL
-from firesteel.ir.tasks import task_count
-from firesteel.ir.tiling import packings_for
 from firesteel.runtime.gpu.devices import Device, Gpu, gpu_at
 from firesteel.runtime.gpu.execution import Execution
 from firesteel.runtime.sizes import Sizes
@@ -65,10 +63,10 @@ class GpuBench(Bench):
     ) -> tuple[Callable[[], object], list[torch.Tensor]]:
         """A function that queues `count` launches, and their buffers."""
         kernel = self.trial.kernel
-        tensors, starts = self._operands.arguments(packings_for(kernel, schedule))
+        tensors, starts = self._operands.arguments(schedule.packings(kernel))
         places = tuple((at, starts[at] * x.itemsize) for at, x in enumerate(tensors))
-        blocks = guess(task_count(kernel, schedule), self._hints)
-        launch = Launch(0, places, self.trial.sizes, blocks, schedule.parallel)  # type: ignore[arg-type]
+        blocks = guess(schedule.task_count(kernel), self._hints)
+        launch = Launch(0, places, self.trial.sizes, blocks, 0)  # type: ignore[arg-type]
         plan = Plan((), tuple(map(External, range(len(tensors)))), (launch,) * count, 0, (), (), (), ())
         execution = Execution(plan, [Cubin.of(image)], self._device)
         return partial(execution.run, dict(enumerate(tensors)), Sizes()), tensors

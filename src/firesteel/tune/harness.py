@@ -15,7 +15,7 @@ import torch
 
 from firesteel.build.cache import unpack
 from firesteel.ir.image import Image
-from firesteel.ir.kernel import Schedule
+from firesteel.ir.schedule import Schedule
 from firesteel.tune.operands import Expected, Operands
 from firesteel.tune.trials import Outcome, Trial, time_ratio
 

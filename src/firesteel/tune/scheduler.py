@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from math import inf
 
-from firesteel.ir.kernel import Schedule
+from firesteel.ir.schedule import Schedule
 from firesteel.tune.space import Space
 from firesteel.tune.trials import Outcome, Trial
 

@@ -13,15 +13,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from firesteel.backends import backend_of
 from firesteel.capture.result import Capture
 from firesteel.errors import UnsupportedError
 from firesteel.ir.cost import guess, volume
 from firesteel.ir.dtypes import BYTES
 from firesteel.ir.graph import Graph, Input
-from firesteel.ir.kernel import Kernel, Schedule
+from firesteel.ir.kernel import Kernel
 from firesteel.ir.plan import Launch, Plan, Prepared
+from firesteel.ir.schedule import Problem, Schedule
 from firesteel.ir.target import INTERPRETED, Target
-from firesteel.passes.optimize import optimize
 from firesteel.runtime.packing import packed_shape
 from firesteel.tune import search, whole_model
 from firesteel.tune.cost_model import CostModel
@@ -173,7 +174,7 @@ def tasks_of(graph: Graph, plan: Plan, target: Target) -> list[Task]:
     for at, (kernel, default) in enumerate(plan.kernels):
         sizes = tuple(guess(symbol, hints) for symbol in kernel.symbols)
         baseline = Trial(kernel, sizes, target, default, default, weight_bytes, arena)
-        tasks.append(Task(Space(kernel, target, hints, default), baseline, origins[at], uses[at]))
+        tasks.append(Task(Space(Problem(kernel, target, hints), default), baseline, origins[at], uses[at]))
     return tasks
 
 
@@ -192,7 +193,7 @@ class _Session:
         self.started, self.budget, self.seed, self.random = time.monotonic(), budget, seed, Random(seed)
         self.graph, self.target, self.search_space = graph, target, search_space
         self.database, self.executor, self.progress = database, executor, progress
-        self.plan = optimize(graph, target)
+        self.plan = backend_of(target).plan(graph)
         self.tasks = {task.space.kernel: task for task in tasks_of(graph, self.plan, target)}
         self.model: CostModel | None = None
         self.statuses: Counter[str] = Counter()
@@ -203,7 +204,7 @@ class _Session:
         tasks = [task for task in self.tasks.values() if task.space.listed or task.space.choices(task.space.default)]
         if skip_settled:
             tasks = [task for task in tasks if not database.is_settled(task.space.kernel, target, self.search_space)]
-        if tasks and self.search_space == 2 and not target.is_gpu:
+        if self.search_space == 2 and any(task.space.is_searched for task in tasks):
             self.model = CostModel(self.seed)
         self.resume(tasks)
         self.search([task for task in tasks if task.seconds])
@@ -273,7 +274,7 @@ class _Session:
 
     def propose(self, task: Task) -> list[Schedule]:
         space = task.space
-        if self.target.is_gpu:
+        if not space.is_searched:
             schedules = search.listed(space, task.ratios, BATCH, self.search_space)
         elif self.model is None:
             schedules = search.nearby(space, task.ratios, BATCH, self.borrowed(task))
@@ -282,7 +283,7 @@ class _Session:
         task.finished = not schedules
         return schedules
 
-    def borrowed(self, task: Task) -> list[Schedule]:
+    def borrowed(self, task: Task) -> list[Any]:
         """The leaders of the kernels that are most like this one."""
 
         def distance(other: Task) -> tuple[int, float]:

@@ -10,11 +10,9 @@ import torch
 from firesteel.ir import dtypes
 from firesteel.ir.cost import guess
 from firesteel.ir.image import Image
-from firesteel.ir.kernel import Schedule
 from firesteel.ir.plan import External, Launch, Plan
+from firesteel.ir.schedule import Schedule
 from firesteel.ir.signature import InputSpec, Plain, Signature, Tensor
-from firesteel.ir.tasks import task_count
-from firesteel.ir.tiling import packings_for
 from firesteel.pytorch import eager
 from firesteel.runtime.memory import Block
 from firesteel.runtime.packing import packed_shape
@@ -73,7 +71,7 @@ class _CpuBench(Bench):
         return at in self.trial.kernel.weights and self.trial.kernel.buffers[at] in dtypes.FLOATS
 
     def _results(self, schedule: Schedule, image: Image) -> dict[int, torch.Tensor]:
-        tensors, starts = self._operands.arguments(packings_for(self.trial.kernel, schedule))
+        tensors, starts = self._operands.arguments(schedule.packings(self.trial.kernel))
         self._call(self._variant(schedule, image, tensors, [starts]), tensors)
         return {at: tensors[at] for at in self._operands.written}
 
@@ -81,7 +79,7 @@ class _CpuBench(Bench):
         """A function that gives the seconds of one launch, on weights that are as cold as the model's."""
         trial, starts, launches = self.trial, self._operands.starts[:], self._launches
         forms = {at: (x.dtype, len(x)) for at, x in enumerate(self._operands.tensors) if self._is_weight(at)}
-        for at, packing in packings_for(trial.kernel, schedule).items():
+        for at, packing in schedule.packings(trial.kernel).items():
             forms[at], starts[at] = (getattr(torch, packing.dtype), prod(packed_shape(packing))), 0
         forms = {at: (dtype, count + -count % MARGIN) for at, (dtype, count) in forms.items()}
         cold_bytes = min(trial.weight_bytes, _MOST_COLD_BYTES)
@@ -105,9 +103,9 @@ class _CpuBench(Bench):
         self, schedule: Schedule, image: Image, tensors: Sequence[torch.Tensor], places: Sequence[Sequence[int]]
     ) -> Variant:
         """A program with one launch for each of `places`, which says where in its tensor each buffer starts."""
-        tasks, positions = guess(task_count(self.trial.kernel, schedule), self._hints), range(len(tensors))
+        tasks, positions = guess(schedule.task_count(self.trial.kernel), self._hints), range(len(tensors))
         buffers = [tuple((at, starts[at] * tensors[at].itemsize) for at in positions) for starts in places]
-        steps = tuple(Launch(0, one, self.trial.sizes, tasks, schedule.parallel) for one in buffers)  # type: ignore[arg-type]
+        steps = tuple(Launch(0, one, self.trial.sizes, tasks, getattr(schedule, "parallel", False)) for one in buffers)  # type: ignore[arg-type]
         plan = Plan((), tuple(map(External, positions)), steps, 0, (), (), (), ())
         inputs = tuple(InputSpec(eager.dtype_name(x.dtype), (len(x),), (1,)) for x in tensors)
         signature = Signature(tuple(map(Tensor, positions)), (), inputs, (), Plain(None))

@@ -6,8 +6,10 @@ from dataclasses import asdict, dataclass
 from statistics import median
 from typing import Protocol
 
+from firesteel.backends import schedule_named
 from firesteel.ir import serial
-from firesteel.ir.kernel import Kernel, Schedule
+from firesteel.ir.kernel import Kernel
+from firesteel.ir.schedule import Schedule
 from firesteel.ir.target import Target
 
 
@@ -28,7 +30,7 @@ class Trial:
 
     @staticmethod
     def from_json(text: str | bytes) -> "Trial":
-        return Trial(*serial.loads(text))
+        return Trial(*serial.loads(text, schedule_named))
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,16 +9,17 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
+from firesteel.backends import backend_of
 from firesteel.capture.result import Capture
 from firesteel.driver.host import resolve_target
 from firesteel.errors import BuildError
 from firesteel.ir.graph import Graph
 from firesteel.ir.image import Image, Job
-from firesteel.ir.kernel import Kernel, Schedule
+from firesteel.ir.kernel import Kernel
 from firesteel.ir.plan import Invoke, Launch, Plan
+from firesteel.ir.schedule import Schedule
 from firesteel.ir.signature import Container, Size, Tensor
 from firesteel.ir.target import Target
-from firesteel.passes.optimize import optimize
 from firesteel.runtime.variant import Variant
 from firesteel.tune.builder import build_uncached, entry_point
 
@@ -103,7 +104,7 @@ class _Example:
         self._random_state = torch.get_rng_state()
 
     def program(self, schedules: Schedules) -> _Program:
-        plan = optimize(self._graph, self._target, lambda kernel, *_: schedules[kernel])
+        plan = backend_of(self._target).plan(self._graph, lambda problem: schedules[problem.kernel])
         self._build([pair for pair in plan.kernels if pair not in self._images])
         if not self._inputs:
             written = [self._traced.inputs[position].untyped_storage() for position in plan.written]

@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from firesteel.build import cache, workers
 from firesteel.build.server.limits import HttpRefusal, ServerLimits
-from firesteel.cpu.emit import ALGORITHMS
+from firesteel.cpu.algorithms import ALGORITHMS
 from firesteel.ir.image import Image
 from firesteel.ir.verify import InvalidJob, verified_job
 

@@ -1,68 +1,188 @@
 """3x3 convolutions by Winograd's minimal filtering.
 
-A task transforms the input of its patches onto the stack. For each panel of output channels it then
+A task transforms the input of its patches into scratch memory. For each panel of output channels it then
 does one small matrix product for each position in a patch, and transforms those back into pixels.
 
 The transforms spread a large input's rounding errors, or a NaN, to pixels whose window misses it. So a
 patch whose outputs are not finite, or too small beside its products, is summed again directly.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial, reduce
+from typing import Any, ClassVar, Self
 
+from firesteel.cpu.algorithms.matmul import Matmul
 from firesteel.cpu.arithmetic import ELEMENTS, any_lane
 from firesteel.cpu.code import Code, Reg, constant
-from firesteel.cpu.loops import emit_stores
+from firesteel.cpu.contraction import TiledContraction
+from firesteel.cpu.dots import add_products
 from firesteel.cpu.point import Point
 from firesteel.cpu.reductions import fold_lanes
-from firesteel.cpu.tiles import (
-    TileRange,
-    add_products,
-    flat,
-    get,
-    panel_vectors,
-    prefetch_share,
-    put,
-    task_blocks,
-    tile_heights,
-    unrolled,
-)
+from firesteel.cpu.schedule import BOTH, Blocks, Choices, grown
+from firesteel.cpu.stores import emit_stores
+from firesteel.cpu.tiles import TileRange, flat, get, panel_vectors, prefetch_share, put, tile_heights, unrolled
 from firesteel.ir import scalar
-from firesteel.ir.cost import ceil
-from firesteel.ir.dtypes import I32
-from firesteel.ir.index import Index, least, product, unflatten
-from firesteel.ir.kernel import Kernel, Schedule, stores_reading
+from firesteel.ir.cost import ceil, divisors, guess, points, volume
+from firesteel.ir.dtypes import BYTES, F32, I32
+from firesteel.ir.frozen import frozen
+from firesteel.ir.index import Index, ceildiv, least, product, unflatten
+from firesteel.ir.kernel import Kernel, Packing, stores_reading
 from firesteel.ir.node import substitute
-from firesteel.ir.tiling import contraction_of, tile_counts, tile_rows, weight_load
+from firesteel.ir.schedule import Problem
+from firesteel.ir.target import DOTS, Target
+from firesteel.ir.tiling import Contraction, weight_load, weight_packing
 from firesteel.ir.winograd import FILTER, INPUT, OUTPUT, Matrix
 
+MEMORY_BYTES_A_CYCLE = 7  # memory bandwidth of one core
+CACHE_BYTES_A_CYCLE = 16  # from the cache that the cores share
+LARGEST_BLOCK_BYTES = 768 << 10  # of transformed inputs and outputs
+FEWEST_CHANNELS = 16
 WIDEST_RANGE = 24  # from a pixel's largest output to its patch's largest product; in real networks it is 2 to 8
 _MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000  # in the bits of a float32
 
 
-def emit_winograd(point: Point, kernel: Kernel, schedule: Schedule) -> None:
-    _Winograd(point, kernel, schedule).emit(point)
+@frozen
+class Winograd(TiledContraction):
+    """It trades multiplications for larger weights, which come from memory. A row of a tile is a patch of the image."""
+
+    algorithm: ClassVar[str] = "winograd"
+    tile_fields: ClassVar[tuple[str, ...]] = ("winograd", "rows", "vectors")
+
+    winograd: int = 0  # the side of a patch of outputs
+
+    @classmethod
+    def default(cls, problem: Problem) -> Self | None:
+        """The fastest form, if that is clearly faster than the direct sum."""
+        return min(cls._estimates(problem, 0.9), key=lambda pair: pair[0], default=(0, None))[1]
+
+    @classmethod
+    def seeds(cls, problem: Problem) -> Sequence[Self]:
+        slowest_first = sorted(cls._estimates(problem, float("inf")), key=lambda pair: -pair[0])
+        return list({x.winograd: x for _, x in slowest_first}.values())
+
+    @classmethod
+    def _estimates(cls, problem: Problem, most: float) -> Iterator[tuple[float, Self]]:
+        """Schedules with their cycles, if those are at most `most` times the direct sum's."""
+        kernel, target, hints = problem
+        assert kernel.anchor is not None
+        if not (target.winograd and kernel.anchor.dtype == F32 and len(kernel.anchor.bound) == 3):
+            return
+        if (
+            not (direct := Matmul.default(problem))
+            or not direct.packed
+            or not _is_3x3(conv := direct.contraction(kernel))
+        ):
+            return
+        hints = grown(kernel, hints, direct.fewest_points)
+        if min(guess(axis.extent, hints) for axis in (conv.depth[2], conv.column)) < FEWEST_CHANNELS:
+            return
+        vectors = ceil(guess(conv.column.extent, hints), direct.panel) * direct.vectors
+        products = points((*conv.batch, *conv.rows, *conv.depth), hints) * vectors
+        limit = most * products / (2 * DOTS[direct.instruction].rate) / (target.threads if direct.parallel else 1)
+        shared = {name: getattr(direct, name) for name in TiledContraction.__match_args__}
+        for size in FILTER:
+            options = cls(**shared, winograd=size)._blockings(problem._replace(hints=hints))
+            yield from (option for option in options if option[0] < limit)
+
+    def _blockings(self, problem: Problem) -> Iterator[tuple[float, Self]]:
+        conv, (_, target, hints) = self.contraction(problem.kernel), problem
+        threads, positions = target.threads if self.parallel else 1, (self.winograd + 2) ** 2
+        channels, panel = guess(conv.depth[2].extent, hints), self.panel
+        patches, column_tiles = volume(self.row_extents(conv), hints), ceil(guess(conv.column.extent, hints), panel)
+        tallest = min(12, (target.registers - 2) // self.vectors - 1)
+        room = min(LARGEST_BLOCK_BYTES, target.l2_bytes * 3 // 4) // (positions * (channels + panel) * BYTES[F32])
+        for height in range(max(1, min(patches, tallest) - 3), min(patches, tallest) + 1):
+            row_tiles = ceil(patches, height)
+            fewest = ceil(row_tiles, max(1, room // height))
+            for row_parts in {ceil(fewest * more, step) * step for step in divisors(threads) for more in (1, 2)}:
+                for column_parts in divisors(threads):
+                    row_block, column_block = ceil(row_tiles, row_parts), ceil(column_tiles, column_parts)
+                    if row_block * height > room:
+                        continue
+                    row_blocks = ceil(row_tiles, row_block)
+                    turns = ceil(points(conv.batch, hints) * row_blocks * ceil(column_tiles, column_block), threads)
+                    rows = min(row_block * height, patches) if turns == 1 else patches / row_blocks
+                    steps = column_block * positions * channels
+                    products = steps * rows * (max(self.vectors * height, 8) + 1.5) / height / 2
+                    transforms = rows * positions * 3 * (channels + column_block * panel) / self.lanes
+                    weights = steps * panel * BYTES[F32]
+                    again = 0 if weights < target.l2_bytes // 4 else weights / CACHE_BYTES_A_CYCLE
+                    # Threads that share the weights share the wait for them.
+                    first = weights / MEMORY_BYTES_A_CYCLE / (1.5 if column_parts == 1 and threads > 1 else 1)
+                    cycles = (
+                        _overlapped(products, first) + (turns - 1) * _overlapped(products, again) + turns * transforms
+                    )
+                    schedule = replace(self, rows=height, row_block=row_block, column_block=column_block)
+                    yield cycles, replace(schedule, columns_first=column_parts > 1)
+
+    def row_extents(self, dot: Contraction) -> tuple[Index, ...]:
+        *outer, y, x = (axis.extent for axis in dot.rows)
+        return *outer, ceildiv(y, self.winograd), ceildiv(x, self.winograd)
+
+    def packings(self, kernel: Kernel) -> dict[int, Packing]:
+        return weight_packing(kernel, self.contraction(kernel), panel=self.panel, dtype=F32, winograd=self.winograd)
+
+    def pitches(self, conv: Contraction) -> tuple[int, int]:
+        """Of a patch's inputs and of its outputs: a vector more, so that the rows of a tile fall in different sets."""
+        channels, positions = ceil(int(conv.depth[2].high) + 1, self.lanes) * self.lanes, (self.winograd + 2) ** 2
+        return positions * channels + self.lanes, positions * self.panel + self.lanes
+
+    def blocks(self, kernel: Kernel) -> Blocks:
+        (inputs, outputs), rows = self.pitches(self.contraction(kernel)), self.row_block * self.rows
+        return {"inputs": (F32, rows * inputs), "outputs": (F32, rows * outputs), "patch": (F32, inputs)}
+
+    def fma_count(self, kernel: Kernel, defined: int) -> tuple[int, float]:
+        conv = self.contraction(kernel)
+        each = (self.winograd + 2) ** 2 * points((*conv.batch, conv.depth[2], conv.column), {})
+        return volume(self.row_extents(conv), {}) * each, 1.0
+
+    def suits(self, kernel: Kernel, target: Target) -> bool:
+        return target.winograd and self.winograd in FILTER and _is_3x3(self.contraction(kernel))
+
+    def choices(self, problem: Problem) -> Choices:
+        return self.tile_choices(problem) | {"winograd": tuple(FILTER), "prefetch": BOTH}
+
+    def repaired(self, problem: Problem) -> Self:
+        even = self.contraction(problem.kernel).depth[2].extent % self.unroll == 0
+        return replace(self, unroll=self.unroll if even else 1).within_limits(problem)
+
+    def features(self, problem: Problem) -> dict[str, float]:
+        steps = points(self.contraction(problem.kernel).depth[2:], problem.hints) * (self.winograd + 2) ** 2
+        return self.tile_features(problem, steps, steps)
+
+    def emit(self, point: Point, kernel: Kernel, scratch: Mapping[Any, int]) -> None:
+        _WinogradEmitter(point, kernel, self, scratch).emit(point)
 
 
-class _Winograd:
-    def __init__(self, point: Point, kernel: Kernel, schedule: Schedule) -> None:
+def _is_3x3(conv: Contraction) -> bool:
+    """Whether this is a convolution with a 3x3 filter at stride 1, whose last two rows are the image's axes."""
+    if len(conv.depth) != 3 or len(conv.rows) < 2 or (conv.depth[0].extent, conv.depth[1].extent) != (3, 3):
+        return False
+    (down, across, _), (y, x) = conv.depth, conv.rows[-2:]
+    return substitute(conv.left, {down: 0, across: 0, y: y + down, x: x + across}) is conv.left
+
+
+def _overlapped(computing: float, waiting: float) -> float:
+    return max(computing, waiting) + 0.2 * min(computing, waiting)
+
+
+class _WinogradEmitter:
+    def __init__(self, point: Point, kernel: Kernel, schedule: Winograd, scratch: Mapping[Any, int]) -> None:
         self.frame, self.code, self.kernel, self.schedule = point.frame, point.code, kernel, schedule
-        self.conv = conv = contraction_of(kernel, schedule.vector_axis)
+        self.conv = conv = schedule.contraction(kernel)
         self.dtype, lanes = conv.node.dtype, schedule.lanes
         self.zero = constant(0, ELEMENTS[self.dtype], lanes)
         self.panel, self.side = lanes * schedule.vectors, schedule.winograd + 2
-        self.channel, self.grid = conv.depth[2], tile_rows(conv, schedule)
+        self.channel, self.grid = conv.depth[2], schedule.row_extents(conv)
         self.channels = ceil(int(self.channel.high) + 1, lanes) * lanes
-        # A vector more, so that the rows of a tile fall in different sets of the cache.
-        self.input_pitch = self.side**2 * self.channels + lanes
-        self.output_pitch = self.side**2 * self.panel + lanes
+        self.input_pitch, self.output_pitch = schedule.pitches(conv)
         self.block_rows = schedule.row_block * schedule.rows
-        self.inputs = self.frame.scratch(self.dtype, self.block_rows * self.input_pitch)
-        self.outputs = self.frame.scratch(self.dtype, self.block_rows * self.output_pitch)
+        self.inputs, self.outputs, self.patch = scratch["inputs"], scratch["outputs"], scratch["patch"]
 
     def emit(self, point: Point) -> None:
-        frame, column_tiles = self.frame, tile_counts(self.conv, self.schedule)[1]
-        for task, rows, columns in task_blocks(point, self.kernel, self.schedule):
+        frame, column_tiles = self.frame, self.schedule.tile_counts(self.conv)[1]
+        for task, rows, columns in self.schedule.task_blocks(point, self.kernel):
             for patch, at in self.patches(rows):
                 self.transform_input(task, patch, at * self.input_pitch)
             for column_tile in frame.steps(column_tiles, columns.start, columns.start + columns.length):
@@ -187,17 +307,16 @@ class _Winograd:
         """As many rows of pixels at a time as the registers hold, since they share the work of recovering a tap."""
         conv, frame, size, lanes = self.conv, self.frame, self.schedule.winograd, self.schedule.lanes
         (down, across, channel), weight = conv.depth, self.original_weight(column_tile)
-        copy = frame.scratch(self.dtype, self.input_pitch)
         for places, pixels in self.columns(task, patch):
             for place, pixel in zip(places, pixels, strict=True):
-                put(task, copy, place, pixel)
+                put(task, self.patch, place, pixel)
         height = min(size, frame.target.registers // 2 // size)
         for part, vector in frame.nest([size // height, self.schedule.vectors]):
             positions = [(part * height + i) * self.side + j for i in range(height) for j in range(size)]
             sums = [self.zero] * len(positions)
             for step in task.across(conv.column, vector * lanes, lanes, whole=True).nest(conv.depth, sums):
                 addresses = [(at + down * self.side + across) * self.channels + channel for at in positions]
-                inputs = (step.value(scalar.load(copy, self.dtype, address)) for address in addresses)
+                inputs = (step.value(scalar.load(self.patch, self.dtype, address)) for address in addresses)
                 add_products(self.code, sums, inputs, [step.vector(weight)])
             for at, total in zip(positions, sums, strict=True):
                 put(task, self.outputs, start + at * self.panel + vector * lanes, total)
@@ -207,7 +326,7 @@ class _Winograd:
         conv, matrix, load = self.conv, FILTER[self.schedule.winograd], weight_load(self.kernel, self.conv)
         assert load is not None
         down, across, channel = conv.depth
-        block = (flat(conv.batch) * tile_counts(conv, self.schedule)[1] + column_tile) * self.side**2
+        block = (flat(conv.batch) * self.schedule.tile_counts(conv)[1] + column_tile) * self.side**2
 
         def stored(i: Index, j: Index) -> scalar.Scalar:
             address = ((block + i * self.side + j) * channel.extent + channel) * self.panel + conv.column
@@ -236,7 +355,7 @@ class _Winograd:
         column = self.conv.column
         for pixel, place in self.pixels(task, patch, start):
             stores = stores_reading(self.kernel, scalar.load(self.outputs, self.dtype, place + column % self.panel))
-            for point in panel_vectors(pixel, column, column_tile, self.schedule):
+            for point in panel_vectors(pixel, column, column_tile, self.schedule.lanes, self.schedule.vectors):
                 emit_stores(point, stores)
 
 

@@ -1,38 +1,55 @@
 """Sorting along an axis: a stable merge sort, or insertion when only the first few places are wanted."""
 
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
 from firesteel.cpu.code import Code, Reg, constant
-from firesteel.cpu.loops import emit_stores, points_of
+from firesteel.cpu.nest import LoopNest, instructions
 from firesteel.cpu.point import Point
+from firesteel.cpu.stores import emit_stores
 from firesteel.ir import scalar
 from firesteel.ir.decomposition import sort_key
 from firesteel.ir.dtypes import I64
-from firesteel.ir.kernel import Kernel, Schedule, stores_reading
-from firesteel.ir.tiling import loop_order
+from firesteel.ir.frozen import frozen
+from firesteel.ir.kernel import Kernel, stores_reading
+from firesteel.ir.schedule import Problem
+from firesteel.ir.tiling import loop_order, running_axis
 
 MOST_INSERTED = 64
 
 
-def emit_sort(point: Point, kernel: Kernel, schedule: Schedule) -> None:
-    code, frame = point.code, point.frame
-    node, (*outer, along) = kernel.anchor, loop_order(kernel)
-    assert node is not None
-    descending, key, _, variable = node.args
-    count, inserting = frame.integer(variable.extent), along.high < MOST_INSERTED
-    # An entry is two words: a key, and where it came from.
-    size = frame.integer(16 * (along.extent + 1) if inserting else 32 * variable.extent)
-    entries = code.call(code.imported("malloc"), "ptr", size)
-    for line in points_of(point, kernel, schedule, outer):
-        for at in frame.steps(variable.extent):
-            inner = line.at({variable: at})
-            entry = code.vector([inner.value(sort_key(key, descending)), frame.integer(at)])
-            if inserting:
-                _insert(code, entries, code.intrinsic("smin", frame.integer(at), frame.integer(along.extent)), entry)
-            else:
-                code.store(_entry(code, entries, frame.integer(at)), entry)
-        result = frame.buffer_at(entries if inserting else _merge_sort(code, entries, count))
-        for inner in line.nest([along]):
-            emit_stores(inner, stores_reading(kernel, scalar.load(result, I64, 2 * along + 1)))
-    code.call(code.imported("free"), "void", entries)
+@frozen
+class Sort(LoopNest):
+    algorithm: ClassVar[str] = "sort"
+    anchor: ClassVar[str] = "sort"
+
+    @classmethod
+    def default(cls, problem: Problem) -> Self | None:
+        return None if running_axis(problem.kernel) is None else cls().spread(problem, instructions(problem, -1, 1))
+
+    def emit(self, point: Point, kernel: Kernel, scratch: Mapping[Any, int]) -> None:
+        code, frame = point.code, point.frame
+        node, (*outer, along) = kernel.anchor, loop_order(kernel)
+        assert node is not None
+        descending, key, _, variable = node.args
+        count, inserting = frame.integer(variable.extent), along.high < MOST_INSERTED
+        # An entry is two words: a key, and where it came from.
+        size = frame.integer(16 * (along.extent + 1) if inserting else 32 * variable.extent)
+        entries = code.call(code.imported("malloc"), "ptr", size)
+        for line in self.points(point, kernel, outer):
+            for at in frame.steps(variable.extent):
+                inner = line.at({variable: at})
+                entry = code.vector([inner.value(sort_key(key, descending)), frame.integer(at)])
+                if inserting:
+                    _insert(
+                        code, entries, code.intrinsic("smin", frame.integer(at), frame.integer(along.extent)), entry
+                    )
+                else:
+                    code.store(_entry(code, entries, frame.integer(at)), entry)
+            result = frame.buffer_at(entries if inserting else _merge_sort(code, entries, count))
+            for inner in line.nest([along]):
+                emit_stores(inner, stores_reading(kernel, scalar.load(result, I64, 2 * along + 1)))
+        code.call(code.imported("free"), "void", entries)
 
 
 def _entry(code: Code, entries: Reg, at: Reg) -> Reg:

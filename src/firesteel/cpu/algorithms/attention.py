@@ -4,58 +4,159 @@ Scores are kept with the queries across the lanes, so that the softmax needs no 
 A task takes several blocks of queries, which share its copies of the keys and the values.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from math import inf
+from typing import Any, ClassVar, Self
 
 from firesteel.cpu.arithmetic import ELEMENTS, ordered_extreme
 from firesteel.cpu.code import constant
-from firesteel.cpu.loops import emit_stores
+from firesteel.cpu.dots import add_products
 from firesteel.cpu.memory import pointer_to
 from firesteel.cpu.point import Point
-from firesteel.cpu.tiles import TileRange, add_products, copy_block, get, put, unrolled
-from firesteel.ir import scalar
-from firesteel.ir.cost import ceil
+from firesteel.cpu.schedule import BLOCK_BYTES, WORTH_THREADS, Blocks, Choices, CpuSchedule, may_grow
+from firesteel.cpu.stores import emit_stores
+from firesteel.cpu.tiles import TileRange, copy_block, get, most_rows, put, unroll_factor, unrolled
+from firesteel.ir import dtypes, scalar
+from firesteel.ir.cost import Hints, ceil, guess, points
 from firesteel.ir.elementary import exp_of_nonpositive
+from firesteel.ir.frozen import frozen
 from firesteel.ir.index import Formula, Index, ceildiv, least, most
-from firesteel.ir.kernel import Kernel, Schedule, stores_reading
+from firesteel.ir.kernel import Kernel, stores_reading
+from firesteel.ir.lanes import TYPICAL_SIZE
 from firesteel.ir.node import free_in, rewrite, walk
 from firesteel.ir.scalar import Scalar
-from firesteel.ir.tiling import attention_of, task_grid
+from firesteel.ir.schedule import Problem
+from firesteel.ir.tiling import AttentionParts, attention_of
+
+KEY_BLOCK = 256
+QUERY_BLOCKS = 8  # the most per task
+_KEPT = ("queries", "results", "tops", "totals")  # by each block of queries, from one block of keys to the next
 
 
-def emit_attention(point: Point, kernel: Kernel, schedule: Schedule) -> None:
-    _Attention(point, kernel, schedule).emit(point)
+@frozen
+class Attention(CpuSchedule):
+    algorithm: ClassVar[str] = "attention"
+    anchor: ClassVar[str] = "attention"
+    tile_fields: ClassVar[tuple[str, ...]] = ("rows", "vectors")
+
+    rows: int = 1  # of both register tiles
+    vectors: int = 1  # of queries, in a block and in a tile of scores
+    column_block: int = 1  # the most vectors of features in a tile of results
+    row_block: int = 1  # blocks of queries in one task
+    depth_block: int = 0  # keys in a block
+    unroll: int = 1
+
+    @classmethod
+    def default(cls, problem: Problem) -> Self | None:
+        kernel, target, hints = problem
+        parts = attention_of(kernel)
+        if parts is None:
+            return None
+        size = dtypes.BYTES[parts.node.dtype]
+        lanes, widest = target.vector_bytes // size, 4 if target.registers >= 32 else 2
+        needed = ceil(guess(parts.query.extent, hints), lanes) if isinstance(parts.query.extent, int) else widest
+        vectors = min(range(widest, 0, -1), key=lambda count: ceil(needed, count) * (max(count, 2) + 0.4))
+        key, (depth,) = parts.node.key, parts.product.bound
+        row_bytes = (max(points([depth], hints), points([parts.feature], hints)) + lanes) * size
+        if row_bytes * lanes * vectors > BLOCK_BYTES:
+            return None
+        key_block = min(KEY_BLOCK, BLOCK_BYTES // 2 // row_bytes)
+        if isinstance(key.extent, int):
+            key_block = ceil(key.extent, ceil(key.extent, key_block))
+        large = points([*kernel.axes, key], hints) * 2 > WORTH_THREADS * lanes
+        parallel = target.threads > 1 and (large or may_grow(kernel))
+        fewest = ceil(WORTH_THREADS * lanes, 2 * max(guess(key.extent, hints), TYPICAL_SIZE)) * (parallel and not large)
+        rows = 4 if vectors == 4 else 6
+        unroll = unroll_factor(target, points([*kernel.axes, key], hints) // lanes)
+        tallest = min(QUERY_BLOCKS, BLOCK_BYTES // (2 * row_bytes * lanes * vectors))
+        row_block = _query_blocks(parts, lanes * vectors, tallest, target.threads if parallel else 1, hints)
+        return cls(lanes, parallel, fewest, rows, vectors, widest, row_block, key_block, unroll)
+
+    def task_grid(self, kernel: Kernel) -> tuple[Index, ...]:
+        parts, queries = _parts_of(kernel), self.lanes * self.vectors * self.row_block
+        return (*(axis.extent for axis in parts.batch), ceildiv(parts.query.extent, queries))
+
+    def feature_tiles(self, parts: AttentionParts) -> tuple[int, int]:
+        """How many register tiles cover the features, and the features in each."""
+        features = int(parts.feature.high) + 1
+        panels = ceil(features, self.lanes * self.column_block)
+        return panels, _rounded(ceil(features, panels), self.lanes)
+
+    def blocks(self, kernel: Kernel) -> Blocks:
+        parts, lanes, width = _parts_of(kernel), self.lanes, self.lanes * self.vectors
+        (panels, panel), depth = self.feature_tiles(parts), int(parts.product.bound[0].high) + 1
+        keys, features = self.depth_block + lanes + self.rows, panels * panel
+        lengths = {"keys": keys * _rounded(depth, lanes), "values": keys * features}
+        lengths |= {"scores": keys * width, "fades": width + lanes}
+        kept = (depth + lanes) * width, (width + self.rows) * features, width + lanes, width + lanes
+        lengths |= {name: length * self.row_block for name, length in zip(_KEPT, kept, strict=True)}
+        blocks: dict[Any, Any] = {name: (parts.node.dtype, length) for name, length in lengths.items()}
+        return blocks | {mask: (mask.dtype, keys * width) for mask in _masks(parts)}
+
+    def choices(self, problem: Problem) -> Choices:
+        return {
+            "parallel": self.thread_choices(problem),
+            "rows": range(2, 9),
+            "vectors": range(1, 7),
+            "column_block": range(1, 7),
+            "row_block": range(1, 9),
+            "depth_block": sorted({16, 32, 64, 128, 256, 512, self.depth_block}),
+            "unroll": (1, 2, 4),
+        }
+
+    def repaired(self, problem: Problem) -> Self:
+        keys, block = _parts_of(problem.kernel).node.key.extent, self.depth_block
+        rows = min(self.rows, most_rows(problem.target, max(self.vectors, self.column_block)))
+        return replace(self, rows=rows, depth_block=ceil(keys, ceil(keys, block)) if isinstance(keys, int) else block)
+
+    def emit(self, point: Point, kernel: Kernel, scratch: Mapping[Any, int]) -> None:
+        _AttentionEmitter(point, kernel, self, scratch).emit(point)
+
+
+def _parts_of(kernel: Kernel) -> AttentionParts:
+    parts = attention_of(kernel)
+    assert parts is not None
+    return parts
+
+
+def _masks(parts: AttentionParts) -> list[Scalar]:
+    """The loads in the score that have a row for each query, and so are transposed first."""
+    nodes = walk(parts.node.args[:1], lambda x: isinstance(x, Scalar) and x.op not in ("dot", "guard", "reduce"))
+    return [node for node in nodes if node.op == "load" and {parts.query, parts.node.key} <= node.free]
+
+
+def _query_blocks(parts: AttentionParts, width: int, tallest: int, threads: int, hints: Hints) -> int:
+    """How many query blocks share a task's copy of the keys and values. The copy costs about as much as 8 queries."""
+    length = parts.query.extent
+    blocks = ceil(length if isinstance(length, int) else max(guess(length, hints), TYPICAL_SIZE), width)
+
+    def time(each: int) -> int:
+        return ceil(points(parts.batch, hints) * ceil(blocks, each), threads) * (each * width + 8)
+
+    return min(range(1, max(1, tallest) + 1), key=time)
 
 
 def _rounded(count: int, step: int) -> int:
     return ceil(count, step) * step
 
 
-class _Attention:
-    def __init__(self, point: Point, kernel: Kernel, schedule: Schedule) -> None:
-        parts = attention_of(kernel)
-        assert parts is not None
+class _AttentionEmitter:
+    def __init__(self, point: Point, kernel: Kernel, schedule: Attention, scratch: Mapping[Any, int]) -> None:
+        parts, lanes, blocks = _parts_of(kernel), schedule.lanes, schedule.blocks(kernel)
         self.frame, self.code, self.kernel, self.schedule, self.parts = point.frame, point.code, kernel, schedule, parts
         self.dtype, self.key, (self.depth,) = parts.node.dtype, parts.node.key, parts.product.bound
-        lanes, scratch = schedule.lanes, self.frame.scratch
         self.zero = constant(0, ELEMENTS[self.dtype], lanes)
         self.width = lanes * schedule.vectors  # queries in a block
-        features, depth = int(parts.feature.high) + 1, int(self.depth.high) + 1
-        panels = ceil(features, lanes * schedule.column_block)
-        self.panel = _rounded(ceil(features, panels), lanes)  # features in a register tile
-        self.features, self.depths = panels * self.panel, _rounded(depth, lanes)
-        self.key_rows = schedule.depth_block + lanes + schedule.rows
-        self.keys = scratch(self.dtype, self.key_rows * self.depths)
-        self.values = scratch(self.dtype, self.key_rows * self.features)
-        self.scores = scratch(self.dtype, self.key_rows * self.width)
-        self.fades = scratch(self.dtype, self.width + lanes)
-        # Each query block keeps its queries, results, maxima and sums from one block of keys to the next.
-        sizes = (depth + lanes) * self.width, (self.width + schedule.rows) * self.features, *[self.width + lanes] * 2
-        self.kept = [(scratch(self.dtype, size * schedule.row_block), size) for size in sizes]
+        panels, self.panel = schedule.feature_tiles(parts)
+        self.features, self.depths = panels * self.panel, _rounded(int(self.depth.high) + 1, lanes)
+        self.keys, self.values, self.scores, self.fades = (scratch[x] for x in ("keys", "values", "scores", "fades"))
+        self.masks = {mask: scratch[mask] for mask in _masks(parts)}
+        self.kept = [(scratch[name], blocks[name][1] // schedule.row_block) for name in _KEPT]
 
     def emit(self, point: Point) -> None:
         frame, parts, lanes, size = self.frame, self.parts, self.schedule.lanes, self.schedule.depth_block
-        for *batch, number in frame.tasks(task_grid(self.kernel, self.schedule)):
+        for *batch, number in frame.tasks(self.schedule.task_grid(self.kernel)):
             task = point.at(dict(zip(parts.batch, batch, strict=True)))
             for queries in self.query_blocks(task, number):
                 self.begin(task, queries)
@@ -119,16 +220,14 @@ class _Attention:
                 put(task, self.scores, tile * height * self.width + place * self.schedule.lanes, total)
 
     def score(self, task: Point, queries: TileRange, keys: TileRange) -> Scalar:
-        """The score, on the stored products. A mask that has a row for each query is transposed first."""
+        """The score, on the stored products."""
         parts, query = self.parts, self.parts.query
         address = (self.key - keys.start) * self.width + query - queries.start
         score, _, visible = parts.node.args[:3]
         done = {parts.product: scalar.load(self.scores, self.dtype, address)}
-        for node in walk([score], lambda node: isinstance(node, Scalar) and node.op not in ("dot", "guard", "reduce")):
-            if node.op == "load" and {query, self.key} <= node.free:
-                buffer = self.frame.scratch(node.dtype, self.key_rows * self.width)
-                copy_block(task, node, keys, queries, self.schedule.lanes, buffer, 0)
-                done[node] = scalar.load(buffer, node.dtype, address)
+        for mask, buffer in self.masks.items():
+            copy_block(task, mask, keys, queries, self.schedule.lanes, buffer, 0)
+            done[mask] = scalar.load(buffer, mask.dtype, address)
         score = rewrite(score, done, lambda node: isinstance(node, Scalar))
         return scalar.where(self.key < visible, score, -inf)
 

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 
 from firesteel.ir.calls import EagerCall, Window
 from firesteel.ir.dtypes import F32
-from firesteel.ir.grid import allows_tf32, narrowest
 from firesteel.ir.index import Formula, Index, dense_strides, never_negative, offset_of, stride_along
 from firesteel.ir.kernel import Kernel
 from firesteel.ir.node import free_in
 from firesteel.ir.scalar import TRUE, Scalar, conjuncts, const, inside
 from firesteel.ir.target import TF32_CONV, TF32_MATMUL, Target
-from firesteel.ir.tiling import Contraction, contraction_of
+from firesteel.ir.tiling import Contraction, allows_tf32, contraction_of, narrowest
 
 
 class LibraryCall(NamedTuple):

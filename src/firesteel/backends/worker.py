@@ -61,6 +61,7 @@ def _prepare() -> None:
     from firesteel.ir.target import TARGETS
 
     with suppress(Exception):  # the job that needs it will report the error
+        import firesteel.cpu.algorithms
         import firesteel.cpu.emit  # noqa: F401
         from firesteel.build.codegen import image_from_text
 
@@ -70,15 +71,12 @@ def _prepare() -> None:
 
 
 def _answer(line: bytes) -> dict[str, Any]:
+    from firesteel.backends import backend_of, schedule_named
     from firesteel.ir import serial
 
     try:
-        job = serial.loads(line)
-        if job.target.is_gpu:
-            from firesteel.build.cubins import build_image
-        else:
-            from firesteel.build.codegen import build_image
-        image = build_image(job)
+        job = serial.loads(line, schedule_named)
+        image = backend_of(job.target).build(job)
     except Exception:
         import traceback
 

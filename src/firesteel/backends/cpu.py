@@ -1,0 +1,88 @@
+"""A CPU: LLVM builds the kernels, and the native entry point runs them."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from firesteel.backends.protocol import Binding, Choose, Watch
+from firesteel.ir.image import Image, Job
+from firesteel.ir.kernel import Kernel
+from firesteel.ir.plan import Plan
+from firesteel.ir.schedule import Problem, Schedule
+from firesteel.ir.target import TARGETS, Target
+
+if TYPE_CHECKING:
+    from firesteel.cpu.schedule import CpuSchedule
+    from firesteel.ir.graph import Graph
+    from firesteel.runtime.variant import Variant
+    from firesteel.runtime.weights import Weights
+
+
+class CpuBackend:
+    replans = True
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    @staticmethod
+    def algorithms() -> Sequence[type["CpuSchedule"]]:
+        from firesteel.cpu import algorithms
+
+        return algorithms.ALGORITHMS
+
+    def _algorithms_for(self, kernel: Kernel) -> list[type["CpuSchedule"]]:
+        anchor = None if kernel.anchor is None or kernel.ordered else kernel.anchor.op
+        return [kind for kind in self.algorithms() if kind.anchor in (None, anchor)]
+
+    def default(self, problem: Problem) -> "CpuSchedule":
+        return next(filter(None, (kind.default(problem) for kind in self._algorithms_for(problem.kernel))))
+
+    def candidates(self, problem: Problem) -> Iterator[Schedule]:
+        """Plain loops are left out where an algorithm tiles the anchor: they would be too slow to be worth timing."""
+        anchor = self.default(problem).anchor
+        return (
+            x for kind in self._algorithms_for(problem.kernel) if kind.anchor == anchor for x in kind.seeds(problem)
+        )
+
+    def accepts(self, kernel: Kernel, schedule: Any) -> bool:
+        if type(schedule) not in self._algorithms_for(kernel):
+            return False
+        try:
+            schedule.task_count(kernel), schedule.packings(kernel)
+        except (AssertionError, LookupError, ValueError):
+            return False
+        return bool(schedule.suits(kernel, self.target))
+
+    def plan(self, graph: "Graph", choose: Choose | None = None, watch: Watch = lambda *_: None) -> Plan:
+        from firesteel.passes.optimize import optimize
+
+        return optimize(graph, self.target, choose or self.default, watch)
+
+    def runtime_jobs(self) -> list[Job]:
+        """The entry point gains nothing from wide vectors, so all CPUs of an architecture share one."""
+        alike = (x for x in TARGETS.values() if x.triple == self.target.triple)
+        return [Job(min(alike, key=lambda x: x.vector_bytes))]
+
+    def build(self, job: Job) -> Image:
+        from firesteel.build.codegen import build_image
+
+        return build_image(job)
+
+    def listing(self, job: Job) -> str:
+        from firesteel.build.codegen import assembly
+
+        return assembly(job)
+
+    def prepare(self, plan: Plan, inputs: Sequence[Any]) -> "Weights":
+        from firesteel.runtime.weights import Weights
+
+        (weights := Weights(plan)).prepare(inputs)
+        return weights
+
+    def load(self, plan: Plan, images: Sequence[Image], binding: Binding, weights: Any = None) -> "Variant":
+        from firesteel.runtime.variant import Variant
+
+        entry, *kernels = images
+        return Variant(
+            plan, binding.signature, kernels, entry, binding.inputs, gradients=binding.gradients,
+            trusted=binding.trusted, freeze=binding.freeze, weights=weights, modes=binding.modes,
+        )  # fmt: skip

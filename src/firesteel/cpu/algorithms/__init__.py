@@ -1,0 +1,14 @@
+"""A CPU's algorithms, one a file."""
+
+from firesteel.cpu.algorithms.attention import Attention
+from firesteel.cpu.algorithms.loops import Loops
+from firesteel.cpu.algorithms.matmul import Matmul
+from firesteel.cpu.algorithms.scan import Scan
+from firesteel.cpu.algorithms.sort import Sort
+from firesteel.cpu.algorithms.transposing import Transposing
+from firesteel.cpu.algorithms.window import SlidingWindow
+from firesteel.cpu.algorithms.winograd import Winograd
+from firesteel.cpu.schedule import CpuSchedule
+
+# A kernel goes to the first that has a default for it.
+ALGORITHMS: tuple[type[CpuSchedule], ...] = (Winograd, Matmul, Attention, Scan, Sort, Transposing, SlidingWindow, Loops)

@@ -1,0 +1,30 @@
+"""The code of each row of `ir.target.DOTS`: `total + row . column`, lane by lane.
+
+Where a step takes several elements, each 32-bit lane of `row` and of `column` holds their bits.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from firesteel.cpu.code import Code, Reg
+from firesteel.ir.target import FMA, Dot
+
+
+def _fma(code: Code, total: Reg, row: Reg, column: Reg) -> Reg:
+    return code.intrinsic("fma", row, column, total)
+
+
+def _dpbf16ps(code: Code, total: Reg, row: Reg, column: Reg) -> Reg:
+    operands = (code.reinterpret(x, "bfloat") for x in (row, column))
+    return code.named_intrinsic(f"x86.avx512bf16.dpbf16ps.{32 * total.lanes}", total, total, *operands)
+
+
+EMITTERS: dict[str, Callable[[Code, Reg, Reg, Reg], Reg]] = {"fma": _fma, "dpbf16ps": _dpbf16ps}
+
+
+def add_products(code: Code, sums: list[Reg], rows: Iterable[Reg], columns: Sequence[Reg], dot: Dot = FMA) -> None:
+    """One step of a sum, for a tile that is kept row by row in `sums`. Each of `rows` has `dot.depth` elements."""
+    for i, row in enumerate(rows):
+        if dot.depth > 1:
+            row = code.splat(code.reinterpret(code.splat(row, dot.depth), "i32"), sums[0].lanes)
+        for at, column in enumerate(columns, i * len(columns)):
+            sums[at] = EMITTERS[dot.name](code, sums[at], row, column)
