@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from plans import launches, plan_of
+from support import assert_matches_eager
 from torch import nn
 
 from firesteel.backends import backend_of
@@ -55,3 +56,24 @@ def test_a_small_example_uses_threads_once_its_sizes_have_grown():
     (rows,), steps = graph.hints, launches(backend_of(replace(TARGETS["avx512"], threads=2)).plan(graph))
     assert {guess(step.parallel, {rows: 3}) for step in steps} == {0}
     assert all(guess(step.parallel, {rows: 5000}) > 0 and guess(step.tasks, {rows: 5000}) > 1 for step in steps)
+
+
+LONG_SUMS = {
+    "one result": (torch.sum, (300_001,)),
+    "three rows": (lambda x: x.sum(1), (3, 100_003)),
+    "columns": (lambda x: x.mean(0), (50_001, 20)),
+    "channels": (lambda x: x.amax((0, 2, 3)), (70, 3, 30, 31)),
+    "dot product": (lambda x: x[0] @ x[1], (2, 200_001)),
+    "covariance": (lambda x: x.t() @ x / len(x), (40_001, 12)),
+    "gram matrix": (lambda x: x @ x.t(), (9, 32_768)),
+}
+
+
+@pytest.mark.parametrize("name", LONG_SUMS)
+def test_a_long_sum_with_few_results_is_shared_between_threads(name):
+    program, shape = LONG_SUMS[name]
+    x = torch.rand(shape)
+    first = launches(plan_of(program, x, threads=16))[0]
+    assert first.parallel and first.tasks >= 16
+    for dynamic in (False, True):
+        assert_matches_eager(program, x, dynamic=dynamic)

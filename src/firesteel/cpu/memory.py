@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from firesteel.cpu.arithmetic import IN_MEMORY, any_lane, from_memory, to_memory
+from firesteel.cpu.arithmetic import IN_MEMORY, any_lane, from_memory, resize, to_memory
 from firesteel.cpu.code import Code, Reg, bytes_of, constant, constants
 from firesteel.cpu.frame import scaled
 from firesteel.ir.dtypes import DType
@@ -137,6 +137,7 @@ def _load_if_near(code: Code, pointer: Reg, element: str, offsets: Reg, mask: Re
     with code.when(code.binary("xor", far, 1)):
         wanted = code.compare("ule", constants(range(lanes), offsets.element), last)
         run = code.load(code.offset(pointer, element, start), element, lanes, wanted)
+        picks = resize(code, picks, f"i{8 * max(4, bytes_of(element))}")  # or LLVM would not see one permutation
         parts = [code.here(element, 1, f"extractelement {run}, {code.lane(picks, at)}") for at in range(lanes)]
         code.store(slot, code.vector(parts))
     return code.load(slot, element, lanes)

@@ -6,11 +6,11 @@ from typing import Self
 
 from firesteel.cpu.point import Point
 from firesteel.cpu.schedule import WORTH_THREADS, Choices, CpuSchedule, grown, may_grow
-from firesteel.ir.cost import Hints, ceil, enclosing, guess, points, volume
+from firesteel.ir.cost import ceil, enclosing, points, volume
 from firesteel.ir.frozen import frozen
 from firesteel.ir.index import Formula, Index, ceildiv, least
 from firesteel.ir.kernel import Kernel
-from firesteel.ir.lanes import TYPICAL_SIZE, access_cost, across_lanes, fitted, lanes_for, step_cost
+from firesteel.ir.lanes import access_cost, across_lanes, fitted, lanes_for, planned_size, step_cost
 from firesteel.ir.node import walk
 from firesteel.ir.scalar import BINDERS
 from firesteel.ir.schedule import Problem
@@ -112,12 +112,6 @@ def instructions(problem: Problem, vector_axis: int, lanes: int) -> float:
         elif vector in node.free or node.op == "attention":
             cost = points(node.bound, hints) * (step_cost(walk([node]), vector, lanes) + 1)
         else:
-            cost = across_lanes(node, target.vector_bytes)[2]
+            cost = across_lanes(node, target.vector_bytes, hints)[2]
         total += turns(enclosing(kernel.axes, node.free)) * cost
     return total
-
-
-def planned_size(axis: Formula, hints: Hints) -> int:
-    """The extent to plan for. A symbolic size that is small in the example is assumed to grow."""
-    size = guess(axis.extent, hints)
-    return size if isinstance(axis.extent, int) else max(size, min(4 * size, TYPICAL_SIZE))

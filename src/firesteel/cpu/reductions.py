@@ -1,16 +1,18 @@
 """Reductions inside an expression. An anchor that no algorithm has tiled is also computed here, plainly."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 from math import prod
 from typing import TYPE_CHECKING
 
 from firesteel.cpu.arithmetic import ELEMENTS, cast, combine
 from firesteel.cpu.code import Code, Reg, constant
+from firesteel.cpu.frame import Frame
 from firesteel.ir import scalar
+from firesteel.ir.cost import ceil
 from firesteel.ir.decomposition import decomposed
 from firesteel.ir.dtypes import F32, F64, FLOATS, DType
-from firesteel.ir.index import Formula, ceildiv
+from firesteel.ir.index import Formula, Index, ceildiv, least
 from firesteel.ir.lanes import across_lanes
 from firesteel.ir.node import walk
 from firesteel.ir.scalar import Scalar
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from firesteel.cpu.point import Point
 
 LONGEST_SINGLE_SUM = 1024  # float32 terms in one accumulator; more are added in float64
+RUN = 32  # of those, the terms that are first added in float32
 MOST_UNROLLED = 160  # nodes in all the copies of a body
 ACCUMULATORS = 4  # enough to hide the latency of an addition
 
@@ -50,6 +53,20 @@ def _accumulate(point: "Point", node: Scalar, dtype: DType, total: Reg) -> Reg:
     return combine(code, combiner, dtype, total, cast(code, point.value(body), body.dtype, dtype))
 
 
+def _terms(
+    frame: Frame, node: Scalar, totals: list[Reg], extent: Index, run: int = RUN
+) -> Iterator[tuple[Index, list[Reg]]]:
+    """A loop, and the accumulators of `node.dtype` that its body adds to. Wider totals take them in after each run."""
+    if totals[0].element == ELEMENTS[node.dtype]:
+        yield from ((at, totals) for at in frame.steps(extent, carried=totals))
+        return
+    for block in frame.steps(ceildiv(extent, run), carried=totals):
+        parts = [_start(node, node.dtype, total.lanes) for total in totals]
+        yield from ((at, parts) for at in frame.steps(extent, block * run, least(extent, block * run + run), parts))
+        wide = (cast(frame.code, part, node.dtype, F64) for part in parts)
+        totals[:] = [frame.code.binary("fadd", total, part) for total, part in zip(totals, wide, strict=True)]
+
+
 def side_by_side(points: Sequence["Point"], node: Scalar, lanes: int) -> list[Reg]:
     """The reduction at each point, in one set of loops, so that they share loads. Each lane has a result of its own.
 
@@ -64,12 +81,12 @@ def side_by_side(points: Sequence["Point"], node: Scalar, lanes: int) -> list[Re
         copies *= int(looped[-1].high) + 1
         unrolled.insert(0, looped.pop())
     totals = [_start(node, dtype, lanes)] * len(points)
-    for outer in frame.nest([variable.extent for variable in looped], totals):
-        for inner in product(*(range(int(variable.high) + 1) for variable in unrolled)):
-            step = dict(zip([*looped, *unrolled], [*outer, *inner], strict=True))
-            totals[:] = [
-                _accumulate(point.at(step), node, dtype, total) for point, total in zip(points, totals, strict=True)
-            ]
+    taps = list(product(*(range(int(variable.high) + 1) for variable in unrolled)))
+    for outer in frame.nest([variable.extent for variable in looped[:-1]], totals):
+        for last, sums in _terms(frame, node, totals, looped[-1].extent if looped else 1, ceil(RUN, len(taps))):
+            for inner in taps:
+                step = dict(zip(looped, (*outer, last), strict=False)) | dict(zip(unrolled, inner, strict=True))
+                sums[:] = [_accumulate(x.at(step), node, node.dtype, old) for x, old in zip(points, sums, strict=True)]
     return [cast(frame.code, total, dtype, node.dtype) for total in totals]
 
 
@@ -81,10 +98,10 @@ def _across(point: "Point", node: Scalar, variable: Formula, lanes: int) -> Reg:
     totals = [_start(node, dtype, lanes)] * width
     blocks, vectors = extent // (width * lanes), ceildiv(extent, lanes)
     for outer in point.nest([other for other in node.bound if other is not variable], totals):
-        for block in frame.steps(blocks, carried=totals):
+        for block, sums in _terms(frame, node, totals, blocks):
             for at in range(width):
                 inner = outer.across(variable, (block * width + at) * lanes, lanes, whole=True)
-                totals[at] = _accumulate(inner, node, dtype, totals[at])
+                sums[at] = _accumulate(inner, node, node.dtype, sums[at])
         for vector in frame.steps(vectors, blocks * width, carried=totals):
             inner = outer.across(variable, vector * lanes, lanes)
             total = _accumulate(inner, node, dtype, totals[0])

@@ -134,7 +134,7 @@ def copy_block(
         return
     for across in frame.steps(pitch // lanes, 0, ceildiv(columns.length, lanes)):
         for down in frame.steps(ceildiv(rows.most, lanes), 0, ceildiv(rows.length, lanes)):
-            line = point.across(rows.variable, rows.start + down * lanes, lanes)
+            line = point.across(rows.variable, rows.start + down * lanes, lanes, rows.length % lanes == 0)
             places = [across * lanes + at for at in range(lanes)]
             if columns.length % lanes != 0:
                 places = [least(place, columns.length - 1) for place in places]

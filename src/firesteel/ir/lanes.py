@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from firesteel.ir import dtypes
-from firesteel.ir.cost import ceil, operations
+from firesteel.ir.cost import Hints, ceil, guess, operations
 from firesteel.ir.index import Formula, Index, factors, linear, stride_along, terms, var
 from firesteel.ir.node import substitute, walk
 from firesteel.ir.scalar import Scalar
@@ -23,6 +23,14 @@ def lanes_for(expressions: Sequence[Any], vector_bytes: int) -> int:
 def fitted(lanes: int, extent: Index) -> int:
     """No more lanes than a short loop fills."""
     return min(lanes, 1 << (extent - 1).bit_length()) if isinstance(extent, int) else lanes
+
+
+def planned_size(axis: Formula, hints: Hints | None) -> int:
+    """The extent to plan for. A symbolic size that is small in the example is assumed to grow."""
+    if isinstance(axis.extent, int):
+        return axis.extent
+    size = TYPICAL_SIZE if hints is None else guess(axis.extent, hints)
+    return max(size, min(4 * size, TYPICAL_SIZE))
 
 
 def split_by_lane(address: Index, lane: Formula) -> tuple[Index, Index]:
@@ -66,11 +74,11 @@ def step_cost(nodes: Sequence[Any], variable: Formula | None, lanes: int) -> flo
     return sum(access_cost(n.args[1], variable, lanes) if n.op == "load" else operations(n) for n in nodes)
 
 
-def across_lanes(node: Scalar, vector_bytes: int) -> tuple[Formula | None, int, float]:
+def across_lanes(node: Scalar, vector_bytes: int, hints: Hints | None = None) -> tuple[Formula | None, int, float]:
     """For a reduction to one number: its best variable to vectorise, the lanes, and the instructions in all."""
     operands = node.args[:2] if node.op == "dot" else node.args[1:2]
     nodes, widest = walk(operands), lanes_for(operands, vector_bytes)
-    extents = [v.extent if isinstance(v.extent, int) else TYPICAL_SIZE for v in node.bound]
+    extents = [planned_size(variable, hints) for variable in node.bound]
     steps = 1
     for extent in extents:
         steps *= extent

@@ -35,11 +35,11 @@ def optimize(
 ) -> Plan:
     """`watch` gets each stage's name and result. `adapt` is the backend's last change to each kernel."""
     watch("writes", graph := isolate_writes(graph))
-    watch("splitting", graph := split_reductions(graph, target))
+    weights = _constant_values(graph)
+    watch("splitting", graph := split_reductions(graph, target, weights))
     visible = visible_values(graph)
     places = place_values(graph, choose_layouts(graph, visible), visible)
     watch("layout", places)
-    weights = _constant_values(graph)
     plainest = cache(canonical)
 
     @cache

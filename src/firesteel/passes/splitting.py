@@ -1,67 +1,94 @@
 """Splitting a long reduction with few results into two steps, so that threads can share the first."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from firesteel.ir import scalar
-from firesteel.ir.cost import Hints, guess, points, volume
+from firesteel.ir.cost import Hints, ceil, guess, points, volume
 from firesteel.ir.dtypes import HALVES
-from firesteel.ir.graph import Graph, GraphNode, Map, unused_numbers
-from firesteel.ir.index import Formula, Index, axes_of, dense_strides, var
+from firesteel.ir.graph import Graph, GraphNode, Map, Value, reads_in, unused_numbers
+from firesteel.ir.index import Formula, Index, Shape, axes_of, dense_strides, offset_of, stride_along, var
 from firesteel.ir.node import rewrite, substitute, walk
 from firesteel.ir.scalar import BINDERS, Scalar
-from firesteel.ir.target import Target
+from firesteel.ir.target import LIBRARIES, Target
 
 SHORTEST_SPLIT = 1 << 17  # terms in all
+FEWEST_TERMS = 256  # of one result in one part
 PARTS = 64
+SIDE_BY_SIDE = 64  # results that one task takes, where they lie next to each other in what they read
+BUSY = 0.8  # the share of the time for which threads must have work
 
 
-def split_reductions(graph: Graph, target: Target) -> Graph:
+def split_reductions(graph: Graph, target: Target, weights: Collection[Value]) -> Graph:
     if target.threads == 1:
         return graph
     numbers = unused_numbers(graph)
     nodes: list[GraphNode] = []
     for node in graph.nodes:
-        if isinstance(node, Map) and (reduction := _long_reduction(node, target, graph.hints)) is not None:
-            shape, (combiner, *_) = node.result.shape, reduction.args
-            count, partial = _part(reduction, len(shape), graph.hints)
-            wider = (*shape, count)
+        if isinstance(node, Map) and (reduction := _long_reduction(node, target, graph.hints, weights)) is not None:
+            shape, combiner = node.result.shape, "add" if reduction.op == "dot" else reduction.args[0]
+            count, partial = _part(reduction, shape, graph.hints)
+            wider = (count, *shape)
             parts = replace(
                 node.result, number=next(numbers), dtype=reduction.dtype, shape=wider, strides=dense_strides(wider)
             )
             part = var("part", count)
-            total = scalar.reduce(combiner, parts.read((*axes_of(shape), part)), part)
+            total = scalar.reduce(combiner, parts.read((part, *axes_of(shape))), part)
             nodes.append(Map(parts, partial, stored=True))
             node = replace(node, body=rewrite(node.body, {reduction: total}, lambda part: part.loads))
         nodes.append(node)
     return replace(graph, nodes=tuple(nodes))
 
 
-def _long_reduction(node: Map, target: Target, hints: Hints) -> Scalar | None:
+def _long_reduction(node: Map, target: Target, hints: Hints, weights: Collection[Value]) -> Scalar | None:
     results = volume(node.result.shape, hints)
-    if results >= target.threads:
+    if not 0 < results < target.threads * SIDE_BY_SIDE * 4:
         return None
     nodes = walk([node.body], lambda part: part.loads)
     binders = [part for part in nodes if part.op in BINDERS]
-    if len(binders) != 1 or binders[0].op != "reduce" or binders[0].dtype in HALVES:
+    if len(binders) != 1 or (reduction := binders[0]).op not in ("reduce", "dot") or reduction.dtype in HALVES:
         return None
-    if any(part.op == "guard" and binders[0] in walk([part]) for part in nodes):
+    terms = points(reduction.bound, hints)
+    if results * terms < SHORTEST_SPLIT or terms < PARTS * FEWEST_TERMS:
         return None
-    return binders[0] if results * points(binders[0].bound, hints) >= SHORTEST_SPLIT else None
+    if any(part.op == "guard" and reduction in walk([part]) for part in nodes):
+        return None
+    if reduction.op == "dot" and (target.has(LIBRARIES) or any(x.args[0] in weights for x in reads_in([reduction]))):
+        return None  # in parts, it could be neither a library's call nor packed
+    tasks = ceil(results, _results_a_task(node, reduction, hints))
+    return reduction if tasks < BUSY * ceil(tasks, target.threads) * target.threads else None
 
 
-def _part(node: Scalar, axis: int, hints: Hints) -> tuple[Index, Scalar]:
-    """The number of parts, and the partial result, indexed by the new last `axis`."""
-    combiner, body = node.args[:2]
+def _results_a_task(node: Map, reduction: Scalar, hints: Hints) -> int:
+    """A product's results share a register tile, and a sum's share vectors if they read neighbours."""
+    if reduction.op == "dot":
+        return 6 * SIDE_BY_SIDE
+    for read in reads_in([reduction]):
+        address = offset_of(read.args[1:], read.args[0].strides)
+        for axis in axes_of(node.result.shape):
+            if isinstance(axis, Formula) and stride_along(address, axis) == 1:
+                return min(guess(axis.extent, hints), SIDE_BY_SIDE)
+    return 1
+
+
+def _part(node: Scalar, shape: Shape, hints: Hints) -> tuple[Index, Scalar]:
+    """The number of parts, and the partial result, whose first axis counts them."""
     longest = max(node.bound, key=lambda v: guess(v.extent, hints))
     cut: Formula = next((v for v in node.bound if guess(v.extent, hints) >= PARTS), longest)
     others = [variable for variable in node.bound if variable is not cut]
-    if cut is not node.bound[-1] or guess(cut.extent, hints) < PARTS * PARTS:
-        return cut.extent, scalar.reduce(combiner, substitute(body, {cut: var(f"i{axis}", cut.extent)}), *others)
-    # Parts of whole vectors; the last ones may reach past the end.
-    length = (cut.extent + 16 * PARTS - 1) // (16 * PARTS) * 16
-    inner = var(str(cut), length)
-    position = var(f"i{axis}", PARTS) * length + inner
-    term = scalar.guard(
-        scalar.inside(position, cut.extent), substitute(body, {cut: position}), scalar.identity(combiner, node.dtype)
-    )
-    return PARTS, scalar.reduce(combiner, term, *others, inner)
+    if guess(cut.extent, hints) < PARTS * PARTS and others:
+        count, position, inner = cut.extent, var("i0", cut.extent), []
+    else:  # parts of whole vectors; the last ones may reach past the end
+        length = (cut.extent + 16 * PARTS - 1) // (16 * PARTS) * 16
+        count, inner = PARTS, [var(str(cut), length)]
+        position = var("i0", PARTS) * length + inner[0]
+    moved = {old: new for old, new in zip(axes_of(shape), axes_of((count, *shape))[1:], strict=True) if old != 0}
+    inside = scalar.inside(position, cut.extent)
+
+    def term(x: Scalar, otherwise: Scalar | int) -> Scalar:
+        return scalar.guard(inside, substitute(x, {**moved, cut: position}), otherwise)
+
+    if node.op == "dot":
+        return count, scalar.dot(term(node.args[0], 0), term(node.args[1], 0), *others, *inner)
+    combiner, body = node.args[:2]
+    return count, scalar.reduce(combiner, term(body, scalar.identity(combiner, node.dtype)), *others, *inner)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from firesteel.cpu.nest import LoopNest, best_vector_axis, planned_size
+from firesteel.cpu.nest import LoopNest, best_vector_axis
 from firesteel.cpu.point import Point
 from firesteel.cpu.schedule import Choices
 from firesteel.cpu.stores import emit_stores
@@ -11,7 +11,7 @@ from firesteel.ir.cost import ceil, operations, points
 from firesteel.ir.frozen import frozen
 from firesteel.ir.index import Formula
 from firesteel.ir.kernel import Kernel
-from firesteel.ir.lanes import access_cost, lanes_for
+from firesteel.ir.lanes import access_cost, lanes_for, planned_size
 from firesteel.ir.loop import TURN
 from firesteel.ir.node import walk
 from firesteel.ir.scalar import BINDERS

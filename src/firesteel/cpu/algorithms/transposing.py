@@ -3,17 +3,16 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from firesteel.cpu.nest import planned_size
 from firesteel.cpu.point import Point
 from firesteel.cpu.schedule import WORTH_THREADS, Blocks, Choices, CpuSchedule
 from firesteel.cpu.stores import emit_stores
-from firesteel.cpu.tiles import TileRange, copy_block, panel_vectors
+from firesteel.cpu.tiles import TileRange, copy_block
 from firesteel.ir import scalar
 from firesteel.ir.cost import ceil, points
 from firesteel.ir.frozen import frozen
 from firesteel.ir.index import Formula, Index, ceildiv, least
 from firesteel.ir.kernel import Kernel, stores_with
-from firesteel.ir.lanes import lanes_for
+from firesteel.ir.lanes import lanes_for, planned_size
 from firesteel.ir.schedule import Problem
 from firesteel.ir.tiling import crossing_loads, reductions_in
 
@@ -58,13 +57,26 @@ class Transposing(CpuSchedule):
         for counters in frame.tasks(self.task_grid(kernel)):
             at = dict(zip(kernel.axes, counters, strict=True))
             rows, tile = _span(row, at.pop(row), self.rows), at.pop(column)
-            task = point.at(at)
-            for load, buffer in scratch.items():
-                copy_block(task, load, rows, _span(column, tile, panel), self.lanes, buffer, 0)
-            for i in frame.steps(rows.most, 0, rows.length):
-                copies = {x: scalar.load(buffer, x.dtype, i * panel + column % panel) for x, buffer in scratch.items()}
-                for inner in panel_vectors(task.at({row: rows.start + i}), column, tile, self.lanes, self.vectors):
-                    emit_stores(inner, stores_with(kernel, copies))
+            task, columns = point.at(at), _span(column, tile, panel)
+            is_whole = task.nonnegative(least(rows.length - rows.most, columns.length - panel))
+            with point.code.when(is_whole):  # it needs no masks
+                whole = rows._replace(length=rows.most), columns._replace(length=panel)
+                self.emit_block(task.at({}), kernel, scratch, *whole)
+            if (rows.length, columns.length) != (rows.most, panel):
+                with point.code.when(point.code.binary("xor", is_whole, 1)):
+                    self.emit_block(task.at({}), kernel, scratch, rows, columns)
+
+    def emit_block(
+        self, task: Point, kernel: Kernel, scratch: Mapping[Any, int], rows: TileRange, columns: TileRange
+    ) -> None:
+        frame, column, lanes = task.frame, columns.variable, self.lanes
+        for load, buffer in scratch.items():
+            copy_block(task, load, rows, columns, lanes, buffer, 0)
+        for i in frame.steps(rows.most, 0, rows.length):
+            place, line = i * columns.most + column - columns.start, task.at({rows.variable: rows.start + i})
+            stores = stores_with(kernel, {x: scalar.load(buffer, x.dtype, place) for x, buffer in scratch.items()})
+            for at in frame.steps(self.vectors, 0, ceildiv(columns.length, lanes)):
+                emit_stores(line.across(column, columns.start + at * lanes, lanes, columns.length % lanes == 0), stores)
 
 
 def _span(axis: Formula, block: Index, size: int) -> TileRange:
