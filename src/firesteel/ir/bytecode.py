@@ -5,9 +5,15 @@ A call works in a frame of 64-bit slots, which no other call uses at that time. 
 addresses and Python objects. An owned slot holds a reference, which is dropped when the call ends.
 
 When an instruction fails, the call raises the Python exception that is set; if none is, it is a miss.
+
+`run(instructions, slots, skipped)` is a second, smaller machine, which needs only the C library. It knows the
+arithmetic and `Op.LAUNCH`, none of which holds an address, and returns after a `LAUNCH` or at a `RETURN`.
+It gives `DONE`, `FAILED` or, if it has paused, the count of launches so far, which the next call takes as `skipped`.
 """
 
 from enum import IntEnum
+
+DONE, FAILED = 0, -1  # what `run` returns
 
 # The function's `self` is a list that starts with these.
 PROGRAM, ON_MISS, NEW_FRAME = range(3)
@@ -16,8 +22,19 @@ PROGRAM, ON_MISS, NEW_FRAME = range(3)
 # slots are listed (their count, then each).
 IDLE_FRAME, CLOCK, OWNED, FIRST_INSTRUCTION = range(4)
 
-# The first slots of a frame. The last three are those of CPython's fast call.
-NEXT_FRAME, FRAME, ARENA, ARENA_BYTES, ARGS, ARG_COUNT, KEYWORDS, FIRST_FREE_SLOT = range(8)
+# The first slots of a frame, which the host of `run` fills.
+FRAME = 0  # the frame's own address
+ARENA = 1
+CODE = 2  # the address that kernels are offsets from
+THREADS = 3
+# `parallel_for(0, threads, 1, worker, context)` calls `worker(first, last, context)` for ranges that cover that one,
+# on any threads and in any order. It returns once they all have.
+PARALLEL_FOR = 4
+STACK_KEY = 5  # a pthread key with `free` as its destructor, under which each thread keeps a stack for kernels
+STAMPS = 6  # two timespecs for each step of the plan, or 0
+TIME_SLICE = 7  # the nanoseconds after which `run` pauses; if negative, it never does
+# The entry point's own. The last three are those of CPython's fast call.
+NEXT_FRAME, ARENA_BYTES, ARGS, ARG_COUNT, KEYWORDS, FIRST_FREE_SLOT = range(8, 14)
 
 # What `Op.TENSOR` learns, in consecutive slots. An empty tensor's last byte is at -1.
 IMPL, DATA, LAST_BYTE, TENSOR_SLOTS = range(4)
@@ -28,10 +45,13 @@ DICT_TAG_WORD = 3
 
 WATCH_BLOCK = 8  # `Op.WATCH` reads this many words before it looks at any
 
-# A run under `Op.RUN`, whose launches follow. They are done in order, as many times as its first slot says.
+THREADED, MOST_ARGUMENTS, RUN_COUNT, FIRST_RUN = range(1, 5)  # the operands of `Op.LAUNCH`
+# A run under `Op.LAUNCH`, whose launches follow. They are done in order, as many times as its first slot says.
 TURNS, LAUNCH_COUNT, FIRST_LAUNCH = range(3)
 # A launch. For each argument two slots follow, whose sum it is. The turn takes the place of one, or lies after them.
-KERNEL, TASKS, PARALLEL, BARRIER, STATUS, STEP, TURN_PLACE, ARGUMENT_COUNT = range(8)
+# `CHUNKS` is the most pieces that a thread's share is claimed in. Only a serial launch may lack a `BARRIER`, and only
+# if what follows it is serial too.
+KERNEL, TASKS, PARALLEL, CHUNKS, BARRIER, STATUS, STEP, TURN_PLACE, ARGUMENT_COUNT = range(9)
 
 
 class Op(IntEnum):
@@ -67,8 +87,9 @@ class Op(IntEnum):
     # then each check as (C function, a, b, c, the low 32 bits of its result).
     FIND = 18  # owned result or 0, #list, *impls
     BUMP = 19  # *impls: count a write in their version counters, and trip the wires of their storages
-    RUN = 20  # #words in all, whether to release the GIL, whether to use threads, #most arguments, *runs
+    RUN = 20  # #words in all, whether to release the GIL, a `LAUNCH`: hand that to `run`, on PyTorch's threads
     ASK = 21  # as APPLY, but an `Exception` is a miss
     EXPECT = 22  # *(#C function, #argument, #mask of the result's bits, #result): fail unless each gives that
     # Unless the result is there already, make it a tuple of the tensors' storages. No other thread runs meanwhile.
     PIN = 23  # owned result, #`Tensor.untyped_storage`, *tensors
+    LAUNCH = 24  # whether to use threads, #most arguments, *runs

@@ -1,38 +1,30 @@
-"""Writes a program for `ir.bytecode`. A method that gives a value returns the number of its slot."""
+"""Writes a program for the entry point: a table that also branches, calls C functions and handles Python objects."""
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
 from time import CLOCK_MONOTONIC
 from typing import Any
 
-from firesteel.errors import FiresteelError
 from firesteel.ir import bytecode
 from firesteel.ir.bytecode import Op
-from firesteel.ir.index import Formula, Index, terms
+from firesteel.ir.index import Index
 from firesteel.ir.scalar import Scalar
 from firesteel.runtime.native import function_address
+from firesteel.runtime.table import Table
 
 BYTE, C_INT, WHOLE = 0xFF, 0xFFFFFFFF, -1
 _JUMP_WORDS = 5
 
 
-class Assembler:
+class Assembler(Table):
     def __init__(self, timed: bool = False) -> None:
+        super().__init__()
+        self.emit(*[0] * bytecode.FIRST_INSTRUCTION)
         self.marks: list[tuple[str, int | None, array[int]]] | None = [] if timed else None
-        self.words = array("q", [0] * bytecode.FIRST_INSTRUCTION)
-        self.frame = array("q", [0] * bytecode.FIRST_FREE_SLOT)  # what each frame starts as
         self.kept: list[Any] = []  # the objects whose addresses the program holds
-        self.symbols: dict[Formula, int] = {}
         self._owned: list[int] = []
-        self._numbers: dict[int, int] = {}
-        self._computed: dict[Formula, int] = {}
-        self.zero = self.number(0)
         self.ignored = self.slot()
-
-    def emit(self, *words: int) -> None:
-        self.words.extend(words)
 
     def finish(self) -> "array[int]":
         self.words[bytecode.OWNED] = len(self.words)
@@ -51,19 +43,9 @@ class Assembler:
 
     # Slots
 
-    def slot(self, count: int = 1) -> int:
-        self.frame.extend([0] * count)
-        return len(self.frame) - count
-
     def owned(self) -> int:
         self._owned.append(self.slot())
         return self._owned[-1]
-
-    def number(self, value: int) -> int:
-        if value not in self._numbers:
-            self._numbers[value] = len(self.frame)
-            self.frame.append(value)
-        return self._numbers[value]
 
     def address_of(self, value: Any) -> int:
         self.kept.append(value)
@@ -74,10 +56,6 @@ class Assembler:
 
     # Numbers
 
-    def compute(self, op: Op, a: int, b: int) -> int:
-        self.emit(op, result := self.slot(), a, b)
-        return result
-
     def load(self, address: int, offset: int, into: int | None = None) -> int:
         self.emit(Op.LOAD, result := self.slot() if into is None else into, address, offset)
         return result
@@ -86,35 +64,6 @@ class Assembler:
         padding = [self.zero] * (3 - len(operands))
         self.emit(Op.NATIVE, result := self.slot(), function_address(function), *operands, *padding, mask)
         return result
-
-    def size(self, x: Index) -> int:
-        if isinstance(x, int):
-            return self.number(x)
-        if x.op == "symbol":
-            if x not in self.symbols:
-                raise FiresteelError(f"No argument gives the size {x}.")
-            return self.symbols[x]
-        if x not in self._computed:
-            self._computed[x] = self._evaluate(x)
-        return self._computed[x]
-
-    def _evaluate(self, x: Formula) -> int:
-        if x.op == "sum":
-            scales, constant = terms(x)
-            parts = [self._scaled(self.size(term), scale) for term, scale in scales.items()]
-            return self._fold(Op.ADD, parts + [self.number(constant)] * bool(constant))
-        if x.op == "mod":
-            a, b = map(self.size, x.args)
-            whole = self.compute(Op.MULTIPLY, self.compute(Op.DIVIDE, a, b), b)
-            return self.compute(Op.ADD, a, self._scaled(whole, -1))
-        op = {"product": Op.MULTIPLY, "floordiv": Op.DIVIDE, "least": Op.LEAST, "most": Op.MOST}[x.op]
-        return self._fold(op, [self.size(arg) for arg in x.args])
-
-    def _scaled(self, slot: int, scale: int) -> int:
-        return slot if scale == 1 else self.compute(Op.MULTIPLY, slot, self.number(scale))
-
-    def _fold(self, op: Op, slots: Sequence[int]) -> int:
-        return reduce(lambda a, b: self.compute(op, a, b), slots)
 
     def margin(self, condition: Scalar) -> int:
         """A number that is negative exactly when `condition` is false."""

@@ -16,13 +16,14 @@ _LIBRARIES = (None, "libm.so.6", "libgcc_s.so.1")  # None: what the process has 
 
 
 class LoadedCode:
-    """`addresses` holds each image's function. The code is unmapped when this object is dropped."""
+    """Each image's function is at one of `offsets` from `base`. The code is unmapped when this object is dropped."""
 
-    __slots__ = ("__weakref__", "_memory", "addresses")
+    __slots__ = ("__weakref__", "_memory", "addresses", "base", "offsets")
 
-    def __init__(self, memory: mmap.mmap | None, addresses: tuple[int, ...]) -> None:
+    def __init__(self, memory: mmap.mmap | None, offsets: tuple[int, ...]) -> None:
         self._memory = memory
-        self.addresses = addresses
+        self.base, self.offsets = ctypes.addressof(ctypes.c_char.from_buffer(memory)) if memory else 0, offsets
+        self.addresses = tuple(self.base + offset for offset in offsets)
 
 
 def load(images: Sequence[Image], symbols: Mapping[str, int] = MappingProxyType({})) -> LoadedCode:
@@ -38,11 +39,11 @@ def load(images: Sequence[Image], symbols: Mapping[str, int] = MappingProxyType(
         memory[start : start + len(image.code)] = image.code
         for offset, name in image.imports:
             struct.pack_into("<Q", memory, start + offset, symbols[name] if name in symbols else _find(name))
-    base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    code = LoadedCode(memory, tuple(start + image.entry for start, image in zip(starts, images, strict=True)))
     # Where instruction caches need flushing, Linux does it as a page first becomes executable.
-    if _library(None).mprotect(ctypes.c_void_p(base), ctypes.c_size_t(size), mmap.PROT_READ | mmap.PROT_EXEC):
+    if _library(None).mprotect(ctypes.c_void_p(code.base), ctypes.c_size_t(size), mmap.PROT_READ | mmap.PROT_EXEC):
         raise BuildError(f"The system refuses to make compiled code executable: {os.strerror(ctypes.get_errno())}.")
-    return LoadedCode(memory, tuple(base + start + image.entry for start, image in zip(starts, images, strict=True)))
+    return code
 
 
 @cache

@@ -1,9 +1,11 @@
-"""Memory straight from the system, which goes back to it at once: arenas, frames and prepared weights."""
+"""Memory straight from the system, which goes back to it at once: arenas, frames, stacks and prepared weights."""
 
 import contextlib
 import ctypes
 import mmap
+import os
 from array import array
+from functools import cache
 
 from firesteel.ir import bytecode
 
@@ -44,6 +46,15 @@ def populate(address: int, size: int) -> None:
     skip = address % mmap.PAGESIZE
     # Unlike mmap's own method, this lets other threads run. Before Linux 5.14 it does nothing.
     _libc.madvise(ctypes.c_void_p(address - skip), ctypes.c_size_t(size + skip), _POPULATE_WRITE)
+
+
+@cache
+def stack_key() -> int:
+    """The key under which each thread keeps the stack that kernels run on. It is freed when the thread ends."""
+    key = ctypes.c_uint()
+    if error := _libc.pthread_key_create(ctypes.byref(key), _libc.free):
+        raise OSError(error, os.strerror(error))
+    return key.value
 
 
 class Frames:

@@ -20,8 +20,7 @@ _FAST_CALL_WITH_KEYWORDS = 0x80 | 0x02
 
 _OMP_PAUSE_SOFT = 1
 
-# The barrier between launches needs shares to run at the same time, which only OpenMP promises.
-_threads_usable = ctypes.c_int64(torch.backends.openmp.is_available())
+_threads_usable = ctypes.c_int64(1)  # not in a forked child whose parent could not end its pool
 _forking = threading.local()
 
 
@@ -86,15 +85,6 @@ os.register_at_fork(before=_end_pool, after_in_child=_start_child)
 
 
 @cache
-def _stack_key() -> int:
-    """The key under which each thread keeps the stack that kernels run on. It is freed when the thread ends."""
-    libc, key = ctypes.CDLL(None), ctypes.c_uint()
-    if error := libc.pthread_key_create(ctypes.byref(key), libc.free):
-        raise OSError(error, os.strerror(error))
-    return key.value
-
-
-@cache
 def _definition(entry: Image) -> tuple[_MethodDef, LoadedCode]:
     symbols = {name: function_address(name) for _, name in entry.imports if name.startswith(("Py", "torch_"))}
     symbols |= layout()._asdict()
@@ -105,7 +95,6 @@ def _definition(entry: Image) -> tuple[_MethodDef, LoadedCode]:
         "storage_materializer": wires.materializer_offset(),
         "armed_wire": wires.ARMED,
         "tuple_items": tuple.__basicsize__,
-        "stack_key": _stack_key(),
         "threads_usable": ctypes.addressof(_threads_usable),
     }
     loaded = load([entry], symbols)

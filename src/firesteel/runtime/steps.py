@@ -1,9 +1,8 @@
-"""The middle of a program: a plan's steps."""
+"""The middle of a program: a plan's steps, with PyTorch's tensors and calls around the launches."""
 
 import builtins
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import groupby
 from typing import Any, NoReturn
 
 import torch
@@ -11,23 +10,27 @@ import torch
 from firesteel.ir import bytecode
 from firesteel.ir.bytecode import Op
 from firesteel.ir.calls import EagerCall, Failure, Item, Window
-from firesteel.ir.index import Formula, Index, linear, symbols_in
-from firesteel.ir.loop import TURN
-from firesteel.ir.plan import Allocate, External, Invoke, Launch, Owned, Plan, Release, Scratch, Status, Step
+from firesteel.ir.index import Formula, symbols_in
+from firesteel.ir.plan import Allocate, External, Invoke, Launch, Owned, Plan, Release, Step
 from firesteel.pytorch import eager, torch_private
 from firesteel.runtime.assembler import Assembler
 from firesteel.runtime.inputs import Inputs
+from firesteel.runtime.launches import Launches, either
 from firesteel.runtime.layout import layout
+from firesteel.runtime.loader import LoadedCode
+from firesteel.runtime.memory import stack_key
+from firesteel.runtime.native import function_address
 
 
 class Steps:
     """`addresses` and `tensors` have the slot of each buffer's first byte and of its tensor."""
 
-    def __init__(self, code: Assembler, plan: Plan, inputs: Inputs, kernels: Sequence[int], long: bool) -> None:
-        self._code, self._plan, self._inputs, self._kernels = code, plan, inputs, kernels
-        self._long = _either([long, *(step.parallel for step in plan.steps if isinstance(step, Launch))])
+    def __init__(self, code: Assembler, plan: Plan, inputs: Inputs, kernels: LoadedCode, long: bool) -> None:
+        self._code, self._plan, self._inputs, self._kernels = code, plan, inputs, kernels.offsets
+        code.frame[bytecode.CODE], code.frame[bytecode.STACK_KEY] = kernels.base, stack_key()
+        code.frame[bytecode.PARALLEL_FOR] = function_address("torch_parallel_for")
+        self._long = either([long, *(step.parallel for step in plan.steps if isinstance(step, Launch))])
         self._random_state: int | None = None
-        self._status: int | None = None
         self.addresses: dict[int, int] = {}
         self.tensors: dict[int, int] = {}
         self.allocated: set[int] = set()
@@ -62,7 +65,7 @@ class Steps:
         self._flush(waiting)
 
     def _flush(self, waiting: list[tuple[int, Step]]) -> None:
-        if launches := [(at, step) for at, step in waiting if isinstance(step, Launch)]:
+        if launches := [at for at, step in waiting if isinstance(step, Launch)]:
             self._code.mark("launching")
             self._run(launches)
         for _, step in waiting:
@@ -95,49 +98,13 @@ class Steps:
             if new != old:
                 self.tensors[new], self.addresses[new] = code.hold(self.tensors[old]), self.addresses[old]
 
-    def _run(self, launches: Sequence[tuple[int, Launch]]) -> None:
-        code, words, checks = self._code, [], []
-        runs = [list(run) for _, run in groupby(launches, lambda pair: pair[1].loop)]
-        for run, following in zip(runs, [*runs[1:], []], strict=True):
-            loop = run[0][1].loop
-            words += [code.size(loop.turns if loop else 1), len(run)]
-            # What may come next after each launch.
-            successors = [[pair] for pair in run[1:]] + [following[:1] + (run[:1] if loop else [])]
-            for (at, launch), later in zip(run, successors, strict=True):
-                pairs = self._arguments(launch)
-                status = code.zero
-                if launch.failure is not None:
-                    status, self._status = self._status_slot(), None
-                    checks.append((status, launch.failure))
-                barrier = any(launch.parallel != 0 or other.parallel != 0 or status != code.zero for _, other in later)
-                turn = len(launch.buffers) + (*launch.sizes, TURN).index(TURN)
-                words += [self._kernels[launch.kernel], code.size(launch.tasks), code.size(launch.parallel), barrier]
-                words += [status, at, turn, len(pairs) // 2, *pairs]
-        threaded = code.size(_either([launch.parallel for _, launch in launches]))
-        widest = 1 + max(len(launch.buffers) + len(launch.sizes) for _, launch in launches)
-        code.emit(Op.RUN, 6 + len(words), code.size(self._long), threaded, widest, len(runs), *words)
-        for status, failure in checks:
+    def _run(self, positions: Sequence[int]) -> None:
+        code = self._code
+        launches = Launches(code, self._plan, positions, self._kernels, self.addresses)
+        code.emit(Op.RUN, 3 + len(launches.words), code.size(self._long), *launches.words)
+        for status, failure in launches.checks:
             with code.when(status, code.zero, equal=False):
                 self._fail(status, failure)
-
-    def _arguments(self, launch: Launch) -> list[int]:
-        code = self._code
-        pairs = [slot for number, offset in launch.buffers for slot in self._place(number, offset)]
-        return pairs + [slot for size in launch.sizes for slot in (code.size(0 if size is TURN else size), code.zero)]
-
-    def _place(self, number: int, offset: int | Formula) -> tuple[int, int]:
-        code, buffer = self._code, self._plan.buffers[number]
-        if isinstance(buffer, Scratch):
-            return bytecode.ARENA, code.size(buffer.offset + offset)
-        if isinstance(buffer, Status):
-            return bytecode.FRAME, code.size(8 * self._status_slot() + offset)
-        return self.addresses[number], code.size(offset)
-
-    def _status_slot(self) -> int:
-        if self._status is None:
-            self._status = self._code.slot(2)
-            self._code.emit(Op.ADD, self._status, self._code.zero, self._code.zero)
-        return self._status
 
     def _fail(self, status: int, failure: Failure) -> None:
         code = self._code
@@ -147,11 +114,6 @@ class Steps:
         elif self._random_state is not None:
             code.apply(torch.default_generator.set_state, self._random_state)
         code.miss()
-
-
-def _either(flags: Sequence[Index]) -> Index:
-    """Zero where all of them are. None is negative."""
-    return 1 if any(isinstance(flag, int) and flag for flag in flags) else linear((flag, 1) for flag in set(flags))
 
 
 def _is_branch(failure: Failure | None) -> bool:

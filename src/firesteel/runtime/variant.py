@@ -92,7 +92,7 @@ class Variant:
         given.require_writable(plan.written)
         if not trusted:
             given.require_distinct()
-        steps = Steps(code, plan, given, kernels.addresses, sum(x.numel() for x in inputs) >= _LONG_CALL_ELEMENTS)
+        steps = Steps(code, plan, given, kernels, sum(x.numel() for x in inputs) >= _LONG_CALL_ELEMENTS)
         steps.pin_inputs()
         recording = None if trusted else _begin_recording(code, given, gradients)
         with code.when(code.native(torch_private.PROFILING_SYMBOL, mask=BYTE), code.zero, equal=False):

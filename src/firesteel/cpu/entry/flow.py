@@ -46,6 +46,9 @@ class Flow(Code):
     def times(self, a: Word, b: Word) -> Reg:
         return self.binary("mul", self.number(a), b)
 
+    def local(self, value: Word) -> "Local":
+        return Local(self, value)
+
     @contextmanager
     def scratch(self, words: Reg) -> Iterator[Reg]:
         """Room on the stack, until the block ends."""
@@ -88,6 +91,22 @@ class Flow(Code):
         self._scopes[-1].lines += body.lines
         self._scopes[-1].label = body.label
 
+    @contextmanager
+    def block(self) -> Iterator[str]:
+        """A region, with the label of its end."""
+        end = self.new_label()
+        with self.region():
+            yield end
+        self.place(end)
+
+    @contextmanager
+    def forever(self) -> Iterator[str]:
+        """A loop, with the label that leaves it."""
+        with self.block() as end:
+            self.place(again := self.new_label())
+            yield end
+            self.jump(again)
+
     def interpret(self, start: Reg, cases: Mapping[int, Callable[[Reg], Word]]) -> None:
         """Run the instructions from `start` until one jumps out. A case gives the words to move on by."""
         head, unknown = self.new_label(), self.new_label()
@@ -112,23 +131,58 @@ class Flow(Code):
 
     # Threads
 
-    def atomic_add(self, pointer: Reg, amount: Reg) -> None:
-        self.here("i64", 1, f"atomicrmw add {pointer}, {amount} acq_rel")
+    def atomic_add(self, pointer: Reg, amount: Reg) -> Reg:
+        """The new value."""
+        return self.add(self.here("i64", 1, f"atomicrmw add {pointer}, {amount} acq_rel"), amount)
 
-    def atomic_load(self, pointer: Reg) -> Reg:
-        return self.here("i64", 1, f"load atomic i64, {pointer} acquire, align 8")
+    def atomic_load(self, pointer: Reg, ordering: str = "monotonic") -> Reg:
+        return self.here("i64", 1, f"load atomic i64, {pointer} {ordering}, align 8")
+
+    def atomic_store(self, pointer: Reg, value: Word) -> None:
+        self.statement(f"store atomic {self.number(value)}, {pointer} monotonic, align 8")
+
+    def compare_and_swap(self, pointer: Reg, old: Reg, new: Reg) -> Reg:
+        """Whether it has swapped. It orders no other access."""
+        pair = self.here("{i64, i1}", 1, f"cmpxchg {pointer}, {old}, {new} monotonic monotonic")
+        return self.here("i1", 1, f"extractvalue {pair}, 1")
 
     def pause(self, x86: bool) -> None:
-        name, operands = ("x86.sse2.pause", []) if x86 else ("aarch64.hint", [constant(1, "i32")])
+        """Arm's `yield` takes no time, so spins could not be counted in it."""
+        name, operands = ("x86.sse2.pause", []) if x86 else ("aarch64.isb", [constant(15, "i32")])
         self.statement(self._declared(name, "void", operands))
+
+    # Arithmetic
+
+    def bit_length(self, x: Reg) -> Reg:
+        return self.binary("sub", 64, self.named_intrinsic("ctlz.i64", x, x, constant(0, "i1")))
 
     def saturating_product(self, a: Reg, b: Reg) -> Reg:
         return self.named_intrinsic("smul.fix.sat.i64", a, a, b, constant(0, "i32"))
 
 
-def module_of(main: Flow, helper: Flow) -> str:
-    """One module with both functions. The helper is private to it."""
-    main._globals.update(helper._globals)
-    definition = helper.module().split("\n")[len(helper._globals) : -1]
-    definition[0] = definition[0].replace("define", "define internal", 1)
-    return "\n".join([main.module(), *definition])
+class Local:
+    """A variable on the stack, since branches may assign to it."""
+
+    def __init__(self, code: Flow, value: Word) -> None:
+        self._code, self._place = code, code.allocate("i64", 1)
+        self.set(value)
+
+    def get(self) -> Reg:
+        return self._code.word(self._place)
+
+    def set(self, value: Word) -> None:
+        self._code.set_word(self._place, 0, value)
+
+    def add(self, amount: Word) -> Reg:
+        """The new value."""
+        self.set(total := self._code.add(self.get(), amount))
+        return total
+
+
+def module_of(*functions: Flow) -> str:
+    """One module with the functions in that order. All but the last are private to it."""
+    lines = list({line: None for function in functions for line in function._globals})
+    for function in functions:
+        head, *body, attributes = function.module().split("\n")[len(function._globals) :]
+        lines += [head if function is functions[-1] else head.replace("define", "define internal", 1), *body]
+    return "\n".join([*lines, attributes])

@@ -5,11 +5,14 @@ from functools import partial
 
 from firesteel.cpu.code import Reg, constant
 from firesteel.cpu.entry import guards
+from firesteel.cpu.entry.arithmetic import ARITHMETIC
 from firesteel.cpu.entry.flow import Flow, Word
 from firesteel.cpu.entry.instruction import Instruction
-from firesteel.cpu.entry.launches import run
+from firesteel.cpu.entry.run import RUN
 from firesteel.ir import bytecode
 from firesteel.ir.bytecode import ITEMS_WORD, Op
+
+_NANOSECONDS_BETWEEN_PAUSES = 100_000_000
 
 
 def emit_interpreter() -> Flow:
@@ -31,7 +34,7 @@ def emit_interpreter() -> Flow:
     def start(case: Callable[[Instruction], Word], address: Reg) -> Word:
         return case(Instruction(code, address, slots, finished))
 
-    cases: dict[int, Callable[[Instruction], Word]] = {**_CASES, Op.RETURN: leave, Op.RUN: partial(run, program)}
+    cases: dict[int, Callable[[Instruction], Word]] = {**_CASES, Op.RETURN: leave, Op.RUN: partial(_run, program)}
     code.interpret(code.at(program, bytecode.FIRST_INSTRUCTION), {op: partial(start, f) for op, f in cases.items()})
     code.place(finished)
     _return_frame(code, program, slots)
@@ -92,14 +95,25 @@ def _drop(x: Instruction, operand: int = 1) -> Word:
     return 2
 
 
-def _arithmetic(operation: Callable[[Flow, Reg, Reg], Reg], x: Instruction) -> Word:
-    x.put(1, operation(x.code, x.get(2), x.get(3)))
-    return 4
-
-
-def _floor_divide(code: Flow, a: Reg, b: Reg) -> Reg:
-    b = code.intrinsic("smax", b, 1)
-    return code.add(code.binary("sdiv", a, b), code.binary("ashr", code.binary("srem", a, b), 63))
+def _run(program: Reg, x: Instruction) -> Word:
+    """Be the host of `run`. Python answers signals whenever that pauses."""
+    code, launches, releases = x.code, x.moved(3), x.code.compare("ne", x.get(2), 0)
+    code.set_word(x.slots, bytecode.STAMPS, code.word(program, bytecode.CLOCK))
+    code.set_word(x.slots, bytecode.TIME_SLICE, code.select(releases, constant(_NANOSECONDS_BETWEEN_PAUSES), -1))
+    code.set_word(x.slots, bytecode.THREADS, 1)
+    wanted = code.compare("ne", launches.get(bytecode.THREADED), 0)
+    with code.when(wanted), code.when(code.compare("ne", code.word(code.imported("threads_usable")), 0)):
+        code.c_call("torch_get_num_threads", code.at(x.slots, bytecode.THREADS))  # which writes the low half
+    skipped, thread = code.local(0), code.local(0)
+    with code.forever() as ended:
+        with code.when(releases):
+            thread.set(code.c_call("PyEval_SaveThread"))
+        skipped.set(outcome := code.call(RUN, "i64", launches.address, x.slots, skipped.get()))
+        with code.when(releases):
+            code.c_call("PyEval_RestoreThread", thread.get())
+        code.jump_if(code.compare("sle", outcome, bytecode.DONE), ended)  # the program looks at its checks next
+        x.fail_if("ne", code.binary("and", code.c_call("PyErr_CheckSignals"), 1), 0)
+    return x.literal(1)
 
 
 def _load(x: Instruction) -> Word:
@@ -185,11 +199,7 @@ def _make_with(function: str, x: Instruction) -> Word:
 
 
 _CASES: dict[int, Callable[[Instruction], Word]] = {
-    Op.ADD: partial(_arithmetic, lambda code, a, b: code.intrinsic("sadd.sat", a, b)),
-    Op.MULTIPLY: partial(_arithmetic, Flow.saturating_product),
-    Op.DIVIDE: partial(_arithmetic, _floor_divide),
-    Op.LEAST: partial(_arithmetic, lambda code, a, b: code.intrinsic("smin", a, b)),
-    Op.MOST: partial(_arithmetic, lambda code, a, b: code.intrinsic("smax", a, b)),
+    **ARITHMETIC,
     Op.LOAD: _load,
     Op.REQUIRE: _require,
     Op.JUMP: _jump,
