@@ -172,3 +172,15 @@ for count in (16, 64):
     fast = firesteel.compile(model, strict=True)
     assert all(close(fast(x), want) for _ in range(5))
 """)
+
+
+def test_a_recurrent_layer_gives_the_same_bits_on_any_number_of_threads():
+    run("""
+model, x = nn.LSTM(64, 256, 2), torch.randn(50, 8, 64)
+fast = firesteel.compile(model, strict=True)
+want = fast(x)[0]
+assert close(want, model(x)[0])
+for count in (1, 2, 3, 16, 64):
+    torch.set_num_threads(count)
+    assert all(torch.equal(fast(x)[0], want) for _ in range(5))
+""")
