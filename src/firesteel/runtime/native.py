@@ -20,7 +20,8 @@ _FAST_CALL_WITH_KEYWORDS = 0x80 | 0x02
 
 _OMP_PAUSE_SOFT = 1
 
-_threads_usable = ctypes.c_int64(1)  # not in a forked child whose parent could not end its pool
+# Of PyTorch's thread pools, only OpenMP's can be ended before a fork.
+_threads_usable = ctypes.c_int64(torch.backends.openmp.is_available())
 _forking = threading.local()
 
 
