@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,6 +13,7 @@ import torch
 from support import assert_calls_match, assert_same, threads
 
 import firesteel
+from firesteel import forks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
 
@@ -58,6 +60,29 @@ def test_forked_child_calls_and_compiles_after_threads_were_used(compile_with, k
         process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
         process.start()
     process.join(120)
+    process.kill()
+    assert process.exitcode == 0
+
+
+def test_a_fork_waits_for_a_thread_that_nests_the_locks_and_the_child_finds_them_free():
+    holding, finished = threading.Event(), threading.Event()
+
+    def work():
+        with forks.PREPARING_WEIGHTS:
+            holding.set()
+            time.sleep(0.2)  # the fork begins meanwhile
+            with forks.CHANGING_LIMITS, forks.INTERNING:
+                finished.set()
+
+    def child():
+        with ThreadPoolExecutor(1) as other:
+            sys.exit(not (finished.is_set() and other.submit(work).result(30) is None))
+
+    threading.Thread(target=work, daemon=True).start()
+    holding.wait()
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(60)
     process.kill()
     assert process.exitcode == 0
 

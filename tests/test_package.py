@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "src" / "firesteel"
 
 TORCH = {"torch", "numpy"}
-MAY_ALSO_IMPORT = {  # beyond the folders that docs/architecture.md allows, `errors` and the standard library
+MAY_ALSO_IMPORT = {  # beyond the folders that docs/architecture.md allows, `errors`, `forks` and the standard library
     "ir": set(),
     "pytorch": TORCH,
     "ops": TORCH,
@@ -71,7 +71,7 @@ def imports_of(path):
 
 @pytest.mark.parametrize("folder", MAY_ALSO_IMPORT)
 def test_a_folder_imports_just_what_the_architecture_says(folder):
-    allowed = FOLDERS_BELOW[folder] | MAY_ALSO_IMPORT[folder] | {folder, "errors"} | sys.stdlib_module_names
+    allowed = FOLDERS_BELOW[folder] | MAY_ALSO_IMPORT[folder] | {folder, "errors", "forks"} | sys.stdlib_module_names
     imports = {(path.name, name) for path in (SOURCE / folder).rglob("*.py") for name in imports_of(path)}
     assert {(file, name) for file, name in imports if name not in allowed} == set()
     assert FOLDERS_BELOW[folder] <= {name for _, name in imports}
@@ -105,6 +105,11 @@ def test_the_architecture_names_every_folder_and_module():
     assert {path.parent.name for path in SOURCE.glob("*/__init__.py")} == set(FOLDERS_BELOW) == set(MAY_ALSO_IMPORT)
     paths = [*SOURCE.glob("[!_]*.py"), *SOURCE.glob("driver/[!_]*.py"), *SOURCE.glob("api/[!_]*.py")]
     assert [path.name for path in paths if f"`{path.name}`" not in ARCHITECTURE] == []
+
+
+def test_there_is_one_fork_hook_and_it_needs_only_the_standard_library():
+    assert [path.name for path in SOURCE.rglob("*.py") if "register_at_fork" in path.read_text()] == ["forks.py"]
+    assert set(imports_of(SOURCE / "forks.py")) <= sys.stdlib_module_names
 
 
 def test_the_dependencies_are_what_the_source_imports():

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from firesteel.capture.result import Untraceable
-from firesteel.driver import dispatch, pipeline
+from firesteel.driver import dispatch, exclusion, pipeline
 from firesteel.driver.compilation import Compilation, Source
 from firesteel.driver.host import target_for
 from firesteel.driver.interpreter import compile_settings
@@ -69,7 +69,7 @@ class LoadedProgram(dispatch.Dispatcher):
     def _revive(self) -> None:
         """Rules and recipes follow the default dtype, so a variant for another one waits until that is set."""
         default = dtype_name(torch.get_default_dtype())
-        with dispatch.compiling(), compile_settings():
+        with exclusion.compiling(), compile_settings():
             ready = [x for x in self._waiting if x.modes.default_dtype == default]
             if ready:
                 self._variants = [*self._variants, *(_revived(x, self._options, self._ledger) for x in ready)]

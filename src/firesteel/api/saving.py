@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from firesteel.capture.result import Untraceable
 from firesteel.driver import exclusion
 from firesteel.driver.compilation import Compilation, Source
-from firesteel.driver.dispatch import VARIANT_LIMIT, ProgramFailed, compiling
+from firesteel.driver.dispatch import VARIANT_LIMIT, ProgramFailed
 from firesteel.driver.interpreter import compile_settings
 from firesteel.driver.pipeline import build_variant
 from firesteel.driver.report import Ledger
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 def variants_to_save(program: "Compiled") -> list[Source]:
     """Those that hold as the program's state is now, and the other side of each of their branches on a tensor."""
-    with exclusion.stepping_aside(), compiling(), compile_settings():
+    with exclusion.compiling(), compile_settings():
         sources: list[Source] = []
         for compilation in sorted(program._variants, key=_largest_first):
             source = frozen(compilation, program._name())

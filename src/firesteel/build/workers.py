@@ -2,13 +2,13 @@
 
 import atexit
 import heapq
-import os
 import threading
 from binascii import a2b_base64
 from typing import TYPE_CHECKING, NamedTuple
 
 from firesteel.build.cores import usable_cores
 from firesteel.build.process import Worker, WorkerLost
+from firesteel.forks import on_fork
 
 if TYPE_CHECKING:
     from firesteel.ir.image import Image
@@ -211,5 +211,5 @@ def _after_fork() -> None:
     _pool = _new_pool()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+on_fork(in_child=_after_fork)
 atexit.register(lambda: _pool.stop())

@@ -2,13 +2,14 @@
 
 import atexit
 import gc
-import os
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
+
+from firesteel.forks import on_fork
 
 # Each eager operator releases the GIL, and would wait the usual 5 ms to get it back from a build.
 _SWITCH_SECONDS = 5e-5
@@ -20,14 +21,14 @@ class _Cancelled(BaseException):
     pass
 
 
-class _Shared:
+class _Builds:
     def __init__(self) -> None:
         self.turn = threading.Lock()  # one build at a time
         self.usual: tuple[float, int] | None = None  # the two settings above, while a build has changed them
         self.threads: weakref.WeakSet[_Builder] = weakref.WeakSet()
 
 
-_shared = _Shared()
+_builds = _Builds()
 
 
 class Build:
@@ -42,7 +43,7 @@ class Build:
 
     def start(self) -> None:
         if self._starting.acquire(blocking=False):
-            _shared.threads.add(self._thread)
+            _builds.threads.add(self._thread)
             try:
                 self._thread.start()
             except RuntimeError as error:  # the system has no thread to give, or the interpreter is ending
@@ -51,7 +52,7 @@ class Build:
 
     @property
     def is_over(self) -> bool:
-        return self._thread.ended.is_set() or self._thread.shared is not _shared  # a fork leaves the thread behind
+        return self._thread.ended.is_set() or self._thread.builds is not _builds  # a fork leaves the thread behind
 
     def wait(self) -> None:
         if not self.is_over:
@@ -69,14 +70,14 @@ class Build:
 class _Builder(threading.Thread):
     def __init__(self, work: Callable[[Callable[..., None]], Any]) -> None:
         super().__init__(name="firesteel-background", daemon=True)
-        self.work, self.shared = [work], _shared
+        self.work, self.builds = [work], _builds
         self.cancelled, self.ended = threading.Event(), threading.Event()
         self.result: Any = None
         self.error: Exception | None = None
 
     def run(self) -> None:
         try:
-            with suppress(_Cancelled), self.shared.turn, _giving_way():
+            with suppress(_Cancelled), self.builds.turn, _giving_way():
                 self.checkpoint()
                 self.result = self.work.pop()(self.checkpoint)
         except Exception as error:
@@ -91,7 +92,7 @@ class _Builder(threading.Thread):
 
 @contextmanager
 def _giving_way() -> Iterator[None]:
-    _shared.usual = seconds, objects = sys.getswitchinterval(), gc.get_threshold()[0]
+    _builds.usual = seconds, objects = sys.getswitchinterval(), gc.get_threshold()[0]
     sys.setswitchinterval(min(seconds, _SWITCH_SECONDS))
     gc.set_threshold(objects and max(objects, _YOUNG_OBJECTS))
     try:
@@ -101,15 +102,15 @@ def _giving_way() -> Iterator[None]:
 
 
 def _restore_settings() -> None:
-    if _shared.usual is not None:
-        (seconds, objects), _shared.usual = _shared.usual, None
+    if _builds.usual is not None:
+        (seconds, objects), _builds.usual = _builds.usual, None
         sys.setswitchinterval(seconds + 1e-9)  # it is cut to whole microseconds
         gc.set_threshold(objects)
 
 
 def _stop_all() -> None:
     """A thread that is inside PyTorch when the interpreter ends would abort the process."""
-    threads = list(_shared.threads)
+    threads = list(_builds.threads)
     for thread in threads:
         thread.cancelled.set()
     for thread in threads:
@@ -117,10 +118,10 @@ def _stop_all() -> None:
 
 
 def _after_fork() -> None:
-    global _shared
+    global _builds
     _restore_settings()
-    _shared = _Shared()
+    _builds = _Builds()
 
 
 atexit.register(_stop_all)
-os.register_at_fork(after_in_child=_after_fork)
+on_fork(in_child=_after_fork)

@@ -1,7 +1,6 @@
 """One callable over a program's variants: a call that none of them answers compiles another."""
 
 import functools
-import os
 import sys
 import threading
 import warnings
@@ -34,21 +33,7 @@ VARIANT_LIMIT = 16
 _DIFFERENCES_SHOWN = 3
 _RETRIED, _COMPILED, _COMPILED_TWICE = 1, 2, 3  # what has been done for a call that comes round again
 
-# One for the process: programs may share modules, and compiling changes the interpreter's settings.
-_compiling = threading.RLock()
 _tracer = threading.local()
-
-
-def compiling() -> "threading.RLock":
-    return _compiling
-
-
-def _after_fork() -> None:
-    global _compiling
-    _compiling = threading.RLock()  # the thread that held it may not exist here
-
-
-os.register_at_fork(after_in_child=_after_fork)
 
 
 class ProgramFailed(Exception):
@@ -115,8 +100,8 @@ class Dispatcher(functools.partial[Any]):
         refusal, failure = self._refusals.get(call.kind), None
         if generation == self._generation and not (refusal and refusal.concerns(call) and refusal.stands()):
             try:
-                with exclusion.stepping_aside():
-                    done = self._compile_for(call, generation, done)
+                with exclusion.compiling(wait=not self._options.background) as locked:
+                    done = self._compile_for(call, generation, done) if locked else 0
             except ProgramFailed as error:
                 failure = error.__cause__
         else:
@@ -155,34 +140,28 @@ class Dispatcher(functools.partial[Any]):
 
     def _compile_for(self, call: Invocation, generation: int, done: int) -> int:
         """Returns what has now been done for the call, or 0 if it must run as Python."""
-        background = self._options.background
-        if not _compiling.acquire(blocking=not background):
+        if generation != self._generation or self._building is not None:  # another thread has been here meanwhile
             return 0
-        try:
-            if generation != self._generation or self._building is not None:  # another thread has been here meanwhile
-                return 0
-            compared = [(x, x.matcher.differences(call.args, call.kwargs)) for x in self._variants]
-            if not done and any(not differences and not x.source.branches() for x, differences in compared):
-                return _RETRIED  # it may have met the stand-ins of another thread's trace
-            if done == _COMPILED and any(x.guard for x in compared[-1][1]):
-                # Code that is not followed, such as an import, has set up what the program reads.
-                self._variants, compared = self._variants[:-1], compared[:-1]
-                self._ledger.counts["variants"] -= 1
-                self._link()
-                return _COMPILED_TWICE if self._add_variant(call, compared) else 0
-            if done >= _COMPILED:
-                differences = compared[-1][1]
-                reason = f"{differences[0]} right after it was traced" if differences else "no variant takes the call"
-                self._give_up(call, call.with_names(reason), None)
-                return 0
-            return _COMPILED if self._add_variant(call, compared) and not background else 0
-        finally:
-            _compiling.release()
+        compared = [(x, x.matcher.differences(call.args, call.kwargs)) for x in self._variants]
+        if not done and any(not differences and not x.source.branches() for x, differences in compared):
+            return _RETRIED  # it may have met the stand-ins of another thread's trace
+        if done == _COMPILED and any(x.guard for x in compared[-1][1]):
+            # Code that is not followed, such as an import, has set up what the program reads.
+            self._variants, compared = self._variants[:-1], compared[:-1]
+            self._ledger.counts["variants"] -= 1
+            self._link()
+            return _COMPILED_TWICE if self._add_variant(call, compared) else 0
+        if done >= _COMPILED:
+            differences = compared[-1][1]
+            reason = f"{differences[0]} right after it was traced" if differences else "no variant takes the call"
+            self._give_up(call, call.with_names(reason), None)
+            return 0
+        return _COMPILED if self._add_variant(call, compared) and not self._options.background else 0
 
     def _precompile(self, args: tuple[Any, ...]) -> None:
         if not is_traced():
             try:
-                with exclusion.stepping_aside(), _compiling:
+                with exclusion.compiling():
                     self._add_variant(Invocation(self._callable(), args, {}), [])
             except ProgramFailed as error:
                 raise error.__cause__ from None  # type: ignore[misc]
@@ -283,7 +262,7 @@ class Dispatcher(functools.partial[Any]):
 
     def _adopt(self, building: "Build") -> None:
         """Take the result of a finished background build."""
-        with exclusion.stepping_aside(), _compiling:
+        with exclusion.compiling():
             if self._building is not building:
                 return
             self._building = None
@@ -307,7 +286,7 @@ class Dispatcher(functools.partial[Any]):
             return self._callable()(*args, **kwargs)
 
     def _reject(self, variant: object, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        with exclusion.stepping_aside(), _compiling:
+        with exclusion.compiling():
             self._variants = [compilation for compilation in self._variants if compilation.variant is not variant]
             self._link()
             self._give_up(Invocation(self._callable(), args, kwargs), reason, stops_modules=True)

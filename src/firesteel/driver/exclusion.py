@@ -1,39 +1,42 @@
-"""Keeping a trace apart from calls that run as Python: tracing changes the user's objects for a moment."""
+"""Keeping a trace apart from other traces and from calls that run as Python: it changes the user's objects."""
 
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from firesteel.forks import on_fork
 
-class _Shared:
+
+class _Turns:
     def __init__(self) -> None:
+        # One for the process: programs may share modules, and compiling changes the interpreter's settings.
+        self.compiling = threading.RLock()
         self.changed = threading.Condition()  # guards the rest
         self.callers: list[int] = []  # the threads that are in a Python call
         self.tracing = False
         self.patience = 0.5  # seconds that tracing waits for those calls to end
 
 
-_shared = _Shared()
-os.register_at_fork(after_in_child=lambda: _shared.__init__())  # type: ignore[misc]
+_turns = _Turns()
+on_fork(in_child=_turns.__init__)  # type: ignore[misc]
 
 
 def _enter(count: int) -> None:
     thread = threading.get_ident()
-    with _shared.changed:
-        while count and _shared.tracing and thread not in _shared.callers:
-            _shared.changed.wait()
-        _shared.callers += [thread] * count
+    with _turns.changed:
+        while count and _turns.tracing and thread not in _turns.callers:
+            _turns.changed.wait()
+        _turns.callers += [thread] * count
 
 
 def _leave(most: int | None) -> int:
     thread = threading.get_ident()
-    with _shared.changed:
-        count = len([x for x in _shared.callers if x == thread][:most])
+    with _turns.changed:
+        count = len([x for x in _turns.callers if x == thread][:most])
         for _ in range(count):
-            _shared.callers.remove(thread)
-        if _shared.tracing:
-            _shared.changed.notify_all()
+            _turns.callers.remove(thread)
+        if _turns.tracing:
+            _turns.changed.notify_all()
     return count
 
 
@@ -47,12 +50,17 @@ def python_call() -> Iterator[None]:
 
 
 @contextmanager
-def stepping_aside() -> Iterator[None]:
-    """Suspend this thread's Python calls, so that compiling one of their modules does not wait for them."""
-    count = _leave(None)
+def compiling(wait: bool = True) -> Iterator[bool]:
+    """Take the lock that compiling needs, and say whether that has succeeded.
+
+    This thread's Python calls are suspended meanwhile, so that compiling one of their modules does not wait for them.
+    """
+    count, lock, taken = _leave(None), _turns.compiling, False
     try:
-        yield
+        yield (taken := lock.acquire(blocking=wait))
     finally:
+        if taken:
+            lock.release()
         _enter(count)
 
 
@@ -64,12 +72,12 @@ def alone(insist: bool) -> Iterator[bool]:
     and the limit grows each time that it is reached.
     """
     try:
-        with _shared.changed:
-            _shared.tracing = True
-            quiet = _shared.changed.wait_for(lambda: not _shared.callers, _shared.patience)
-            _shared.patience *= 2 if insist and not quiet else 1
+        with _turns.changed:
+            _turns.tracing = True
+            quiet = _turns.changed.wait_for(lambda: not _turns.callers, _turns.patience)
+            _turns.patience *= 2 if insist and not quiet else 1
         yield quiet
     finally:
-        with _shared.changed:
-            _shared.tracing = False
-            _shared.changed.notify_all()
+        with _turns.changed:
+            _turns.tracing = False
+            _turns.changed.notify_all()

@@ -3,12 +3,13 @@
 import contextvars
 import ctypes
 import gc
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
+
+from firesteel.forks import CHANGING_LIMITS
 
 T = TypeVar("T")
 
@@ -16,8 +17,6 @@ _RECURSION_LIMIT = 20_000  # expressions are rewritten recursively
 _SMALL_STACK_BYTES, _LARGE_STACK_BYTES = 4 << 20, 16 << 20
 
 _limits: dict[object, int] = {}  # for each compilation under way, the recursion limit from before the first
-_limit_lock = threading.RLock()
-os.register_at_fork(before=_limit_lock.acquire, after_in_parent=_limit_lock.release, after_in_child=_limit_lock.release)
 
 
 @contextmanager
@@ -29,13 +28,13 @@ def compile_settings(collect: bool = False) -> Iterator[None]:
     pausing, mine = gc.isenabled() and not collect, object()
     if pausing:
         gc.disable()
-    with _limit_lock:
+    with CHANGING_LIMITS:
         _limits[mine] = next(iter(_limits.values()), sys.getrecursionlimit())
         sys.setrecursionlimit(max(_limits[mine], _RECURSION_LIMIT))
     try:
         yield
     finally:
-        with _limit_lock:
+        with CHANGING_LIMITS:
             limit = _limits.pop(mine)
             if not _limits:
                 sys.setrecursionlimit(limit)
@@ -50,7 +49,7 @@ def on_a_large_stack(function: Callable[[], T]) -> T:
     from concurrent.futures import ThreadPoolExecutor
 
     with ThreadPoolExecutor(1, "firesteel-compile") as executor:
-        with _limit_lock:
+        with CHANGING_LIMITS:
             usual = threading.stack_size(_LARGE_STACK_BYTES)
             try:
                 outcome = executor.submit(contextvars.copy_context().run, function)

@@ -1,10 +1,10 @@
 """The interned, immutable node that index and scalar expressions are made of."""
 
-import os
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
+
+from firesteel.forks import INTERNING
 
 NOTHING: frozenset[Any] = frozenset()
 
@@ -42,8 +42,6 @@ class Node:
 
 N = TypeVar("N", bound=Node)
 _interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
-_lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def intern(kind: type[N], op: str, dtype: str, args: tuple[Any, ...]) -> N:
@@ -53,7 +51,7 @@ def intern(kind: type[N], op: str, dtype: str, args: tuple[Any, ...]) -> N:
         node = kind()
         node.op, node.dtype, node.args = op, dtype, args
         node.finish()
-        with _lock:
+        with INTERNING:
             node = _interned.setdefault(key, node)
     return node
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from firesteel.errors import UnsupportedError
+from firesteel.forks import on_fork
 from firesteel.ir.image import Image
 from firesteel.pytorch import torch_private
 from firesteel.runtime import wires
@@ -82,7 +83,7 @@ def _start_child() -> None:
         _threads_usable.value = 0
 
 
-os.register_at_fork(before=_end_pool, after_in_child=_start_child)
+on_fork(before=_end_pool, in_child=_start_child)
 
 
 @cache

@@ -1,8 +1,6 @@
 """A plan's prepared buffers, for each set of source weights that it has been called with."""
 
 import itertools
-import os
-import threading
 import weakref
 from array import array
 from collections.abc import Collection, Iterator, Sequence
@@ -12,19 +10,17 @@ from typing import Any
 
 import torch
 
+from firesteel.forks import PREPARING_WEIGHTS
 from firesteel.ir.plan import Invoke, Launch, Plan, Prepared
 from firesteel.pytorch import eager, torch_private
 from firesteel.runtime.preparation import Piece, prepare
 from firesteel.runtime.watches import Seen, look_at
 
-_preparing = threading.RLock()
-os.register_at_fork(before=_preparing.acquire, after_in_parent=_preparing.release, after_in_child=_preparing.release)
-
 
 @contextmanager
 def preparing() -> Iterator[None]:
     """One thread at a time, and in none of the caller's modes."""
-    with _preparing, torch.inference_mode(False), torch.no_grad(), torch_private.no_autocast():  # noqa: SIM117
+    with PREPARING_WEIGHTS, torch.inference_mode(False), torch.no_grad(), torch_private.no_autocast():  # noqa: SIM117
         with torch_private.no_torch_function(), torch_private.no_torch_dispatch():
             yield
 
