@@ -97,7 +97,6 @@ def test_no_modules_import_each_other():
     paths = {".".join(x.relative_to(SOURCE.parent).with_suffix("").parts): x for x in SOURCE.rglob("*.py")}
     paths = {name.removesuffix(".__init__"): path for name, path in paths.items()}
     imports = {name: {*modules_imported(ast.parse(x.read_text()), paths.keys())} - {name} for name, x in paths.items()}
-    imports["firesteel.ir.index"].remove("firesteel.ir.scalar")  # one grammar, whose two sorts hold each other
     assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(paths)
 
 

@@ -7,13 +7,12 @@ expressions are the same one; `<` and its kin build a condition, which is a `Sca
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from math import gcd, inf
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 from zlib import crc32
 
+from firesteel.ir.dtypes import BOOL
 from firesteel.ir.node import Node, free_in, intern, rewrite, walk
-
-if TYPE_CHECKING:
-    from firesteel.ir.scalar import Scalar
+from firesteel.ir.scalar import FALSE, TRUE, Scalar, make, nonnegative
 
 SMALLEST_SYMBOL = 2  # sizes 0 and 1 change what operators do, so they are always static
 REMEMBERED = 2048  # cache size of each costly function; a program repeats the same queries about its sizes
@@ -83,18 +82,22 @@ class Formula(Node):
     def __rmod__(self, other: int) -> "Index":
         return mod(other, self)
 
-    def __ge__(self, other: "Index") -> "Scalar":
-        from firesteel.ir.scalar import nonnegative
+    def nonnegative(self) -> Scalar:
+        """The condition `self >= 0`, which is a constant where the ranges decide it."""
+        if never_negative(self):
+            return TRUE
+        return FALSE if never_negative(-1 - self) else make("nonnegative", BOOL, self)
 
+    def __ge__(self, other: "Index") -> Scalar:
         return nonnegative(self - other)
 
-    def __gt__(self, other: "Index") -> "Scalar":
+    def __gt__(self, other: "Index") -> Scalar:
         return self >= other + 1
 
-    def __lt__(self, other: "Index") -> "Scalar":
+    def __lt__(self, other: "Index") -> Scalar:
         return ~(self >= other)
 
-    def __le__(self, other: "Index") -> "Scalar":
+    def __le__(self, other: "Index") -> Scalar:
         return ~(self > other)
 
     def __bool__(self) -> bool:
@@ -144,7 +147,7 @@ def symbol(name: str) -> Formula:
     return _make("symbol", name)
 
 
-def indirect(value: "Scalar", extent: Index) -> Index:
+def indirect(value: Scalar, extent: Index) -> Index:
     """An int64 read from data, as an index. It is clamped to `extent`, so it is always safe."""
     if extent == 1:
         return 0

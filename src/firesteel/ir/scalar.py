@@ -4,18 +4,24 @@ Operands of an operation have one dtype, and a Python number takes the dtype of 
 arithmetic is IEEE and never reordered; integers wrap. Nothing traps: an integer divided by zero
 gives an arbitrary value, and a `Check` in the graph raises the error. There is no arithmetic on the
 16-bit floats, only casts, `where` and memory access.
+
+Comparing indices gives a scalar, so `index.py` builds on this file, which uses an index only through its methods.
 """
+
+from __future__ import annotations
 
 import math
 import struct
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 from firesteel.ir import dtypes
 from firesteel.ir.dtypes import BOOL, F32, F64, FLOATS, HALVES, I64, INTEGERS, DType
-from firesteel.ir.index import Formula, Index, never_negative
 from firesteel.ir.node import Node, intern, substitute
 from firesteel.ir.notation import expression
+
+if TYPE_CHECKING:
+    from firesteel.ir.index import Formula, Index
 
 # Functions of float32 and float64 that each back end supplies, with their operand counts.
 FUNCTIONS = dict.fromkeys(
@@ -66,7 +72,7 @@ class Scalar(Node):
         elif self.op in BINDERS:
             self.free = self.free.difference(self.bound)
 
-    def rebuilt(self, args: list[Any]) -> "Scalar":
+    def rebuilt(self, args: list[Any]) -> Scalar:
         if self.op in _SIMPLIFIERS:
             return _SIMPLIFIERS[self.op](*args)
         if self.op == "cast":
@@ -79,7 +85,7 @@ class Scalar(Node):
         return self.args[BINDERS[self.op] :]
 
     @property
-    def otherwise(self) -> "Scalar":
+    def otherwise(self) -> Scalar:
         """What a guard gives where its condition fails."""
         return self.args[2]
 
@@ -94,7 +100,7 @@ class Scalar(Node):
         return self.args[2]
 
     @property
-    def hidden_row(self) -> "Scalar":
+    def hidden_row(self) -> Scalar:
         """An attention's result for a query that sees no key."""
         return self.args[3]
 
@@ -108,78 +114,78 @@ class Scalar(Node):
         """The Python number of a constant."""
         return float(self.args[0]) if self.dtype in FLOATS else self.args[0]
 
-    def to(self, dtype: DType) -> "Scalar":
+    def to(self, dtype: DType) -> Scalar:
         return cast(self, dtype)
 
-    def eq(self, other: "Operand") -> "Scalar":
+    def eq(self, other: Operand) -> Scalar:
         return compare("eq", self, other)
 
-    def ne(self, other: "Operand") -> "Scalar":
+    def ne(self, other: Operand) -> Scalar:
         return ~self.eq(other)
 
-    def __lt__(self, other: "Operand") -> "Scalar":
+    def __lt__(self, other: Operand) -> Scalar:
         return compare("lt", self, other)
 
-    def __le__(self, other: "Operand") -> "Scalar":
+    def __le__(self, other: Operand) -> Scalar:
         return compare("le", self, other)
 
-    def __gt__(self, other: "Operand") -> "Scalar":
+    def __gt__(self, other: Operand) -> Scalar:
         return compare("lt", other, self)
 
-    def __ge__(self, other: "Operand") -> "Scalar":
+    def __ge__(self, other: Operand) -> Scalar:
         return compare("le", other, self)
 
-    def __add__(self, other: "Operand") -> "Scalar":
+    def __add__(self, other: Operand) -> Scalar:
         return binary("add", self, other)
 
-    def __radd__(self, other: "Operand") -> "Scalar":
+    def __radd__(self, other: Operand) -> Scalar:
         return binary("add", other, self)
 
-    def __sub__(self, other: "Operand") -> "Scalar":
+    def __sub__(self, other: Operand) -> Scalar:
         return binary("sub", self, other)
 
-    def __rsub__(self, other: "Operand") -> "Scalar":
+    def __rsub__(self, other: Operand) -> Scalar:
         return binary("sub", other, self)
 
-    def __mul__(self, other: "Operand") -> "Scalar":
+    def __mul__(self, other: Operand) -> Scalar:
         return binary("mul", self, other)
 
-    def __rmul__(self, other: "Operand") -> "Scalar":
+    def __rmul__(self, other: Operand) -> Scalar:
         return binary("mul", other, self)
 
-    def __truediv__(self, other: "Operand") -> "Scalar":
+    def __truediv__(self, other: Operand) -> Scalar:
         """Integers round toward zero."""
         return binary("div", self, other)
 
-    def __rtruediv__(self, other: "Operand") -> "Scalar":
+    def __rtruediv__(self, other: Operand) -> Scalar:
         return binary("div", other, self)
 
-    def __and__(self, other: "Operand") -> "Scalar":
+    def __and__(self, other: Operand) -> Scalar:
         return both(self, other)
 
-    def __or__(self, other: "Operand") -> "Scalar":
+    def __or__(self, other: Operand) -> Scalar:
         return either(self, other)
 
     __rand__ = __and__
     __ror__ = __or__
 
-    def __xor__(self, other: "Operand") -> "Scalar":
+    def __xor__(self, other: Operand) -> Scalar:
         return binary("xor", self, other)
 
-    def __lshift__(self, other: "Operand") -> "Scalar":
+    def __lshift__(self, other: Operand) -> Scalar:
         """The count must lie within the width of the type; so too for `>>`, which keeps the sign."""
         return binary("shl", self, other)
 
-    def __rshift__(self, other: "Operand") -> "Scalar":
+    def __rshift__(self, other: Operand) -> Scalar:
         return binary("shr", self, other)
 
-    def __invert__(self) -> "Scalar":
+    def __invert__(self) -> Scalar:
         return invert(self)
 
-    def __neg__(self) -> "Scalar":
+    def __neg__(self) -> Scalar:
         return make("neg", self.dtype, self)
 
-    def __abs__(self) -> "Scalar":
+    def __abs__(self) -> Scalar:
         return make("abs", self.dtype, self)
 
     def __bool__(self) -> bool:
@@ -189,7 +195,7 @@ class Scalar(Node):
         return expression(self, BINDERS)
 
 
-Operand: TypeAlias = Scalar | Formula | float
+Operand: TypeAlias = Union[Scalar, "Formula", float]
 
 
 def make(op: str, dtype: DType, *args: Any) -> Scalar:
@@ -226,7 +232,7 @@ def lift(x: Operand, dtype: DType) -> Scalar:
     """A number, an index or a scalar as a scalar of `dtype`."""
     if isinstance(x, Scalar):
         return cast(x, dtype)
-    return cast(from_index(x), dtype) if isinstance(x, Formula) else const(x, dtype)
+    return cast(from_index(x), dtype) if isinstance(x, Node) else const(x, dtype)
 
 
 def _alike(*operands: Operand) -> list[Scalar]:
@@ -274,9 +280,9 @@ def compare(op: str, a: Operand, b: Operand) -> Scalar:
 
 
 def nonnegative(index: Index) -> Scalar:
-    if never_negative(index):
-        return TRUE
-    return FALSE if never_negative(-1 - index) else make("nonnegative", BOOL, index)
+    if isinstance(index, int):
+        return TRUE if index >= 0 else FALSE
+    return index.nonnegative()
 
 
 def inside(index: Index, extent: Index) -> Scalar:
@@ -400,7 +406,7 @@ def identity(combiner: str, dtype: DType) -> Scalar:
 
 
 def _loops(variables: Sequence[Index]) -> list[Formula]:
-    return [variable for variable in variables if isinstance(variable, Formula)]
+    return [variable for variable in variables if isinstance(variable, Node)]
 
 
 def reduce(combiner: str, body: Scalar, *variables: Index) -> Scalar:
