@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import firesteel
-from firesteel.driver.dispatch import VARIANT_LIMIT
+from firesteel.driver.recompilation import VARIANT_LIMIT
 
 pytestmark = pytest.mark.filterwarnings("error::firesteel.FallbackWarning")
 Pair = collections.namedtuple("Pair", "low high")

@@ -26,7 +26,7 @@ from support import assert_same
 from torch import nn
 
 import firesteel
-from firesteel.driver.dispatch import VARIANT_LIMIT
+from firesteel.driver.recompilation import VARIANT_LIMIT
 
 pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore::firesteel.FallbackWarning")]
 X = torch.linspace(-1, 1, 12).reshape(3, 4)

@@ -9,11 +9,12 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from firesteel.capture.origin import recorded_stack
 from firesteel.capture.result import Untraceable
-from firesteel.driver.dispatch import Dispatcher, inline
+from firesteel.driver.dispatch import Dispatcher
 from firesteel.driver.options import Options, resolve_options
 from firesteel.driver.pipeline import TracedVariant, trace_variant
 from firesteel.driver.report import Ledger, Report
 from firesteel.driver.specialization import Invocation
+from firesteel.driver.tracing import inline
 from firesteel.pytorch import torch_private
 from firesteel.tune.source import tuned_schedules
 

@@ -12,12 +12,13 @@ from typing import Any
 from torch import nn
 
 from firesteel.capture.result import Untraceable
-from firesteel.driver.dispatch import Dispatcher, is_traced
+from firesteel.driver.dispatch import Dispatcher
 from firesteel.driver.interception import Lease, intercepting
 from firesteel.driver.options import Options
 from firesteel.driver.pipeline import TracedVariant, trace_variant
 from firesteel.driver.report import Ledger, Report
 from firesteel.driver.specialization import Invocation, obstacle_in_modes
+from firesteel.driver.tracing import is_traced
 from firesteel.errors import FiresteelError
 from firesteel.pytorch import torch_private
 from firesteel.tune.source import tuned_schedules
@@ -27,6 +28,8 @@ _UNUSED = "it has not been called, other than from another program while that wa
 
 class Compiled(Dispatcher):
     """A compiled program. Call it as you would the original, which is `__wrapped__`."""
+
+    _STEP_DOWN_NOTE = " Any modules that it calls are still compiled."
 
     def __init__(self, program: Callable[..., Any], options: Options, ledger: Ledger | None = None) -> None:
         super().__init__(program, options, ledger or Ledger(_UNUSED))
@@ -87,9 +90,6 @@ class Compiled(Dispatcher):
     def _step_down(self, call: Invocation) -> Any:
         with self._modules.compiled(but=call.program):
             return call.program(*call.args, **call.kwargs)
-
-    def _consolation(self) -> str:
-        return " Any modules that it calls are still compiled."
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None or not hasattr(type(self._program), "__get__"):

@@ -11,9 +11,9 @@ from typing import Any
 from torch import fx, nn
 
 from firesteel.api.compiled import Compiled
-from firesteel.driver.dispatch import inline, is_traced
 from firesteel.driver.options import Options
 from firesteel.driver.report import Report
+from firesteel.driver.tracing import inline, is_traced
 from firesteel.ir.access import native_base
 from firesteel.pytorch import torch_private
 

@@ -1,6 +1,5 @@
 """Which variants a file gets. A loaded program has no source to trace, so what it may need is traced now."""
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 from firesteel.capture.result import Untraceable
 from firesteel.driver import exclusion
 from firesteel.driver.compilation import Compilation, Source
-from firesteel.driver.dispatch import VARIANT_LIMIT, ProgramFailed
 from firesteel.driver.interpreter import compile_settings
 from firesteel.driver.pipeline import build_variant
+from firesteel.driver.recompilation import VARIANT_LIMIT
 from firesteel.driver.report import Ledger
 from firesteel.driver.specialization import Invocation
+from firesteel.driver.tracing import ProgramFailed, trace_alone
 from firesteel.errors import FiresteelError, UnsupportedError
 from firesteel.runtime.matching import current_modes
 from firesteel.saved.examples import example_call
@@ -84,7 +84,7 @@ def _traced_again(program: "Compiled", source: Source, outcomes: Sequence[bool])
         return None
     ledger, options = Ledger(), replace(program._options, search_space=0)
     try:
-        traced = program._trace_alone(call, functools.partial(program._trace, ledger=ledger, outcomes=outcomes))
+        traced = trace_alone(lambda: program._trace(call, ledger, outcomes), program._state_lock)
         assert traced is not None
         compilation: Compilation = build_variant(traced, options, ledger)
     except (Untraceable, UnsupportedError, ProgramFailed):

@@ -5,11 +5,19 @@ import gc
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
+import torch
+
+from firesteel.driver.compilation import Compilation
+from firesteel.driver.interpreter import compile_settings
+from firesteel.driver.options import Options
+from firesteel.driver.pipeline import TracedVariant, build_variant
+from firesteel.driver.report import Ledger
+from firesteel.driver.specialization import Invocation
 from firesteel.forks import on_fork
+from firesteel.pytorch.eager import dtype_name
 
 # Each eager operator releases the GIL, and would wait the usual 5 ms to get it back from a build.
 _SWITCH_SECONDS = 5e-5
@@ -32,12 +40,12 @@ _builds = _Builds()
 
 
 class Build:
-    """`work(checkpoint)` in a thread. Once this object is dropped, `checkpoint` raises and so ends the work."""
+    """The rest of compiling `traced`, in a thread. The work ends early once this object is dropped."""
 
-    def __init__(self, work: Callable[[Callable[..., None]], Any], call: Any) -> None:
-        self.call = call  # the call that was traced
+    def __init__(self, call: Invocation, traced: TracedVariant, options: Options, ledger: Ledger) -> None:
+        self.call = call.described()
         self.stale = False  # whether the weights were refreshed meanwhile
-        self._thread = _Builder(work)
+        self._thread = _Builder(traced, options, ledger)
         self._starting = threading.Lock()
         weakref.finalize(self, self._thread.cancelled.set)
 
@@ -59,34 +67,38 @@ class Build:
             self.start()
             self._thread.ended.wait()
 
-    def result(self) -> Any:
-        """What the work returned, or None if it was cut short. Its error is raised here."""
+    def result(self) -> Compilation | None:
+        """None if the work was cut short. Its error is raised here."""
         thread = self._thread
         if thread.error is not None:
             raise thread.error
+        if self.stale and thread.result is not None:
+            thread.result.variant.refresh()
         return thread.result
 
 
 class _Builder(threading.Thread):
-    def __init__(self, work: Callable[[Callable[..., None]], Any]) -> None:
+    def __init__(self, traced: TracedVariant, options: Options, ledger: Ledger) -> None:
         super().__init__(name="firesteel-background", daemon=True)
-        self.work, self.builds = [work], _builds
+        self.work = [(traced, options, ledger)]  # the thread takes it out, so that it is not kept afterwards
+        self.builds, self.default_dtype = _builds, traced.modes.default_dtype
         self.cancelled, self.ended = threading.Event(), threading.Event()
-        self.result: Any = None
+        self.result: Compilation | None = None
         self.error: Exception | None = None
 
     def run(self) -> None:
         try:
-            with suppress(_Cancelled), self.builds.turn, _giving_way():
+            with suppress(_Cancelled), self.builds.turn, _giving_way(), compile_settings(collect=True):
                 self.checkpoint()
-                self.result = self.work.pop()(self.checkpoint)
+                self.result = build_variant(*self.work.pop(), self.checkpoint)
         except Exception as error:
             self.error = error
         finally:
             self.ended.set()
 
     def checkpoint(self, *_: object) -> None:
-        if self.cancelled.is_set():
+        """Rules and recipes follow the default dtype. If the user changes it meanwhile, a later call starts again."""
+        if self.cancelled.is_set() or dtype_name(torch.get_default_dtype()) != self.default_dtype:
             raise _Cancelled
 
 

@@ -51,7 +51,7 @@ class Ledger:
 
     def clear(self) -> None:
         self.idle = self._unused  # why there is no variant, while there is none
-        self.counts: Counter[str] = Counter()
+        self.counts: Counter[str] = Counter()  # of events, so each only grows
         self.seconds: dict[str, float] = {}
         self.fallbacks: dict[str, None] = {}
         self.warned: set[str] = set()  # the reasons for which a call has run as Python
@@ -68,7 +68,7 @@ class Ledger:
             self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - start
 
     def add_variant(self, kernels: int, fallbacks: Iterable[object], notes: Iterable[str], cached: bool) -> None:
-        self.counts.update(variants=1, kernels=kernels, cached=int(cached))
+        self.counts.update(built=1, kernels=kernels, cached=int(cached))
         self.add_fallbacks(fallbacks)
         self.notes.update(dict.fromkeys(notes))
 
@@ -80,15 +80,16 @@ class Ledger:
 
     def report(self) -> Report:
         seconds = dict(self.seconds)
+        variants = self.counts["built"] - self.counts["replans"] - self.counts["discarded"]
         return Report(
             kernels=self.counts["kernels"],
             fallbacks=tuple(self.fallbacks),
-            variants=self.counts["variants"],
+            variants=variants,
             compile_seconds=sum(seconds.values()),
             stage_seconds=seconds,
             cached_variants=self.counts["cached"],
             eager_calls=self.counts["eager_calls"],
-            notes=(*self.notes, *[f"Nothing has been compiled: {self.idle}."] * (not self.counts["variants"])),
+            notes=(*self.notes, *[f"Nothing has been compiled: {self.idle}."] * (not variants)),
             eager_gradients=self.counts["eager_gradients"],
             replans=self.counts["replans"],
             recompiles=tuple(self.recompiles),

@@ -1,4 +1,4 @@
-"""What the calls of a program have looked like: which sizes and values change, and which calls cannot be compiled."""
+"""What the calls of a program have looked like: which sizes and values change."""
 
 import enum
 import inspect
@@ -11,14 +11,13 @@ import torch
 
 from firesteel.capture.python import values
 from firesteel.ir.access import is_same
-from firesteel.ir.signature import Container, Guard, Plain, Same
+from firesteel.ir.signature import Container, Plain, Same
 from firesteel.pytorch import torch_private
 from firesteel.pytorch.containers import leaves_of
 
 if TYPE_CHECKING:
     from firesteel.runtime.matching import Difference
 
-_OPTIONS_TRIED = 8
 _REPLACEMENTS = 2  # an object that is replaced once, as a checkpoint replaces a buffer, may well stay from then on
 
 
@@ -105,27 +104,6 @@ class Specializer:
             numbers = type(pattern) is Plain and (values.is_number(pattern.value) or isinstance(pattern.value, tuple))
             if numbers or type(pattern) is Container or self._replaced[place] >= _REPLACEMENTS:
                 self.changing.add(place)
-
-
-class Refusal:
-    """Calls of one kind run as Python. With no `guards`, there is no telling whether that is still needed."""
-
-    def __init__(
-        self, call: Invocation, guards: Sequence[Guard] | None, stops_modules: bool, earlier: "Refusal | None"
-    ) -> None:
-        self.guards, self.stops_modules = guards, stops_modules
-        self._calls: int = earlier._calls if earlier else 0
-        self._options: set[Any] = {call.options, *(earlier._options if earlier else ())}
-
-    def concerns(self, call: Invocation) -> bool:
-        return call.options in self._options or len(self._options) >= _OPTIONS_TRIED
-
-    def stands(self) -> bool:
-        """Whether it still applies, rechecked on calls 1, 2, 4... Its cause may go, as after a first call's set-up."""
-        from firesteel.runtime.watchpoints import holds
-
-        self._calls += 1
-        return bool(self._calls & (self._calls - 1)) or (self.guards is not None and all(map(holds, self.guards)))
 
 
 def _kind(x: Any) -> Any:

@@ -28,8 +28,8 @@ from firesteel.runtime.variant import GradientRecorder, no_variant
 class Referee(Protocol):
     """What the first use of a variant on a GPU needs of the program that it was compiled from."""
 
-    def _run_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
-    def _reject(self, variant: "GpuVariant", reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
+    def run_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    def reject(self, variant: "GpuVariant", reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
 
 
 class GpuVariant:
@@ -185,11 +185,11 @@ class GpuVariant:
         except Exception as error:
             reason = f"its first use on the GPU raised {first_line(error)}"
         undraw()
-        expected = referee._run_eagerly(args, kwargs)
+        expected = referee.run_eagerly(args, kwargs)
         if not reason and (difference := self._difference(match, copies, results, expected)):
             reason = f"in its first use on the GPU, {difference}"
         if reason:
-            referee._reject(self, reason, args, kwargs)
+            referee.reject(self, reason, args, kwargs)
         else:
             self.referee = None
         if reason or copies or recording or self._signature.effects:
