@@ -53,7 +53,7 @@ class Assembly:
             if span is None:
                 cell = self.handles[spec.anchor[0]].cell
                 assert cell.source is not None
-                row, example = cell.source, self.recorder.examples.known[cell.source.number]
+                row, example = cell.source, self.recorder.flow.examples.known[cell.source.number]
             else:
                 row, example = graph.new_value(spec.dtype, tuple(span.shape)), span
             skip = spec.anchor[1] // tensor.itemsize
@@ -93,9 +93,9 @@ class Assembly:
             for at, (handle, spec) in enumerate(zip(self.handles, specs, strict=True))
             if handle.cell.source and (spec.anchor is None or spec.anchor[0] == at)
         ]
-        precomputed = find_precomputed(recorder.applications, [node.result for node in nodes if node.weight])
+        precomputed = find_precomputed(recorder.flow.applications, [node.result for node in nodes if node.weight])
         done = {number for x in precomputed for number in range(x.first, x.last)}
-        calls = [x for x in recorder.applications if x.is_call and x.first not in done]
+        calls = [x for x in recorder.flow.applications if x.is_call and x.first not in done]
         if strict and calls:
             raise self._refusal(calls[0]) from recorder.faults.get(calls[0])
         positions = {handle: at for at, handle in enumerate(self.handles)}
@@ -108,14 +108,16 @@ class Assembly:
         defers = outline.repeats_errors and bool(written)  # a call that fails must have written nothing
         if defers:
             last_guard = max([value.number for value in graph.required] + [x.last for x in calls], default=-1)
-        lower = Lowering(graph, recorder.makers, nodes, ends, calls, precomputed, last_guard, windows)
+        lower = Lowering(graph, recorder.flow.makers, nodes, ends, calls, precomputed, last_guard, windows)
         numbers = tuple(handle.number for handle in outputs)
         default_dtype = dtype_name(torch.get_default_dtype())
         record = Record(specs, tuple(recorder.steps), numbers, tuple(graph.hints.items()), default_dtype)
         signature = replace(outline, inputs=specs, conditions=tuple(graph.conditions))
         fallbacks = tuple(Fallback(x.operator.family, x.place, f"it {self._lack(x)}") for x in calls)
         fingerprint = record.fingerprint() + "+" * defers
-        return Capture(signature, tuple(self.tensors), fingerprint, lower, fallbacks, record, device=recorder.device)
+        return Capture(
+            signature, tuple(self.tensors), fingerprint, lower, fallbacks, record, device=recorder.flow.examples.device
+        )
 
     def _window(self, handle: Handle, position: int | None, nodes: list[Input]) -> Window:
         if position is not None and (spec := self.specs[position]).anchor is not None:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
+from firesteel.capture.application import Application
+from firesteel.capture.dataflow import Dataflow
 from firesteel.capture.handles import Handle
 from firesteel.capture.operators import Operator
 from firesteel.capture.result import Untraceable
@@ -21,6 +23,45 @@ def resolved(device: torch.device) -> torch.device:
     if device.type != "cuda" or torch.version.hip:
         raise Untraceable(f"the program uses the device {device}")
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
+class Devices:
+    """The GPUs that a program has used so far. The first is the program's device."""
+
+    def __init__(self, flow: Dataflow) -> None:
+        self.gpus: list[torch.device] = []
+        self._flow = flow
+
+    def meet(self, device: torch.device) -> None:
+        """Note that the program uses `device`."""
+        if device.type == "cpu" or device in self.gpus:
+            return
+        if not self.gpus:
+            torch.cuda.init()
+            flow = self._flow
+            flow.examples.device, flow.builder.gpu_program = device, True
+            flow.examples.watch_generators()
+            for application in flow.applications:
+                application.move_to_host()
+        self.gpus.append(device)
+
+    def require_one_gpu(self, application: Application, operands: Sequence[Handle]) -> None:
+        """Refuse an operator that spans GPUs. If eager raises an error for it, that comes first."""
+        homes, examples = {x.cell.value.number: x.cell.device for x in operands}, self._flow.examples
+        if len(set(homes.values()) - {CPU}) > 1:
+            examples.compute([x.value for x in application.operands])
+            if not application.operator.random and application.operator.builtin:
+                numbers = {x.value.number: examples.device for x in application.operands}
+                examples.run_across(application, numbers | homes)
+            self.require_one_home((), ())
+
+    def require_one_home(self, written: Sequence[Handle], returned: Sequence[Handle]) -> None:
+        """What the caller sees of a program on a GPU must be on that GPU. `written` are its inputs that change."""
+        if len(gpus := self.gpus) > 1:
+            raise Untraceable(f"the program uses both {gpus[0]} and {gpus[1]}")
+        for verb, handles in (("writes to", written), ("returns", returned)):
+            if gpus and any(x.cell.device == CPU for x in handles):
+                raise Untraceable(f"the program uses {gpus[0]} and {verb} a tensor on the CPU")
 
 
 def home_of(operator: Operator, operands: Sequence[Handle], asked: torch.device | None) -> torch.device:
@@ -53,12 +94,3 @@ def surely_accepts(operator: Operator, operands: Sequence[Handle], written: Sequ
 
 def _stem(operator: Operator) -> str:
     return operator.family.removeprefix("aten.").removesuffix("_")
-
-
-def require_one_home(gpus: Sequence[torch.device], written: Sequence[Handle], returned: Sequence[Handle]) -> None:
-    """What the caller sees of a program on a GPU must be on that GPU. `written` are its inputs that change."""
-    if len(gpus) > 1:
-        raise Untraceable(f"the program uses both {gpus[0]} and {gpus[1]}")
-    for verb, handles in (("writes to", written), ("returns", returned)):
-        if gpus and any(x.cell.device == CPU for x in handles):
-            raise Untraceable(f"the program uses {gpus[0]} and {verb} a tensor on the CPU")

@@ -67,7 +67,7 @@ def _item(tracer: Tracer, func: Any, x: Tensor) -> Any:
 
 def _to_list(tracer: Tracer, func: Any, x: Tensor) -> Any:
     handle = tracer.handle(x)
-    if not tracer.recorder.depends[handle.cell.value]:
+    if not tracer.recorder.flow.depends[handle.cell.value]:
         with torch_private.plain_eager():
             return tracer.recorder.example(handle).tolist()
     if x.numel() > LONGEST_LIST:

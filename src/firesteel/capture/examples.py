@@ -56,8 +56,10 @@ class _Stream:
 
 
 class Examples:
-    def __init__(self, makers: Mapping[Value, Application], hints: Mapping[Formula, int]) -> None:
-        self.makers, self.hints = makers, hints
+    def __init__(
+        self, makers: Mapping[Value, Application], hints: Mapping[Formula, int], is_live: Callable[[int], bool]
+    ) -> None:
+        self.makers, self.hints, self.is_live = makers, hints, is_live
         self.known: dict[int, torch.Tensor] = {}
         self.lasting: set[int] = set()  # inputs, and results that would not come out the same again
         self._sweep_at = 0  # how many known values make it worth looking for dead ones
@@ -78,9 +80,9 @@ class Examples:
         if lasting:
             self.lasting.add(value.number)
 
-    def compute(self, values: list[Value], is_live: Callable[[int], bool]) -> None:
+    def compute(self, values: list[Value]) -> None:
         """Make `values` known. Of the others, only those whose numbers are live stay in memory for long."""
-        wanted = _Wanted(values, is_live)
+        wanted = _Wanted(values, self.is_live)
         calls = [call for x in recipes_for(values, self.makers, self.known) for call in x.recipes()]
         with plain_eager():
             eager.run_recipes(calls, self.known, self.hints, wanted, self.device)

@@ -1,11 +1,13 @@
-"""What an operator returns when PyTorch runs it, as learnt from the example."""
+"""Leaving an operator to PyTorch. What it returns is learnt from the example."""
 
 from typing import Any
 
 import torch
 
 from firesteel.capture.application import Application
+from firesteel.capture.dataflow import HELD, Dataflow
 from firesteel.capture.examples import Examples
+from firesteel.capture.handles import Handle, Held
 from firesteel.capture.operators import leaves, map_leaves
 from firesteel.capture.result import Untraceable
 from firesteel.capture.shapes import form_of
@@ -14,7 +16,7 @@ from firesteel.ir.graph import Value
 from firesteel.ir.index import Formula, Shape, dense_strides, symbols_in
 from firesteel.ops import builder
 from firesteel.ops.array import Array, Number
-from firesteel.pytorch.eager import call_operator, dtype_name
+from firesteel.pytorch.eager import CPU, call_operator, dtype_name
 from firesteel.pytorch.torch_private import has_kernel, plain_eager
 
 Layout = tuple[str, Shape, Shape]  # dtype, shape and strides
@@ -25,9 +27,62 @@ class DataShaped(Untraceable):
     """The shape of a result depends on the contents of a tensor."""
 
 
-def run_on_example(application: Application, examples: Examples) -> tuple[Any, set[Value]]:
-    """The result as new arrays, with None for an argument that is returned, and the operands that it aliases."""
+def call_in_pytorch(
+    flow: Dataflow, application: Application, handles: list[Handle], written: list[Handle], given: Any, layouts: Any,
+    home: torch.device,
+) -> Any:  # fmt: skip
+    """The result as handles. `given` has the arguments by name, and eager puts a GPU's results on `home`."""
+    operator, memory = application.operator, flow.memory
+    cells = {handle.cell.value: handle.cell for handle in written}
+    application.written = [(old, flow.builder.new_value(old.dtype, old.shape, old.strides)) for old in cells]
+    result, aliased = add_call(flow, application, layouts)
+    for old, new in application.written:
+        memory.write(cells[old], new)
+    if application.random or operator.effect:
+        memory.changes.append(-1)
+
+    def handle_for(x: Any) -> Any:
+        if type(x) is not Array:
+            return Held(memory.handle(x.array)) if type(x) is Number else x
+        handle = memory.handle(x, device=home if x.value in application.gpu_results else CPU)
+        handle.cell.frozen = bool(aliased)
+        return handle
+
+    for handle in handles:
+        handle.cell.frozen |= handle.cell.value in aliased
+    if not any(operator.returned):
+        return map_leaves(handle_for, result)
+    parts = zip(operator.returned, leaves(result), strict=True)
+    outputs = tuple(given[name] if name else handle_for(part) for name, part in parts)
+    return outputs if len(outputs) > 1 else outputs[0]
+
+
+def add_call(flow: Dataflow, application: Application, layouts: Any = None) -> tuple[Any, set[Value]]:
+    """The result as arrays, and the operands that it shares memory with."""
     operator = application.operator
+    application.is_call = True
+    result, aliased = None, set[Value]()
+    if layouts is not None:
+        application.results = [layout and Array.of(flow.builder.new_value(*layout[:3])) for layout in layouts]
+        pairs = zip(application.results, layouts, strict=True)
+        application.gpu_results = {x.value for x, layout in pairs if x and layout[3:]}
+        application.random = operator.random or not operator.builtin
+        result = tuple(application.results)
+    elif operator.return_types or application.written:
+        if _has_data_shaped_result(application) and flow.dependence(application) & ~HELD:
+            raise DataShaped(f"the shape of the result of {operator.family} depends on the data")
+        flow.examples.compute([x.value for x in application.operands])
+        _require_foreseeable_shapes(application, flow.examples)
+        result, aliased = _run_on_example(flow, application)
+    if len(flow.builder.values) == application.first:
+        flow.builder.new_value(dtypes.BOOL, ())  # gives the call its place among the values
+    flow.add(application)
+    return result, aliased
+
+
+def _run_on_example(flow: Dataflow, application: Application) -> tuple[Any, set[Value]]:
+    """The result as new arrays, with None for an argument that is returned, and the operands that it aliases."""
+    operator, examples = application.operator, flow.examples
     result, after = examples.run(application)
     lasting = application.random or not operator.builtin
     for _, new in application.written:
@@ -36,7 +91,7 @@ def run_on_example(application: Application, examples: Examples) -> tuple[Any, s
     aliased: set[Value] = set()
 
     def described(x: Any) -> Any:
-        array = None if x is None else Array.of(builder.current.get().new_value(*_layout_of(application, x)))
+        array = None if x is None else Array.of(flow.builder.new_value(*_layout_of(application, x)))
         application.results.append(array)
         if array is None:
             return None
@@ -95,7 +150,7 @@ def _pin_sizes(application: Application) -> None:
         builder.fixed(symbol)
 
 
-def require_foreseeable_shapes(application: Application, examples: Examples) -> None:
+def _require_foreseeable_shapes(application: Application, examples: Examples) -> None:
     """Only its fake kernel can tell that a custom operator's results have the same shapes whatever the data."""
     operator = application.operator
     if operator.builtin or not any("Tensor" in kind for kind in operator.return_types):
@@ -114,7 +169,7 @@ def require_foreseeable_shapes(application: Application, examples: Examples) -> 
             raise DataShaped(reason) from error
 
 
-def has_data_shaped_result(application: Application) -> bool:
+def _has_data_shaped_result(application: Application) -> bool:
     operator = application.operator
     if operator.family == "aten.index":
         return any(x.dtype in (dtypes.BOOL, dtypes.U8) for x in application.operands[1:])

@@ -1,6 +1,7 @@
 """The tensors of a program as the recorder knows them: views of shared, changing memory."""
 
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -8,7 +9,7 @@ from firesteel.capture.application import NAMED_TYPES
 from firesteel.capture.record import Ref
 from firesteel.ir.graph import Value
 from firesteel.ops.array import Array
-from firesteel.pytorch.eager import to_named
+from firesteel.pytorch.eager import CPU, to_named
 
 
 class Cell:
@@ -46,6 +47,30 @@ class Held:
 
     def __init__(self, handle: Handle) -> None:
         self.handle = handle
+
+
+class Memory:
+    """Makes the program's handles and cells, and logs the changes to them."""
+
+    def __init__(self) -> None:
+        self.count = 0  # of handles
+        self.changes: list[int] = []  # the owner of each cell that was written, and -1 for a draw or an effect
+        self._cells: WeakValueDictionary[int, Cell] = WeakValueDictionary()  # by value; not those of unwritten inputs
+
+    def handle(self, view: Array, cell: Cell | None = None, device: torch.device = CPU) -> Handle:
+        if cell is None:
+            cell = self._cells[view.value.number] = Cell(view.value, self.count, device)
+        self.count += 1
+        return Handle(self.count - 1, cell, view)
+
+    def write(self, cell: Cell, value: Value) -> None:
+        cell.value = value
+        self._cells[value.number] = cell
+        self.changes.append(cell.owner)
+
+    def is_live(self, number: int) -> bool:
+        """Whether a tensor of the program still holds the value with this number."""
+        return (cell := self._cells.get(number)) is not None and cell.value.number == number
 
 
 def number_of(x: Any) -> int | None:

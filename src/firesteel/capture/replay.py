@@ -31,7 +31,7 @@ def replay(
     `inputs` are read only if an operator that had a rule now has none, to find the shape of its result.
     """
     with Assembly() as assembly:
-        assembly.recorder.meet(device)
+        assembly.recorder.devices.meet(device)
         assembly.recorder.builder.hints.update(record.hints)
         assembly.recorder.builder.conditions.update(dict.fromkeys(signature.conditions))
         handles: dict[int | None, Handle] = {}
@@ -47,7 +47,7 @@ def replay(
                 for number, x in zip(step.results, leaves(result), strict=False):
                     handles[number] = x.handle if isinstance(x, Held) else x
         finally:
-            assembly.recorder.examples.restore_generator()
+            assembly.recorder.flow.examples.restore_generator()
         outputs = [handles[number] for number in record.outputs]
         return assembly.finish(signature, outputs, strict)
 

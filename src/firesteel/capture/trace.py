@@ -15,10 +15,10 @@ from typing import Any
 import torch
 
 import firesteel.ops.library  # noqa: F401  (registers the rules)
-from firesteel.capture import devices
 from firesteel.capture.assembly import Assembly
 from firesteel.capture.autograd import Autograd
 from firesteel.capture.bindings import Bindings, Symbolic
+from firesteel.capture.dataflow import ARGUMENT, CHANCE
 from firesteel.capture.escapes import Escapes
 from firesteel.capture.handles import Handle
 from firesteel.capture.inputs import overlapping
@@ -26,7 +26,6 @@ from firesteel.capture.python import handlers
 from firesteel.capture.python.observer import Observer
 from firesteel.capture.python.outcome import Effects
 from firesteel.capture.python.values import is_value
-from firesteel.capture.recorder import ARGUMENT, CHANCE
 from firesteel.capture.replay import narrowed
 from firesteel.capture.result import Capture, Untraceable
 from firesteel.capture.symbols import node_of
@@ -164,7 +163,7 @@ class _Trace:
             return None
         written = assembly.written()
         self.observer.arrays.require_separate(self.tracer.is_written, outcome.keeps)
-        devices.require_one_home(self.recorder.gpus, [assembly.handles[at] for at in written], self.returned)
+        self.recorder.devices.require_one_home([assembly.handles[at] for at in written], self.returned)
         groups = overlapping(assembly.tensors, written)
         if any(assembly.specs[at].anchor is None for group in groups for at in group):
             if attempt.groups:
@@ -217,7 +216,7 @@ class _Trace:
                 raise Untraceable("the program reads the memory of a tensor outside any operator") from error
             raise
         finally:
-            same_seed = self.recorder.examples.restore_generator()
+            same_seed = self.recorder.flow.examples.restore_generator()
         if refusal := self.tracer.refusal or unsettled:
             raise refusal
         if not same_seed:
@@ -252,7 +251,7 @@ class _Trace:
 
     def _is_constant(self, x: Any) -> bool:
         """Whether it holds tensors, and none that depends on the arguments or on chance."""
-        depends = [self.recorder.depends.get(y.handle.cell.value, 0) for y in leaves_of(x) if type(y) is Traced]
+        depends = [self.recorder.flow.depends.get(y.handle.cell.value, 0) for y in leaves_of(x) if type(y) is Traced]
         return bool(depends) and not any(flags & (ARGUMENT | CHANCE) for flags in depends)
 
     def _output(self, x: Any) -> Pattern:

@@ -90,13 +90,13 @@ class Tracer(torch_private.DispatchMode):
         recorder.place = place = user_line()
         if recorder.grad is not None:
             recorder.grad = torch.is_grad_enabled() == self.grad_mode
-        checks, applications = len(raises), len(recorder.applications)
+        checks, applications = len(raises), len(recorder.flow.applications)
         try:
             with torch_private.no_torch_function():
                 result = (self._apply_whole if whole else self._dispatch)(operator, args, kwargs or {})
             for name in raises[checks:]:
                 self.may_raise(getattr(builtins, name, RuntimeError), operator.family)
-            for x in recorder.applications[applications:]:
+            for x in recorder.flow.applications[applications:]:
                 if x.is_call and x.operands and not (x.random and "multinomial" not in x.operator.family):
                     self.may_raise(RuntimeError if x.operator.builtin else Exception, x.operator.family)
             return result
@@ -104,7 +104,7 @@ class Tracer(torch_private.DispatchMode):
             raise self.refuse(str(refusal)) from None
         except Exception as error:
             # On a GPU, eager's strides can depend on which library takes an operator, so it may yet allow the view.
-            if self.recorder.gpus and "view size is not compatible" in str(error):
+            if self.recorder.devices.gpus and "view size is not compatible" in str(error):
                 raise self.refuse("a view does not fit the strides that tracing expects") from None
             error.add_note(f"In {operator.family} ({place}).")
             raise
@@ -157,7 +157,7 @@ class Tracer(torch_private.DispatchMode):
             handle = self.recorder.apply(describe(aten.squeeze.default), (handle,), {})
         handle = self.recorder.apply(describe(aten._to_copy.default), (handle,), {"dtype": DTYPES[kind]})
         node = Node(self.recorder, kind, handle)
-        if not self.recorder.depends[handle.cell.value]:
+        if not self.recorder.flow.depends[handle.cell.value]:
             node.decided()
         return node
 
@@ -171,7 +171,7 @@ class Tracer(torch_private.DispatchMode):
         if node := node_of(x):
             return node.argument(may_vary=kind in ("number", "Optional[number]", "Tensor"))
         if isinstance(x, torch.device):
-            self.recorder.meet(device := devices.resolved(x))
+            self.recorder.devices.meet(device := devices.resolved(x))
             return device
         raise Untraceable(f"the program uses {type(x)}")
 
@@ -182,7 +182,7 @@ class Tracer(torch_private.DispatchMode):
         if named and operator.builtin:
             if named.get("layout") not in (None, torch.strided) or named.get("pin_memory"):
                 raise Untraceable("the program makes a sparse or pinned tensor")
-            implied = _PLACEMENT[:-1] if self.recorder.gpus else _PLACEMENT
+            implied = _PLACEMENT[:-1] if self.recorder.devices.gpus else _PLACEMENT
             named = {name: x for name, x in named.items() if name not in implied}
         return positional, named
 
@@ -259,7 +259,7 @@ class Tracer(torch_private.DispatchMode):
             return stand_in
 
         args, kwargs = map_leaves(traced, args), {name: map_leaves(traced, x) for name, x in kwargs.items()}
-        mark, count = self.recorder.mark(), len(self.recorder.applications)
+        mark, count = self.recorder.mark(), len(self.recorder.flow.applications)
         self.casting.append(self._autocast_enters(operator))
         try:
             with self, torch_private.autocast_only_for(self.casting[-1]):
@@ -272,12 +272,12 @@ class Tracer(torch_private.DispatchMode):
         finally:
             self.casting.pop()
         # A check among the parts would run at every call, even where the whole can be precomputed.
-        checks = any(x.is_call and not x.operator.return_types for x in self.recorder.applications[count:])
+        checks = any(x.is_call and not x.operator.return_types for x in self.recorder.flow.applications[count:])
         return NotImplemented if checks and self.recorder.undo(mark) else real.get(id(result), result)
 
     def _autocast_enters(self, operator: Operator) -> list[str]:
         """The device types whose autocast acts on the parts of a composite operator, having no kernel for the whole."""
-        in_use = ("cpu", "cuda") if self.recorder.gpus else ("cpu",)
+        in_use = ("cpu", "cuda") if self.recorder.devices.gpus else ("cpu",)
         enabled = self.casting[-1] if self.casting else torch_private.autocast_was_on(in_use)
         return [kind for kind in enabled if not torch_private.has_autocast_kernel(operator.overload, kind)]
 
@@ -341,7 +341,7 @@ class Tracer(torch_private.DispatchMode):
         source = handle.cell.source
         if source is None:
             return
-        if self.recorder.examples.known[source.number].storage_offset():
+        if self.recorder.flow.examples.known[source.number].storage_offset():
             raise Untraceable("as_strided counts from the start of a storage that an input does not begin at")
         self.assembly.pin_to_storage_start(handle)
 
