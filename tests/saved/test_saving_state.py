@@ -11,7 +11,6 @@ from support import assert_same
 from torch import nn
 
 import firesteel
-from firesteel.saved import loading
 
 X = torch.linspace(-1, 1, 12).reshape(3, 4)
 
@@ -101,7 +100,7 @@ def test_a_float_that_has_changed_takes_any_value(name, rebuilt, reloaded, monke
     fast = firesteel.compile(NUMBERS[name])
     fast(X, 0.5), fast(X, 0.7), fast(X, 0.9)
     if rebuilt:
-        monkeypatch.setattr(loading, "stamp", lambda options: "another machine")
+        monkeypatch.setattr("firesteel.api.loaded.stamp", lambda options: "another machine")
     loaded = reloaded(fast)
     for t in (0.5, 0.25, 3.0):
         assert_same(loaded(X, t), NUMBERS[name](X, t))
