@@ -53,7 +53,7 @@ class LoadedProgram(dispatch.Dispatcher):
         super().__init__(_untraceable, options, Ledger())
         self._title = name
         self._waiting = sources
-        self._revive()
+        self._load_waiting()
 
     def report(self) -> Report:
         """What has been loaded. `cached_variants` counts those that needed no building."""
@@ -66,18 +66,18 @@ class LoadedProgram(dispatch.Dispatcher):
     def _sources(self) -> list[Source]:
         return [*(x.source for x in self._variants), *self._waiting]
 
-    def _revive(self) -> None:
+    def _load_waiting(self) -> None:
         """Rules and recipes follow the default dtype, so a variant for another one waits until that is set."""
         default = dtype_name(torch.get_default_dtype())
         with exclusion.compiling(), compile_settings():
             ready = [x for x in self._waiting if x.modes.default_dtype == default]
             if ready:
-                self._variants = [*self._variants, *(_revived(x, self._options, self._ledger) for x in ready)]
+                self._variants = [*self._variants, *(_loaded(x, self._options, self._ledger) for x in ready)]
                 self._waiting = [x for x in self._waiting if x.modes.default_dtype != default]
                 self._link()
 
     def _answer(self, generation: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._revive()
+        self._load_waiting()
         if generation != self._generation:
             return self(*args, **kwargs)
         reasons = [_difference(x, args, kwargs) for x in self._variants]
@@ -109,7 +109,7 @@ def _untraceable(*args: Any, **kwargs: Any) -> Any:
     raise UnsupportedError("A loaded program cannot be traced into another. Call it outside the compiled function.")
 
 
-def _revived(source: Source, options: Options, ledger: Ledger) -> Compilation:
+def _loaded(source: Source, options: Options, ledger: Ledger) -> Compilation:
     for step in source.record.steps:
         if step.layouts is not None:
             operator_named(step.operator)  # one that is missing is an error now, and not at some call

@@ -8,7 +8,7 @@ import torch
 from firesteel.capture.application import Application
 from firesteel.capture.constants import find_precomputed
 from firesteel.capture.handles import Handle
-from firesteel.capture.inputs import span_of
+from firesteel.capture.inputs import joint_memory
 from firesteel.capture.lowering import Lowering
 from firesteel.capture.record import Record
 from firesteel.capture.recorder import Recorder
@@ -67,7 +67,7 @@ class Assembly:
         """Inputs that overlap in memory, the lowest first."""
         first = len(self.specs)
         with plain_eager():
-            span = span_of(tensors)
+            span = joint_memory(tensors)
         return [
             self.add_input(replace(spec, anchor=(first, x.data_ptr() - span.data_ptr())), x, None if at else span)
             for at, (spec, x) in enumerate(zip(specs, tensors, strict=True))
@@ -113,7 +113,7 @@ class Assembly:
         default_dtype = dtype_name(torch.get_default_dtype())
         record = Record(specs, tuple(recorder.steps), numbers, tuple(graph.hints.items()), default_dtype)
         signature = replace(outline, inputs=specs, conditions=tuple(graph.conditions))
-        fallbacks = tuple(Fallback(x.operator.family, x.place, f"it {self._lack(x)}") for x in calls)
+        fallbacks = tuple(Fallback(x.operator.family, x.place, f"it {self._why_no_kernel(x)}") for x in calls)
         fingerprint = record.fingerprint() + "+" * defers
         return Capture(
             signature, tuple(self.tensors), fingerprint, lower, fallbacks, record, device=recorder.flow.examples.device
@@ -127,7 +127,7 @@ class Assembly:
         window = handle.array().window
         return window if handle.number == handle.cell.owner else replace(window, whole=False)
 
-    def _lack(self, call: Application) -> str:
+    def _why_no_kernel(self, call: Application) -> str:
         fault = self.recorder.faults.get(call)
         reason = "" if fault is None else " for these arguments"
         if isinstance(fault, builder.Decline) and str(fault):
@@ -136,5 +136,5 @@ class Assembly:
 
     def _refusal(self, call: Application) -> UnsupportedError:
         return UnsupportedError(
-            f"{call.operator.family} ({call.place}) {self._lack(call)}.\nLeave strict=False to run it in PyTorch."
+            f"{call.operator.family} ({call.place}) {self._why_no_kernel(call)}.\nLeave strict=False to run it in PyTorch."
         )

@@ -8,7 +8,7 @@ from firesteel.ir.index import Formula
 from firesteel.ops.builder import GraphBuilder
 
 # What a value depends on.
-HELD, ARGUMENT, SIZES, CHANCE = 1, 2, 4, 8
+WEIGHT, ARGUMENT, SIZES, RANDOM = 1, 2, 4, 8
 
 
 class Dataflow:
@@ -33,7 +33,7 @@ class Dataflow:
                     self.makers[value], self.depends[value] = application, depends
 
     def dependence(self, application: Application) -> int:
-        depends = SIZES * application.symbolic | CHANCE * (application.random or not application.operator.builtin)
+        depends = SIZES * application.symbolic | RANDOM * (application.random or not application.operator.builtin)
         for x in application.operands:
             depends |= self.depends[x.value]
         return depends

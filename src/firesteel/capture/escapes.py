@@ -116,7 +116,7 @@ def _to_float(tracer: Tracer, func: Any, x: Any) -> Any:
 def _index(tracer: Tracer, func: Any, x: Tensor, index: Any, *value: Any) -> Any:
     """Indexing takes only plain ints, where `select` takes symbolic ones too."""
     parts = list(index) if type(index) is tuple else [index]
-    if not any(isinstance(part, torch.SymInt) for part in parts) or not all(map(_takes_one_axis, parts)):
+    if not any(isinstance(part, torch.SymInt) for part in parts) or not all(map(_is_plain_index, parts)):
         return func(x, index, *value)
     for at in reversed(range(len(parts))):
         if isinstance(parts[at], torch.SymInt):
@@ -126,15 +126,15 @@ def _index(tracer: Tracer, func: Any, x: Tensor, index: Any, *value: Any) -> Any
     return func(x, tuple(parts), *value) if parts or value else x
 
 
-def _takes_one_axis(part: Any) -> bool:
-    """None and an ellipsis count too, as they are no masks."""
+def _is_plain_index(part: Any) -> bool:
+    """A mask is not, as it may span several axes."""
     if isinstance(part, Tensor):
         return part.dtype not in (torch.bool, torch.uint8)
     return part is None or part is Ellipsis or type(part) in (int, slice) or isinstance(part, torch.SymInt)
 
 
 def _attention(tracer: Tracer, func: Any, *args: Any, **kwargs: Any) -> Any:
-    """Its scale must be a plain float."""
+    """The operator takes only a plain float as its scale, so a symbolic one multiplies the queries instead."""
     if args and isinstance(kwargs.get("scale"), torch.SymFloat):
         return func(args[0] * kwargs.pop("scale"), *args[1:], scale=1.0, **kwargs)
     return func(*args, **kwargs)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from firesteel.capture.application import Application
-from firesteel.capture.dataflow import HELD, Dataflow
+from firesteel.capture.dataflow import WEIGHT, Dataflow
 from firesteel.capture.examples import Examples
 from firesteel.capture.handles import Handle, Held
 from firesteel.capture.operators import leaves, map_leaves
@@ -69,7 +69,7 @@ def add_call(flow: Dataflow, application: Application, layouts: Any = None) -> t
         application.random = operator.random or not operator.builtin
         result = tuple(application.results)
     elif operator.return_types or application.written:
-        if _has_data_shaped_result(application) and flow.dependence(application) & ~HELD:
+        if _has_data_shaped_result(application) and flow.dependence(application) & ~WEIGHT:
             raise DataShaped(f"the shape of the result of {operator.family} depends on the data")
         flow.examples.compute([x.value for x in application.operands])
         _require_foreseeable_shapes(application, flow.examples)

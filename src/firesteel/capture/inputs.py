@@ -89,7 +89,7 @@ def overlapping(tensors: Sequence[torch.Tensor], written: Collection[int]) -> li
     return [group for group in groups if len(group) > 1 and any(position in written for position in group)]
 
 
-def span_of(group: Sequence[torch.Tensor]) -> torch.Tensor:
+def joint_memory(group: Sequence[torch.Tensor]) -> torch.Tensor:
     """All the memory of overlapping tensors, from the start of the first, as one row."""
     first, start = group[0], group[0].data_ptr()
     count = (max(byte_range(x)[1] for x in group) - start) // first.itemsize

@@ -113,19 +113,19 @@ class Lowering:
                 moved[window.source] = results_of(result[-1])[0].number
         return result, tuple(replace(window, source=moved.get(window.source, window.source)) for window in self.outputs)
 
-    def _twin(self, value: Value) -> Value:
+    def _value_like(self, value: Value) -> Value:
         self.builder.origin = value.origin
         return self.builder.new_value(value.dtype, value.shape, value.strides)
 
     def _copy(self, value: Value) -> GraphNode:
-        twin = self._twin(value)
+        twin = self._value_like(value)
         if value.dtype in dtypes.COMPUTABLE:
             return copy_of(value, twin)
         call = EagerCall("aten.clone.default", (Array.of(value).window,), (), (Array.of(twin).window,))
         return Call(call, (value,), (twin,), ())
 
     def _write_back(self, source: Value, contents: Value) -> GraphNode:
-        twin, axes = self._twin(source), axes_of(source.shape)
+        twin, axes = self._value_like(source), axes_of(source.shape)
         if source.dtype in dtypes.COMPUTABLE:
             return Write(twin, source, source.shape, axes, contents.read(axes))
         windows = (Array.of(source).window, Array.of(contents).window)

@@ -7,7 +7,7 @@ import torch
 
 from firesteel.capture import fallback, rules
 from firesteel.capture.application import Application
-from firesteel.capture.dataflow import ARGUMENT, HELD, Dataflow
+from firesteel.capture.dataflow import ARGUMENT, WEIGHT, Dataflow
 from firesteel.capture.devices import Devices, home_of, surely_accepts
 from firesteel.capture.handles import Cell, Handle, Held, number_of, recorded
 from firesteel.capture.operators import Operator, leaves, map_leaves
@@ -40,7 +40,7 @@ class Recorder:
 
     def add_input(self, position: int, view: Array, cell: Cell | None, example: torch.Tensor, held: bool) -> Handle:
         """The caller's tensor, as a view of `cell` if it overlaps another. `example` is that of the view's value."""
-        self.flow.depends[view.value] = HELD if held else ARGUMENT
+        self.flow.depends[view.value] = WEIGHT if held else ARGUMENT
         self.flow.examples.give(view.value, example, lasting=True)
         self.devices.meet(example.device)
         memory = self.flow.memory

@@ -76,7 +76,7 @@ def _perform(assembly: Assembly, step: Step, handles: Mapping[int | None, Handle
     return recorder.apply(describe(operator_named(step.operator)), args, kwargs, layouts=step.layouts)
 
 
-def narrowed(capture: Capture, strict: bool) -> Capture:
+def without_solved_symbols(capture: Capture, strict: bool) -> Capture:
     """`capture` without the symbols that its conditions tie to a number or to another symbol."""
     record, signature = capture.record, capture.signature
     known = _solved(signature.conditions)

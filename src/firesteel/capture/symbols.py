@@ -1,6 +1,6 @@
 """What a `torch.SymInt`, `SymFloat` or `SymBool` holds while tracing: a size, or a number read from a tensor.
 
-PyTorch calls the methods of `Node` by name, from Python and from C++.
+PyTorch calls the methods of `SymNode` by name, from Python and from C++.
 """
 
 import functools
@@ -33,7 +33,7 @@ def _on_sizes(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     return function(a, b)
 
 
-class Node(SymbolNode):
+class SymNode(SymbolNode):
     """`value` is a Python number, a `Formula`, a condition on sizes, or the handle of a 0-dim tensor."""
 
     __slots__ = ("kind", "recorder", "value")
@@ -87,10 +87,12 @@ class Node(SymbolNode):
         if builder.current.get(None) is not self.recorder.builder:
             raise Untraceable("a size or an item() was kept from an earlier trace of the program")
 
-    def _new(self, value: Any, kind: type | None = None) -> "Node":
-        return Node(self.recorder, kind or type(value), value)
+    def _new(self, value: Any, kind: type | None = None) -> "SymNode":
+        return SymNode(self.recorder, kind or type(value), value)
 
-    def _combine(self, other: "Node", on_sizes: Any, name: str, on_numbers: Any = None, kind: Any = None) -> "Node":
+    def _combine(
+        self, other: "SymNode", on_sizes: Any, name: str, on_numbers: Any = None, kind: Any = None
+    ) -> "SymNode":
         """An operation by its forms for sizes, for tensors and for Python numbers. `kind` is that of its result."""
         a, b = self.value, other.value
         wide = float if float in (self.kind, other.kind) else bool if self.kind is other.kind is bool else int
@@ -106,42 +108,42 @@ class Node(SymbolNode):
         if self.eq(self._new(0)).decided():
             raise ZeroDivisionError("division by zero")
 
-    def _divide(self, other: "Node", function: Any, name: str) -> "Node":
+    def _divide(self, other: "SymNode", function: Any, name: str) -> "SymNode":
         other._require_nonzero()
         if isinstance(other.value, Formula) and not builder.holds(other.value > 0):
             other = self._new(other.decided())
         return self._combine(other, function, name)
 
-    def _compare(self, other: "Node", function: Any, name: str) -> "Node":
+    def _compare(self, other: "SymNode", function: Any, name: str) -> "SymNode":
         return self._combine(other, function, name, kind=bool)
 
-    def _rounded(self, name: str, function: Callable[[Any], int]) -> "Node":
+    def _rounded(self, name: str, function: Callable[[Any], int]) -> "SymNode":
         if self.kind is not float or type(self.value) in _NUMBERS:
             return self._new(function(self.value)) if self.kind is float else self
         if not abs(self).lt(self._new(2.0**63)).decided():
             return self._new(function(self.decided()))
         return self._new(self._new(self._apply(getattr(aten, name).default, self.value), float).handle(int), int)
 
-    def add(self, other: "Node") -> "Node":
+    def add(self, other: "SymNode") -> "SymNode":
         return self._combine(other, operator.add, "add")
 
-    def sub(self, other: "Node") -> "Node":
+    def sub(self, other: "SymNode") -> "SymNode":
         return self._combine(other, operator.sub, "sub")
 
-    def mul(self, other: "Node") -> "Node":
+    def mul(self, other: "SymNode") -> "SymNode":
         return self._combine(other, operator.mul, "mul")
 
-    def floordiv(self, other: "Node") -> "Node":
+    def floordiv(self, other: "SymNode") -> "SymNode":
         return self._divide(other, operator.floordiv, "floor_divide")
 
-    def mod(self, other: "Node") -> "Node":
+    def mod(self, other: "SymNode") -> "SymNode":
         return self._divide(other, operator.mod, "remainder")
 
-    def truediv(self, other: "Node") -> "Node":
+    def truediv(self, other: "SymNode") -> "SymNode":
         other._require_nonzero()
         return self.sym_float()._combine(other, operator.truediv, "div")
 
-    def pow(self, other: "Node") -> "Node":
+    def pow(self, other: "SymNode") -> "SymNode":
         if self.kind is other.kind is int and isinstance(self.value, Formula) and other.decided() >= 0:
             return self._new(index.product([self.value] * other.decided()), int)
         varies = type(self.value) not in _NUMBERS or type(other.value) not in _NUMBERS
@@ -149,83 +151,83 @@ class Node(SymbolNode):
             return self._new(self._apply(aten.pow.Tensor_Tensor, self.handle(float), other.handle(float)), float)
         return self._new(self.decided() ** other.decided())
 
-    def sym_sum(self, terms: list["Node"]) -> "Node":
-        return functools.reduce(Node.add, terms)
+    def sym_sum(self, terms: list["SymNode"]) -> "SymNode":
+        return functools.reduce(SymNode.add, terms)
 
-    def sym_min(self, other: "Node") -> "Node":
+    def sym_min(self, other: "SymNode") -> "SymNode":
         return self._combine(other, index.least, "minimum", min)
 
-    def sym_max(self, other: "Node") -> "Node":
+    def sym_max(self, other: "SymNode") -> "SymNode":
         return self._combine(other, index.most, "maximum", max)
 
-    def eq(self, other: "Node") -> "Node":
+    def eq(self, other: "SymNode") -> "SymNode":
         if self.kind is bool or other.kind is bool:
             return self._new(self.decided() == other.decided())
         return self._combine(other, scalar.same_index, "eq", operator.eq, bool)
 
-    def ne(self, other: "Node") -> "Node":
+    def ne(self, other: "SymNode") -> "SymNode":
         return self.eq(other).sym_not()
 
-    def lt(self, other: "Node") -> "Node":
+    def lt(self, other: "SymNode") -> "SymNode":
         return self._compare(other, operator.lt, "lt")
 
-    def le(self, other: "Node") -> "Node":
+    def le(self, other: "SymNode") -> "SymNode":
         return self._compare(other, operator.le, "le")
 
-    def gt(self, other: "Node") -> "Node":
+    def gt(self, other: "SymNode") -> "SymNode":
         return self._compare(other, operator.gt, "gt")
 
-    def ge(self, other: "Node") -> "Node":
+    def ge(self, other: "SymNode") -> "SymNode":
         return self._compare(other, operator.ge, "ge")
 
-    def sym_and(self, other: "Node") -> "Node":
+    def sym_and(self, other: "SymNode") -> "SymNode":
         return self._combine(other, operator.and_, "logical_and")
 
-    def sym_or(self, other: "Node") -> "Node":
+    def sym_or(self, other: "SymNode") -> "SymNode":
         return self._combine(other, operator.or_, "logical_or")
 
-    def sym_not(self) -> "Node":
+    def sym_not(self) -> "SymNode":
         if isinstance(self.value, Handle):
             return self._new(self._apply(aten.logical_not.default, self.value), bool)
         return self._new(~self.value if isinstance(self.value, Scalar) else not self.value, bool)
 
-    def sym_ite(self, then: "Node", otherwise: "Node") -> "Node":
+    def sym_ite(self, then: "SymNode", otherwise: "SymNode") -> "SymNode":
         return then if self.decided() else otherwise
 
-    def neg(self) -> "Node":
+    def neg(self) -> "SymNode":
         return self.mul(self._new(-1))
 
-    def __abs__(self) -> "Node":
+    def __abs__(self) -> "SymNode":
         if isinstance(self.value, Handle):
             return self._new(self._apply(aten.abs.default, self.value), self.kind)
         return self.sym_max(self.neg())
 
-    def sym_float(self) -> "Node":
+    def sym_float(self) -> "SymNode":
         return self._new(float(self.value) if type(self.value) in _NUMBERS else self.handle(float), float)
 
-    def floor(self) -> "Node":
+    def floor(self) -> "SymNode":
         return self._rounded("floor", math.floor)
 
-    def ceil(self) -> "Node":
+    def ceil(self) -> "SymNode":
         return self._rounded("ceil", math.ceil)
 
-    def trunc(self) -> "Node":
+    def trunc(self) -> "SymNode":
         return self._rounded("trunc", math.trunc)
 
-    def round(self, digits: int | None = None) -> "Node":
+    def round(self, digits: int | None = None) -> "SymNode":
         return self._rounded("round", round) if digits is None else self._new(round(self.decided(), digits))
 
-    def clone(self) -> "Node":
+    def clone(self) -> "SymNode":
         return self
 
-    def wrap_int(self, value: float) -> "Node":
+    def wrap_int(self, value: float) -> "SymNode":
         return self._new(value)
 
     int_floordiv, int_truediv, float_truediv, float_pow, pow_by_natural = floordiv, truediv, truediv, pow, pow
     wrap_float = wrap_bool = wrap_int
     abs, pos = __abs__, clone
 
-    def __getattr__(self, name: str) -> Callable[..., "Node"]:
+    def __getattr__(self, name: str) -> Callable[..., "SymNode"]:
         """The rarer operations are done on the example's numbers."""
         if name not in _RARE:
             raise AttributeError(name)
@@ -265,9 +267,9 @@ class Node(SymbolNode):
         return repr(self)
 
 
-def node_of(x: Any) -> Node | None:
+def node_of(x: Any) -> SymNode | None:
     node: Any = x.node if issubclass(type(x), SYMBOLIC_TYPES) else None
-    return node if isinstance(node, Node) else None
+    return node if isinstance(node, SymNode) else None
 
 
 def through_math(function: Callable[..., Any], x: Any, *others: Any) -> Any:

@@ -18,7 +18,7 @@ import firesteel.ops.library  # noqa: F401  (registers the rules)
 from firesteel.capture.assembly import Assembly
 from firesteel.capture.autograd import Autograd
 from firesteel.capture.bindings import Bindings, Symbolic
-from firesteel.capture.dataflow import ARGUMENT, CHANCE
+from firesteel.capture.dataflow import ARGUMENT, RANDOM
 from firesteel.capture.escapes import Escapes
 from firesteel.capture.handles import Handle
 from firesteel.capture.inputs import overlapping
@@ -26,7 +26,7 @@ from firesteel.capture.python import handlers
 from firesteel.capture.python.observer import Observer
 from firesteel.capture.python.outcome import Effects
 from firesteel.capture.python.values import is_value
-from firesteel.capture.replay import narrowed
+from firesteel.capture.replay import without_solved_symbols
 from firesteel.capture.result import Capture, Untraceable
 from firesteel.capture.symbols import node_of
 from firesteel.capture.tracer import Traced, Tracer
@@ -91,7 +91,7 @@ def capture(
         if traced is not None:
             if outcomes is None:
                 trace.observer.output.release()
-            return replace(narrowed(traced, strict), notes=notes)
+            return replace(without_solved_symbols(traced, strict), notes=notes)
 
 
 def _summary(error: Exception) -> str:
@@ -252,7 +252,7 @@ class _Trace:
     def _is_constant(self, x: Any) -> bool:
         """Whether it holds tensors, and none that depends on the arguments or on chance."""
         depends = [self.recorder.flow.depends.get(y.handle.cell.value, 0) for y in leaves_of(x) if type(y) is Traced]
-        return bool(depends) and not any(flags & (ARGUMENT | CHANCE) for flags in depends)
+        return bool(depends) and not any(flags & (ARGUMENT | RANDOM) for flags in depends)
 
     def _output(self, x: Any) -> Pattern:
         if isinstance(x, torch.Tensor):

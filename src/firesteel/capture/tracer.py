@@ -17,7 +17,7 @@ from firesteel.capture.operators import Operator, describe, functional_form, lea
 from firesteel.capture.origin import user_line
 from firesteel.capture.result import Untraceable
 from firesteel.capture.shapes import KEPT_WHOLE
-from firesteel.capture.symbols import DTYPES, Node, node_of
+from firesteel.capture.symbols import DTYPES, SymNode, node_of
 from firesteel.ir import dtypes
 from firesteel.ir.index import Formula, Index
 from firesteel.ops import builder
@@ -127,7 +127,7 @@ class Tracer(torch_private.DispatchMode):
         return tensor
 
     def size(self, size: Index) -> Any:
-        return Node(self.recorder, int, size).wrapped() if type(size) is Formula else size
+        return SymNode(self.recorder, int, size).wrapped() if type(size) is Formula else size
 
     def handle(self, tensor: torch.Tensor) -> Handle:
         if type(tensor) is Traced:
@@ -143,7 +143,7 @@ class Tracer(torch_private.DispatchMode):
         cell = self.handle(tensor).cell
         return cell.value is not (first or cell.source)
 
-    def number(self, tensor: torch.Tensor, kind: type | None = None) -> Node:
+    def number(self, tensor: torch.Tensor, kind: type | None = None) -> SymNode:
         """What a tensor of one element holds, as a Python number of the type `kind`."""
         handle = self.handle(tensor)
         view = handle.view
@@ -156,7 +156,7 @@ class Tracer(torch_private.DispatchMode):
         if view.shape:
             handle = self.recorder.apply(describe(aten.squeeze.default), (handle,), {})
         handle = self.recorder.apply(describe(aten._to_copy.default), (handle,), {"dtype": DTYPES[kind]})
-        node = Node(self.recorder, kind, handle)
+        node = SymNode(self.recorder, kind, handle)
         if not self.recorder.flow.depends[handle.cell.value]:
             node.decided()
         return node

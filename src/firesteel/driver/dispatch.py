@@ -167,7 +167,7 @@ class Dispatcher(functools.partial[Any]):
                 traced = trace_alone(lambda: self._trace(call), self._state_lock, optional=options.background)
                 if traced is None:
                     return False
-                # Otherwise a call that has code would wait for minutes, or run in PyTorch.
+                # A replan would make a call that has code wait for tuning, or for a background build.
                 traced = traced._replace(replans=not (options.search_space or options.background))
                 added = None if options.background else build_variant(traced, options, ledger)
         except Untraceable as error:

@@ -14,20 +14,20 @@ from firesteel.pytorch.torch_private import MODULE_INTERCEPTOR
 Choose = Callable[[nn.Module], Any]  # gives what to call for a module, or None for the module itself
 
 
-class _Scope(threading.local):
+class _ThreadState(threading.local):
     choose: Choose | None = None
 
 
-_scope = _Scope()
+_this_thread = _ThreadState()
 
 
 class _Interceptor:
     """Installed on `nn.Module` for as long as some program needs it, since changing a class slows its subclasses."""
 
     def __get__(self, module: nn.Module | None, owner: type) -> Any:
-        if module is None or torch.compiler.is_dynamo_compiling() or _scope.choose is None:
+        if module is None or torch.compiler.is_dynamo_compiling() or _this_thread.choose is None:
             return None
-        return _scope.choose(module)
+        return _this_thread.choose(module)
 
 
 class Lease:
@@ -55,8 +55,8 @@ class Lease:
 @contextmanager
 def intercepting(choose: Choose | None) -> Iterator[None]:
     """Intercept module calls in this thread only. It has no effect without a `Lease`."""
-    outer, _scope.choose = _scope.choose, choose
+    outer, _this_thread.choose = _this_thread.choose, choose
     try:
         yield
     finally:
-        _scope.choose = outer
+        _this_thread.choose = outer

@@ -21,7 +21,7 @@ Compared: TypeAlias = list[tuple[Compilation, list["Difference"]]]  # each varia
 
 def needs_replan(compared: Compared) -> bool:
     """Whether a variant would take the call, but for the sizes that its plan was made for."""
-    if sum(x.is_replan for x, _ in compared) >= 2 * VARIANT_LIMIT:  # larger sizes may trace as fixed ones
+    if sum(x.is_replan for x, _ in compared) >= 2 * VARIANT_LIMIT:  # sizes that trace as fixed would never stop
         return False
     return all(x for _, x in compared) and any(_is_out_of_reach(x) for _, x in compared)
 

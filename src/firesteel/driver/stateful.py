@@ -55,7 +55,7 @@ def _miss(*args: Any, **kwargs: Any) -> Any:
     return _MISS
 
 
-def _is_a_signals(error: Any) -> bool:
+def _is_from_signal_handler(error: Any) -> bool:
     """Native code calls none of the user's functions but a signal's handler, between two kernels."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_globals is not globals()]
     return bool(frames) and not frames[0].f_globals.get("__name__", "").startswith("firesteel.")
@@ -69,7 +69,7 @@ def _call(function: Any, following: Any, owner: Any, lock: Any, is_random: bool,
         with lock:
             result = function(*args, **kwargs)
     except Exception as error:
-        if owner is None or _is_a_signals(error):
+        if owner is None or _is_from_signal_handler(error):
             raise
     else:
         return following(*args, **kwargs) if result is _MISS else result

@@ -41,7 +41,7 @@ class Gradients:
         self._aliases: set[int] | None = None
         self._draws = False
 
-    def begin(self, *operands: Any) -> "_Call | _Given | bool":
+    def begin(self, *operands: Any) -> "_Recording | _Given | bool":
         """Before the kernels, with the symbols' values and the inputs. False if they must not run."""
         if torch_private.in_transform():
             return False
@@ -65,7 +65,7 @@ class Gradients:
         if not (cuts := self._cuts[key]):
             return False if cuts is None else _Given({})
         kept, state = Kept(self.record.inputs, self._copying, inputs), random_state(inputs) if self._draws else None
-        return _Call(self, cuts, inputs, _Saved(self, kept, flags, sizes, grad_mode, state))
+        return _Recording(self, cuts, inputs, _Saved(self, kept, flags, sizes, grad_mode, state))
 
     def rerun(self, inputs: Sequence[torch.Tensor], sizes: eager.Sizes, grad_mode: bool, state: Any = None) -> Rerun:
         rerun = Rerun(copies_for(inputs, self.written), sizes, grad_mode)
@@ -113,7 +113,7 @@ class _Given(NamedTuple):
         return tuple([self.outputs.get(at, x) for at, x in enumerate(outputs)])
 
 
-class _Call(NamedTuple):
+class _Recording(NamedTuple):
     owner: Gradients
     cuts: list[_Cut]
     inputs: Sequence[torch.Tensor]

@@ -54,6 +54,7 @@ class GraphBuilder:
         return self.values[-1]
 
 
+# Rules reach it from deep inside their helpers, and so does PyTorch when it compares two symbolic sizes.
 current: ContextVar[GraphBuilder] = ContextVar("builder")
 
 

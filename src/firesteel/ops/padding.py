@@ -14,7 +14,7 @@ from firesteel.ops.promotion import Argument, element, require_fits, wide
 from firesteel.ops.registry import rule
 from firesteel.ops.spatial import in_format_of, in_format_on_cpu, padded, per_axis
 
-Fold = Callable[[Index, Index], Index]  # maps a position that may lie outside an axis, and its size, to one inside
+Wrap = Callable[[Index, Index], Index]  # maps a position that may lie outside an axis, and its size, to one inside
 
 
 def _margins(x: Array, pads: Shape) -> tuple[Shape, Shape]:
@@ -52,7 +52,7 @@ def _replicated(at: Index, size: Index) -> Index:
     return most(0, least(at, size - 1))
 
 
-def _folding(x: Array, pads: Shape, rank: int, fold: Fold) -> tuple[Shape, Callable[..., Shape]]:
+def _wrapped(x: Array, pads: Shape, rank: int, wrap: Wrap) -> tuple[Shape, Callable[..., Shape]]:
     """The padded shape, and the place in `x` of each of its elements."""
     require(
         len(pads) == 2 * rank and x.rank - rank in (1, 2) and 0 not in x.shape[-rank - 1 :], "the shape does not fit"
@@ -62,7 +62,7 @@ def _folding(x: Array, pads: Shape, rank: int, fold: Fold) -> tuple[Shape, Calla
     lead = x.rank - rank
 
     def place(*at: Index) -> Shape:
-        return (*at[:lead], *(fold(at[axis] - before[axis], x.shape[axis]) for axis in range(lead, x.rank)))
+        return (*at[:lead], *(wrap(at[axis] - before[axis], x.shape[axis]) for axis in range(lead, x.rank)))
 
     return shape, place
 
@@ -72,15 +72,15 @@ def _require_reach(x: Array, pads: Shape, spare: int) -> None:
     require(fits, "the padding is wider than the tensor")
 
 
-def _register(name: str, rank: int, fold: Fold) -> None:
+def _register(name: str, rank: int, wrap: Wrap) -> None:
     def checked(x: Array, pads: Shape) -> tuple[Shape, Callable[..., Shape]]:
         require(x.dtype != BOOL, "it takes numbers")
-        if fold is _reflected:
+        if wrap is _reflected:
             _require_reach(x, pads, spare=1)
-        return _folding(x, pads, rank, fold)
+        return _wrapped(x, pads, rank, wrap)
 
     def layout(x: Array, shape: Shape) -> Shape | None:
-        return in_format_on_cpu(x, shape) if x.rank == rank + 2 or fold is _replicated else None
+        return in_format_on_cpu(x, shape) if x.rank == rank + 2 or wrap is _replicated else None
 
     @rule(f"{name}_pad{rank}d")
     def pad(x: Array, pads: Shape) -> Array:
@@ -107,7 +107,7 @@ def circular_pad(x: Array, pads: Shape) -> Array:
         x = constant_pad(x, tuple(pad if holds(pad < 0) else 0 for pad in pads))
         pads = tuple(pad if holds(pad >= 0) else 0 for pad in pads)
     _require_reach(x, pads, spare=0)
-    shape, place = _folding(x, pads, len(pads) // 2, lambda at, size: at % size)
+    shape, place = _wrapped(x, pads, len(pads) // 2, lambda at, size: at % size)
     return compute(shape, x.dtype, lambda *at: x.at(*place(*at)))
 
 

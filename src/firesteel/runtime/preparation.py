@@ -36,7 +36,7 @@ class Piece:
             _shared.pop(self.key, None)
 
 
-class _Form(NamedTuple):
+class _TensorLayout(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -76,20 +76,20 @@ def _names(recipes: Sequence[EagerCall], stamps: Mapping[int, Any]) -> dict[int,
         return {"item": plain(x.window)} if type(x) is Item else x
 
     for call in recipes:
-        forms = [window and (window.dtype, window.strides) for window in call.results]
-        digest = hashlib.blake2b(repr((call.operator, plain(call.args), plain(call.kwargs), forms)).encode()).digest()
+        layouts = [window and (window.dtype, window.strides) for window in call.results]
+        digest = hashlib.blake2b(repr((call.operator, plain(call.args), plain(call.kwargs), layouts)).encode()).digest()
         names.update((value, f"{digest[:16].hex()}.{at}") for at, value in enumerate(_made_by(call)))
     return names
 
 
-def _forms(recipes: Sequence[EagerCall], weights: Mapping[int, torch.Tensor]) -> dict[int, _Form]:
-    forms = {value: _Form(x.dtype, tuple(x.shape), x.stride()) for value, x in weights.items()}
+def _layouts(recipes: Sequence[EagerCall], weights: Mapping[int, torch.Tensor]) -> dict[int, _TensorLayout]:
+    layouts = {value: _TensorLayout(x.dtype, tuple(x.shape), x.stride()) for value, x in weights.items()}
     for call in recipes:
         for window in filter(None, call.results):
             shape, strides = eager.shape_of(window.shape, {}), eager.shape_of(window.strides, {})
-            forms[window.source] = _Form(getattr(torch, window.dtype), shape, strides)
-        forms.update((new, forms[old]) for old, new in call.written)
-    return forms
+            layouts[window.source] = _TensorLayout(getattr(torch, window.dtype), shape, strides)
+        layouts.update((new, layouts[old]) for old, new in call.written)
+    return layouts
 
 
 def _compute(
@@ -98,11 +98,11 @@ def _compute(
     weights: Mapping[int, torch.Tensor],
     device: torch.device,
 ) -> list[Piece]:
-    forms, places, size = _forms(recipes, weights), [], 0
+    layouts, places, size = _layouts(recipes, weights), [], 0
     for buffer in wanted.values():
-        form, packing = forms[buffer.value], buffer.packing
-        dtype = form.dtype if packing is None else getattr(torch, packing.dtype)
-        count = span_of(form.shape, form.strides) if packing is None else prod(packed_shape(packing))
+        layout, packing = layouts[buffer.value], buffer.packing
+        dtype = layout.dtype if packing is None else getattr(torch, packing.dtype)
+        count = span_of(layout.shape, layout.strides) if packing is None else prod(packed_shape(packing))
         places.append((size, dtype, count))
         size += count * dtype.itemsize + -count * dtype.itemsize % _ALIGNMENT
     block, pieces = Block(size, huge_pages=False) if device == eager.CPU else None, []
@@ -117,7 +117,7 @@ def _compute(
             address = flat.data_ptr()
             if buffer.packing is None:
                 flat[:count].copy_(value.as_strided((count,), (1,)))
-                flat = flat.as_strided(*forms[buffer.value][1:])
+                flat = flat.as_strided(*layouts[buffer.value][1:])
             elif count:
                 yield from (partial(_pack_into_new_pages, value, *part) for part in parts_of(buffer.packing, flat))
             pieces.append(Piece(key, flat, address))

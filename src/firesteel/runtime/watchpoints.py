@@ -107,7 +107,8 @@ class Watchpoints:
     def __init__(self, guards: Sequence[Guard]) -> None:
         self.others: list[Guard] = []
         by_holder: dict[int, list[Guard]] = {}
-        # Each a word and its group. Inside objects: single words, then twins. Beyond them: twins, then single words.
+        # Each entry is a word and its group. Twins are neighbouring words, which one load reads. The sections are:
+        # single words inside objects, twins inside objects, twins beyond them, and single words beyond them.
         sections: list[list[Any]] = [[], [], [], []]
         for guard in guards:
             holder = guard.operands[0].value if guard.operands and is_fixed(guard) else None  # type: ignore[union-attr]

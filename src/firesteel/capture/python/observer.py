@@ -61,7 +61,7 @@ _INSPECT = vars(inspect)
 _FUSED = frozenset(map(id, FUSED_FORWARDS))
 
 
-class _Refused:
+class _RaisingOperand:
     """Replaces an operand to deliver a refusal, since raising from a trace function would turn tracing off."""
 
     def __init__(self, refusal: Untraceable) -> None:
@@ -74,7 +74,7 @@ class _Refused:
     __call__ = __iter__ = __getattr__ = __setattr__ = __delattr__ = __getitem__ = __setitem__ = _raise  # type: ignore[assignment]
 
 
-class _Operand:
+class _ItemProxy:
     """Replaces a container for one instruction that gets or sets an item."""
 
     def __init__(self, method: Callable[..., Any]) -> None:
@@ -83,7 +83,7 @@ class _Operand:
     __getitem__ = __setitem__ = property(operator.attrgetter("method"))
 
 
-class _Posing:
+class _ClassProxy:
     """Replaces a stand-in whose `__class__` is read."""
 
     def __init__(self, kind: type) -> None:
@@ -191,7 +191,7 @@ class Observer:
             treatment = _SILENT
         elif code.co_name == "__del__" or (home in _WEAK_HOMES and code.co_name in _CALLBACKS):
             treatment = _SILENT  # a finalizer or weakref callback, not part of the program
-        elif _handles_signal(frame) or _is_collectors(frame):
+        elif _handles_signal(frame) or _is_gc_callback(frame):
             treatment = _SILENT
         elif home.startswith(_MUTED_HOMES) or torch_private.is_pure_code(home, code.co_qualname):
             treatment = _MUTED
@@ -322,7 +322,7 @@ class Observer:
         except Exception as error:
             refusal = self._refuse(error)
             if stack is not None:
-                stack.replace(depth, _Refused(refusal))
+                stack.replace(depth, _RaisingOperand(refusal))
             return None
 
     # Attributes
@@ -427,7 +427,7 @@ class Observer:
     def _load_named(self, stack: Stack, argument: int) -> None:
         x, name = stack.peek(), stack.frame.f_code.co_names[argument]
         if name == "__class__" and (kind := self.class_of(x)) is not type(x) and not self.settings.in_torch():
-            stack.replace(1, _Posing(kind))
+            stack.replace(1, _ClassProxy(kind))
         self.attribute(x, name)
 
     def _load_attribute(self, stack: Stack, argument: int) -> None:
@@ -446,11 +446,11 @@ class Observer:
         heap, (x, key) = self.heap, stack.top(2)
         entry = heap.container(x)
         if scalar_of(key) and _is_table(x, entry):
-            stack.replace(2, _Operand(functools.partial(scalars.computed, operator.getitem, x, held=_source(entry))))
+            stack.replace(2, _ItemProxy(functools.partial(scalars.computed, operator.getitem, x, held=_source(entry))))
         elif entry is not None and type(key) is int and _is_table(x, entry) and type(x) is numpy.ndarray:
             if -len(x) <= key < len(x):
                 seen = heap.observe(entry, key, operator.getitem, (entry.source, Plain(key)), x[key], entry.name, True)
-                stack.replace(2, _Operand(functools.partial(calls.constant, seen)))
+                stack.replace(2, _ItemProxy(functools.partial(calls.constant, seen)))
         elif entry is not None and isinstance(entry.value, dict):
             if _is_hashable(key := concrete(key)):
                 calls.touch_item(heap, entry, key, "__getitem__")
@@ -467,7 +467,7 @@ class Observer:
         heap, (x, key) = self.heap, stack.top(2)
         entry = heap.entries.get(id(x))
         if entry and scalar_of(key) and how == "__setitem__" and self._may_defer(entry, key):
-            stack.replace(2, _Operand(functools.partial(heap.defer, entry, access.set_item)))
+            stack.replace(2, _ItemProxy(functools.partial(heap.defer, entry, access.set_item)))
             return
         entry = heap.container(x)
         if isinstance(x, (torch.Tensor, *values.BUFFERS)):
@@ -582,7 +582,7 @@ def _handles_signal(frame: types.FrameType) -> bool:
     return any(type(number) is int and x is frame.f_back for number, x in pairwise(_spread_arguments(frame)))
 
 
-def _is_collectors(frame: types.FrameType) -> bool:
+def _is_gc_callback(frame: types.FrameType) -> bool:
     """Whether it is one of `gc.callbacks`, which are given a phase and the collector's figures."""
     given = _spread_arguments(frame) if gc.callbacks else []
     return any(type(phase) is str and type(x) is dict and "uncollectable" in x for phase, x in pairwise(given))

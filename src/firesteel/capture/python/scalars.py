@@ -12,7 +12,7 @@ import numpy
 import torch
 
 from firesteel.capture.python import values
-from firesteel.capture.symbols import Float, Node, node_of
+from firesteel.capture.symbols import Float, SymNode, node_of
 from firesteel.ir import access
 from firesteel.ir.index import SMALLEST_SYMBOL
 from firesteel.ir.signature import Container, Known, Object, Pattern, Plain, Same, Size, Tensor
@@ -26,7 +26,7 @@ _LINEAR = (operator.add, operator.sub, operator.mul, operator.floordiv, operator
 _LARGEST_SCALE = 1 << 24  # sizes are computed in 64 bits
 
 
-class RuntimeScalar(Node):
+class RuntimeScalar(SymNode):
     """The number in a register."""
 
     __slots__ = ("_entered", "example", "heap", "is_decided", "is_shared", "name", "register", "terms", "tracer")

@@ -45,7 +45,7 @@ INERT = frozenset(
 )
 _NUMBERS = (numpy.floating, numpy.integer)
 
-# These never ask `x` for its `__class__`, which may run the program's own code.
+# These use `type(x)`, since `isinstance` may read `x.__class__` and so run the program's own code.
 
 
 def is_value(x: Any) -> bool:

@@ -33,7 +33,7 @@ class Execution:
         self._runs = list(runs_of(plan.steps))
         failures = [step.failure for step in plan.steps if isinstance(step, Launch) and step.failure]
         calls = [step.call for step in plan.steps if isinstance(step, Invoke)]
-        self._may_undraw = any(call.random for call in calls) and any(x.exception is None for x in failures)
+        self._may_restore_rng = any(call.random for call in calls) and any(x.exception is None for x in failures)
         self._failures = failures
         # An operator may wait for the GPU, or do anything at all. With no operator and no written argument,
         # the steps can go on past a failed check, since kernels clamp their indices.
@@ -45,7 +45,7 @@ class Execution:
         arena = torch.empty(sizes.of(plan.arena_bytes), dtype=torch.uint8, device=device)
         status = torch.zeros(len(self._failures), 2, dtype=torch.int64, device=device) if self._failures else arena
         checks = 0  # so far
-        undraw: Callable[[], object] | None = self._device.random_state() if self._may_undraw else None
+        restore_rng: Callable[[], object] | None = self._device.random_state() if self._may_restore_rng else None
         stream = self._device.stream()
 
         def place(number: int, offset: int) -> Place:
@@ -64,7 +64,7 @@ class Execution:
                     self._kernels[step.kernel](blocks, self._with_library(step, places, values), values, stream)
                 checks += step.failure is not None
                 if step.failure is not None and self.needs_host:
-                    self._read(status, sizes, undraw)
+                    self._read(status, sizes, restore_rng)
             elif isinstance(step, Allocate):
                 tensors[step.buffer] = self._allocate(step.buffer, sizes)
             elif isinstance(step, Invoke):
@@ -85,11 +85,11 @@ class Execution:
         if STATUS in tensors:
             self._read(tensors[STATUS], sizes)
 
-    def _read(self, status: torch.Tensor, sizes: Sizes, undraw: Callable[[], object] | None = None) -> None:
+    def _read(self, status: torch.Tensor, sizes: Sizes, restore_rng: Callable[[], object] | None = None) -> None:
         for failure, (failed, detail) in zip(self._failures, status.tolist(), strict=True):
             if failed:
-                if undraw and failure.exception is None:  # another variant will draw the same numbers
-                    undraw()
+                if restore_rng and failure.exception is None:  # another variant will draw the same numbers
+                    restore_rng()
                 raise Stopped(failure, (detail, *sizes.shape(failure.sizes)))
 
     def _allocate(self, number: int, sizes: Sizes) -> torch.Tensor:

@@ -21,7 +21,7 @@ _GRAPHS_KEPT = 32  # Dynamo calls one variant with the weights of each of a mode
 _CAPTURES_ALLOWED = 128  # beyond this, the addresses change too often for a graph to pay
 
 
-class _Graph(NamedTuple):
+class _Captured(NamedTuple):
     graph: Any
     outputs: Tensors
 
@@ -46,7 +46,7 @@ class Replays:
         self._outputs = {x.source for x in plan.outputs if isinstance(plan.buffers[x.source], Owned)} | {STATUS}
         self._copies: dict[int, torch.Tensor] = {}
         self._streams: set[Any] = set()
-        self._graphs: dict[tuple[int, ...], _Graph] = {}
+        self._graphs: dict[tuple[int, ...], _Captured] = {}
         self._captures = 0
         self._thread = threading.local()
 
@@ -86,7 +86,7 @@ class Replays:
         seen.add(key)
         return False
 
-    def _capture(self, key: tuple[int, ...], given: Tensors) -> _Graph | None:
+    def _capture(self, key: tuple[int, ...], given: Tensors) -> _Captured | None:
         """`torch.cuda.graph` would also wait for the whole device and empty the allocator's cache."""
         self._captures += 1
         pool = next((kept.graph.pool() for kept in self._graphs.values()), None)
@@ -107,7 +107,9 @@ class Replays:
             return None
         if len(self._graphs) >= _GRAPHS_KEPT:
             del self._graphs[next(iter(self._graphs))]
-        self._graphs[key] = made = _Graph(graph, {number: tensors[number] for number in self._outputs & tensors.keys()})
+        self._graphs[key] = made = _Captured(
+            graph, {number: tensors[number] for number in self._outputs & tensors.keys()}
+        )
         return made
 
 

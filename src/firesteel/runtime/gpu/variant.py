@@ -137,7 +137,7 @@ class GpuVariant:
         ):
             tensors = self._run_with_current_weights(match, copies)
             self._execution.verify(tensors, match.sizes)
-            inputs = match.inputs if copies is None else self._likenesses(match, copies)
+            inputs = match.inputs if copies is None else self._inputs_or_copies(match, copies)
             tensors |= {number: inputs[position] for number, position in self._staging.positions.items()}
             return [eager.view_of(tensors[window.source], window, match.sizes) for window in self._plan.outputs]
 
@@ -163,7 +163,7 @@ class GpuVariant:
         finally:
             staging.copy_back(inputs, copies)
 
-    def _likenesses(self, match: Match, copies: dict[int, torch.Tensor]) -> list[torch.Tensor]:
+    def _inputs_or_copies(self, match: Match, copies: dict[int, torch.Tensor]) -> list[torch.Tensor]:
         return [self._staging.view(match.inputs, copies, at) for at in range(len(match.inputs))]
 
     def _refereed(
@@ -171,7 +171,7 @@ class GpuVariant:
     ) -> Any:
         """The kernels write to copies and the random state is restored, so only eager's run has effects."""
         staging, results, reason = self._staging, [], ""
-        undraw, copies = self._device.random_state(), staging.copies(match.inputs, staging.written)
+        restore_rng, copies = self._device.random_state(), staging.copies(match.inputs, staging.written)
         try:
             for _ in range(2 if self._replays and not copies else 1):  # the second is the CUDA graph
                 results.append(self._answer(match, copies or None))
@@ -184,7 +184,7 @@ class GpuVariant:
             raise
         except Exception as error:
             reason = f"its first use on the GPU raised {first_line(error)}"
-        undraw()
+        restore_rng()
         expected = referee.run_eagerly(args, kwargs)
         if not reason and (difference := self._difference(match, copies, results, expected)):
             reason = f"in its first use on the GPU, {difference}"
@@ -203,7 +203,7 @@ class GpuVariant:
                     self._signature.result, result, expected, self._tolerance
                 ):
                     return difference
-            ours, theirs, positions = self._likenesses(match, copies), match.inputs, self._staging.members(copies)
+            ours, theirs, positions = self._inputs_or_copies(match, copies), match.inputs, self._staging.members(copies)
             written = ((f"written input {at}", ours[at].to(theirs[at].device), theirs[at]) for at in positions)
             return comparison.first_difference(written, self._tolerance)
 
