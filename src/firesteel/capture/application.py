@@ -3,16 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from firesteel.capture.operators import Operator, leaves, map_leaves
 from firesteel.ir.calls import EagerCall, Item, Named, Window, map_windows
 from firesteel.ir.graph import Value
 from firesteel.ir.index import Formula
 from firesteel.ops.array import Array, Number
-from firesteel.pytorch.eager import takes_device, to_named
+from firesteel.pytorch.eager import NAMED_TYPES, takes_device, to_named
 
-NAMED_TYPES = (torch.dtype, torch.device, torch.layout, torch.memory_format, complex)
 # These read only the shape and dtype of their tensor. None: the last argument is what they fill with.
 FILLS = {
     f"aten.{name}": fill

@@ -97,7 +97,9 @@ class Assembly:
         done = {number for x in precomputed for number in range(x.first, x.last)}
         calls = [x for x in recorder.flow.applications if x.is_call and x.first not in done]
         if strict and calls:
-            raise self._refusal(calls[0]) from recorder.faults.get(calls[0])
+            problem = f"{calls[0].operator.family} ({calls[0].place}) {self._why_no_kernel(calls[0])}"
+            fault = recorder.faults.get(calls[0])
+            raise UnsupportedError(f"{problem}.\nLeave strict=False to run it in PyTorch.") from fault
         positions = {handle: at for at, handle in enumerate(self.handles)}
         windows = [self._window(handle, positions.get(handle), nodes) for handle in outputs]
         ends: dict[Value, Value] = {
@@ -133,8 +135,3 @@ class Assembly:
         if isinstance(fault, builder.Decline) and str(fault):
             reason += f": {fault}"
         return f"has no kernel{reason}"
-
-    def _refusal(self, call: Application) -> UnsupportedError:
-        return UnsupportedError(
-            f"{call.operator.family} ({call.place}) {self._why_no_kernel(call)}.\nLeave strict=False to run it in PyTorch."
-        )

@@ -28,16 +28,6 @@ def recipes_for(wanted: Iterable[Value], makers: Mapping[Value, Application], kn
     return sorted(needed, key=lambda application: (application.last, -application.first))
 
 
-class _Wanted:
-    """The set of value numbers that are requested or live, without listing the live ones."""
-
-    def __init__(self, values: Iterable[Value], is_live: Callable[[int], bool]) -> None:
-        self.asked, self.is_live = {value.number for value in values}, is_live
-
-    def __contains__(self, number: Any) -> bool:
-        return number in self.asked or self.is_live(number)
-
-
 class _Stream:
     """A default random generator, with its state before tracing and after tracing's own draws."""
 
@@ -82,12 +72,16 @@ class Examples:
 
     def compute(self, values: list[Value]) -> None:
         """Make `values` known. Of the others, only those whose numbers are live stay in memory for long."""
-        wanted = _Wanted(values, self.is_live)
+        asked = {value.number for value in values}
+
+        def wanted(number: int) -> bool:
+            return number in asked or self.is_live(number)
+
         calls = [call for x in recipes_for(values, self.makers, self.known) for call in x.recipes()]
         with plain_eager():
             eager.run_recipes(calls, self.known, self.hints, wanted, self.device)
         if len(self.known) >= self._sweep_at:
-            for number in [number for number in self.known if number not in self.lasting and number not in wanted]:
+            for number in [number for number in self.known if number not in self.lasting and not wanted(number)]:
                 del self.known[number]
             self._sweep_at = len(self.known) + len(self.known) // _FEW  # so that sweeping stays linear in all
 

@@ -7,13 +7,13 @@ import torch
 from torch import nn
 
 from firesteel.capture.result import Untraceable
+from firesteel.ops.transformer import KEY_PADDING
 from firesteel.pytorch import torch_private
 
 FUSED_FORWARDS = tuple(
     layer.forward.__code__ for layer in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 )
 _LAYER_OPERANDS = 18  # those before the mask
-_KEY_PADDING = 1  # the type of a mask over (batch, key)
 
 
 class PaddedBatches:
@@ -40,7 +40,7 @@ class PaddedBatches:
             return None
         self.batch = None
         if family == layer:
-            self.batch = torch_private.encoder_layer(*args[:_LAYER_OPERANDS], self.padding, _KEY_PADDING)
+            self.batch = torch_private.encoder_layer(*args[:_LAYER_OPERANDS], self.padding, KEY_PADDING)
             return self.batch
         padding, self.padding = self.padding, None
         return x.masked_fill(padding.unsqueeze(-1), args[1])

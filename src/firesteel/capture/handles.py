@@ -5,11 +5,10 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from firesteel.capture.application import NAMED_TYPES
 from firesteel.capture.record import Ref
 from firesteel.ir.graph import Value
 from firesteel.ops.array import Array
-from firesteel.pytorch.eager import CPU, to_named
+from firesteel.pytorch.eager import CPU, NAMED_TYPES, to_named
 
 
 class Cell:

@@ -9,8 +9,7 @@ from firesteel.capture.fallback import is_dense
 from firesteel.capture.result import Untraceable
 from firesteel.ir.index import SMALLEST_SYMBOL, Formula, Index, Shape, symbol
 from firesteel.ir.signature import InputSpec
-from firesteel.pytorch import torch_private
-from firesteel.pytorch.eager import dtype_name
+from firesteel.pytorch.eager import byte_range, dtype_name
 
 
 class Symbols:
@@ -65,12 +64,6 @@ def _describe(tensor: torch.Tensor) -> str:
     if not tensor.is_cpu and (not tensor.is_cuda or torch.version.hip):
         return f"one on {tensor.device}"
     return f"a {tensor.layout} one" if tensor.layout != torch.strided else "a nested, quantized or conjugate one"
-
-
-def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    start = torch_private.read_address(tensor)
-    return start, start + (reach + 1) * tensor.itemsize
 
 
 def overlapping(tensors: Sequence[torch.Tensor], written: Collection[int]) -> list[list[int]]:

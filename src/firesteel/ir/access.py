@@ -1,5 +1,6 @@
 """The operations by which guards read Python objects and effects write them. None runs a program's own code."""
 
+import ctypes
 import functools
 import gc
 import struct
@@ -7,6 +8,8 @@ from collections import deque
 from types import BuiltinFunctionType, CellType, FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
+
+ADDRESS_SPACE = memoryview((ctypes.c_char * (1 << 60)).from_address(0)).cast("B")  # to read objects' own fields
 
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 _bases: WeakKeyDictionary[type, int] = WeakKeyDictionary()

@@ -100,9 +100,6 @@ class Formula(Node):
     def __le__(self, other: "Index") -> Scalar:
         return ~(self > other)
 
-    def __bool__(self) -> bool:
-        raise TypeError(f"the truth of {self} is not known while compiling")
-
     def __repr__(self) -> str:
         if self.op in ("var", "symbol"):
             return str(self.args[0])

@@ -36,6 +36,9 @@ class Node:
         """The same operation on other operands, simplified."""
         raise NotImplementedError
 
+    def __bool__(self) -> bool:
+        raise TypeError(f"the truth of {self} is not known while compiling")
+
     def __deepcopy__(self, memo: object) -> "Node":
         return self
 

@@ -188,9 +188,6 @@ class Scalar(Node):
     def __abs__(self) -> Scalar:
         return make("abs", self.dtype, self)
 
-    def __bool__(self) -> bool:
-        raise TypeError(f"the truth of {self} is not known while compiling")
-
     def __repr__(self) -> str:
         return expression(self, BINDERS)
 

@@ -4,7 +4,7 @@
 result to the GPU.
 """
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -13,10 +13,11 @@ import torch
 from firesteel.errors import UnsupportedError
 from firesteel.ir.calls import EagerCall, Item, Named, Window, windows_in
 from firesteel.ir.index import Formula, Index, Shape, with_sizes
-from firesteel.pytorch.torch_private import schema_of
+from firesteel.pytorch.torch_private import read_address, schema_of
 
 Sizes = Mapping[Formula, int]
 CPU = torch.device("cpu")
+NAMED_TYPES = (torch.dtype, torch.device, torch.layout, torch.memory_format, complex)
 
 
 @cache
@@ -42,7 +43,7 @@ def to_torch(named: Named) -> Any:
 
 
 def to_named(x: torch.dtype | torch.device | torch.layout | torch.memory_format | complex) -> Named:
-    for kind in (torch.dtype, torch.device, torch.layout, torch.memory_format, complex):
+    for kind in NAMED_TYPES:
         if isinstance(x, kind):
             return Named(kind.__name__, str(x).removeprefix("torch."))
     raise TypeError(f"a value of type {type(x).__name__} has no name in a graph")
@@ -183,10 +184,18 @@ def copy_with_strides(x: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     return copy
 
 
+def _span_length(x: torch.Tensor) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) if x.numel() else 0
+
+
 def _span(x: torch.Tensor) -> torch.Tensor:
     """All the memory that `x` spans, gaps included, since windows may look at any of it."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) if x.numel() else 0
-    return x.detach().as_strided((span,), (1,))
+    return x.detach().as_strided((_span_length(x),), (1,))
+
+
+def byte_range(x: torch.Tensor) -> tuple[int, int]:
+    start = read_address(x)
+    return start, start + _span_length(x) * x.itemsize
 
 
 def copy_to(x: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -202,13 +211,13 @@ def run_recipes(
     recipes: Sequence[EagerCall],
     known: dict[int, torch.Tensor],
     sizes: Sizes,
-    wanted: Container[int] | None = None,
+    wanted: Callable[[int], bool] | None = None,
     device: torch.device = CPU,
 ) -> Any:
     """Run the calls in order, add their results to `known`, and return what the last one returned.
 
-    A call that writes works on a copy, so no value ever changes. If `wanted` is given, each other
-    value that the calls make is dropped after its last use. Grad mode and autocast are the caller's.
+    A call that writes works on a copy, so no value ever changes. If `wanted` is given, each value
+    that the calls make and that it rejects is dropped after its last use. Grad mode and autocast are the caller's.
     """
     last_use = {} if wanted is None else {source: at for at, call in enumerate(recipes) for source in sources_of(call)}
     new: set[int] = set()
@@ -223,6 +232,6 @@ def run_recipes(
         known.update(made)
         if wanted is not None:
             for value in {*operands, *made}:
-                if last_use.get(value, at) <= at and value in new and value not in wanted:
+                if last_use.get(value, at) <= at and value in new and not wanted(value):
                     del known[value]
     return result

@@ -31,7 +31,7 @@ from firesteel.ir.signature import (
     Tensor,
 )
 from firesteel.pytorch import containers, torch_private
-from firesteel.pytorch.eager import dtype_name
+from firesteel.pytorch.eager import byte_range, dtype_name
 from firesteel.runtime.packing import span_of
 from firesteel.runtime.sizes import Sizes
 from firesteel.runtime.watchpoints import Watchpoints, matches
@@ -340,11 +340,6 @@ class Matcher:
             if group in self._changing
             for other, first, last in ranges
         )
-
-
-def byte_range(x: torch.Tensor) -> tuple[int, int]:
-    start = torch_private.read_address(x)
-    return start, start + span_of(x.shape, x.stride()) * x.itemsize
 
 
 def _contrast(now: Any, then: Any) -> str:

@@ -152,7 +152,7 @@ def _values(
     for turn, (value, batch) in enumerate(zip(wanted, batches, strict=True)):
         operands = {source: known[source] for at in batch for source in sources[at] if source in known}
         kept = {value} | {made for at in batch for made in _made_by(recipes[at]) if last_use.get(made, -1) > turn}
-        eager.run_recipes([recipes[at] for at in batch], operands, {}, kept, device)
+        eager.run_recipes([recipes[at] for at in batch], operands, {}, kept.__contains__, device)
         known.update(operands)
         yield known[value]
         for used in {value, *operands}:

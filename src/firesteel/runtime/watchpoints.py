@@ -3,7 +3,6 @@
 A model has thousands of such guards. A word that has changed only means that its guards must be looked at again.
 """
 
-import ctypes
 import operator
 import sys
 import types
@@ -25,19 +24,25 @@ _NEVER = -1  # what no watched word holds
 _MANAGED_DICT_WORD = -3
 _FILLER = ()  # whose words never change
 _OF_LISTS = (access.item_at, access.length_of, access.is_filled)
-_memory: Any = memoryview((ctypes.c_char * (1 << 60)).from_address(0)).cast("B").cast("q")
+_memory: Any = access.ADDRESS_SPACE.cast("q")
 
 
 def holds(guard: Guard) -> bool:
     """Evaluate a guard that `is_fixed`."""
+    return _matching_values([guard]) is not None
+
+
+def _matching_values(guards: Sequence[Any]) -> list[Any] | None:
+    """What each guard's operation gives. None if one of them fails."""
+    values = []
     try:
-        return matches(guard.expected, _value_of(guard))
+        for guard in guards:
+            values.append(guard.operation(*[x.value for x in guard.operands]))
+            if not matches(guard.expected, values[-1]):
+                return None
     except Exception:
-        return False
-
-
-def _value_of(guard: Guard) -> Any:
-    return guard.operation(*[x.value for x in guard.operands])  # type: ignore[union-attr]
+        return None
+    return values
 
 
 def matches(expected: Any, value: Any) -> bool:
@@ -142,7 +147,7 @@ class Watchpoints:
         if is_dict := group.guards[0].operation is dict.get:
             entries = group.entries([guard.expected.value for guard in group.guards])
             group.lookup = array("q", [id(group.guards[0].operands[0].value), len(group.guards), *entries])
-        if is_dict or not all(map(holds, group.guards)):
+        if is_dict or _matching_values(group.guards) is None:
             inside[0] = inside[0][0], _NEVER
         for section, words in zip(sections, _by_section(inside, beyond), strict=True):
             section += [(word, group) for word in words]
@@ -153,8 +158,7 @@ class Watchpoints:
         self.pairs[2 * group.pairs[0] + 1] = _NEVER  # the objects that it compared with are released
         sections = _by_section(*group.words())
         words, twins = [*chain.from_iterable(sections)], len(sections[1] + sections[2])
-        values = [*map(_value_of, group.guards)] if group.lookup else []
-        if not all(map(holds, group.guards)) or len(words) != len(group.pairs):
+        if (values := _matching_values(group.guards)) is None or len(words) != len(group.pairs):
             return False
         if twins != sum(pair in self.twins for pair in group.pairs):
             return False

@@ -20,9 +20,8 @@ from firesteel.ir.access import ABSENT
 from firesteel.ir.calls import Named
 from firesteel.ir.index import Formula, Index
 from firesteel.ir.scalar import Scalar
-from firesteel.pytorch.eager import to_named, to_torch
+from firesteel.pytorch.eager import NAMED_TYPES, to_named, to_torch
 
-_TORCH_KINDS = (torch.dtype, torch.device, torch.layout, torch.memory_format, complex)
 _DEFINITIONS = (type, types.FunctionType, types.BuiltinFunctionType)
 _SIZE_WORDS = {"product": "mul", "floordiv": "floordiv", "mod": "mod", "least": "min", "most": "max"}
 _FOLDS = {
@@ -46,7 +45,7 @@ def encode(x: Any) -> Any:
         return _encode_size(x)
     if kind is Scalar:
         return _encode_condition(x)
-    if kind is Named or kind in _TORCH_KINDS:
+    if kind is Named or kind in NAMED_TYPES:
         named = x if kind is Named else to_named(x)
         return {named.kind: named.name}
     if kind in (list, frozenset):
@@ -101,7 +100,7 @@ def decode(x: Any, named: bool = False) -> Any:
     content = decode(content, named)
     if word in _FOLDS:
         return reduce(_FOLDS[word], content)
-    if word in [kind.__name__ for kind in _TORCH_KINDS]:
+    if word in [kind.__name__ for kind in NAMED_TYPES]:
         return Named(word, content) if named else torch_object(word, content)
     return _DECODERS[word](content)
 

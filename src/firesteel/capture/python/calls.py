@@ -33,6 +33,7 @@ from firesteel.capture.symbols import node_of, through_math
 from firesteel.ir import access
 from firesteel.ir.access import ABSENT
 from firesteel.ir.signature import Plain, Same
+from firesteel.pytorch.torch_private import no_torch_dispatch, no_torch_function
 
 Replacement = Callable[..., Any] | None  # what to call instead, if anything
 
@@ -75,7 +76,6 @@ class Context(Protocol):
     def attribute(self, x: Any, name: str) -> None: ...
     def set_attribute(self, x: Any, name: str, deleting: bool = False) -> None: ...
     def class_of(self, x: Any) -> type: ...
-    def outside(self, function: Callable[..., Any], *arguments: Any) -> Any: ...
     def paused(self, function: Callable[..., Any]) -> Callable[..., Any]: ...
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any: ...
 
@@ -327,7 +327,8 @@ def _getter(context: Context, function: Any, name: str, *arguments: Any) -> Repl
     if (entry := heap.entries.get(id(function))) is None:
         return None
     key = ("call", *[x if values.is_value(x) or values.is_value_tuple(x) else id(x) for x in arguments])
-    result = context.outside(function, *arguments)
+    with no_torch_function(), no_torch_dispatch():
+        result = function(*arguments)
     if key not in entry.read:
         operands = (entry.source, *map(heap.operand, arguments))
         is_new, holder = id(result) not in heap.entries, entry

@@ -8,6 +8,8 @@ from functools import cache, lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
+from firesteel.ir.access import ADDRESS_SPACE
+
 NULL = object()  # an empty slot
 
 # In words: where a frame object points to its data, and there the function, the stack's top and the first variable.
@@ -19,8 +21,7 @@ _VARIABLES = 10 if _TAGGED else 9
 _KEEPS_TOP = _TAGGED or sys.version_info < (3, 12)  # otherwise it is in a register, and is worked out from the code
 _LAST_OF_BLOCK = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
 
-_memory = memoryview((ctypes.c_char * (1 << 60)).from_address(0)).cast("B")
-_words, _counts = _memory.cast("q"), _memory.cast("i")
+_words, _counts = ADDRESS_SPACE.cast("q"), ADDRESS_SPACE.cast("i")
 _objects: Any = (ctypes.py_object * (1 << 56)).from_address(0)
 
 

@@ -151,13 +151,7 @@ class Observer:
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A call whose arguments were not on the stack one by one."""
-        self.suspend()
-        try:
-            function = calls.model(self, function, [*args, *kwargs.values()]) or function
-        except Untraceable as refusal:
-            raise self.tracer.refuse(str(refusal), line_of(self.heap.frame)) from None
-        finally:
-            self.resume()
+        function = self._unobserved(calls.model, self, function, [*args, *kwargs.values()]) or function
         return function(*args, **kwargs)
 
     def paused(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -171,11 +165,6 @@ class Observer:
             raise self.tracer.refuse(str(refusal), line_of(self.heap.frame)) from None
         finally:
             self.resume()
-
-    def outside(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Call `function` outside the trace, on real tensors."""
-        with torch_private.no_torch_function(), torch_private.no_torch_dispatch():
-            return function(*arguments)
 
     # Frames
 

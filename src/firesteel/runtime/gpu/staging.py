@@ -7,8 +7,8 @@ import torch
 from firesteel.ir.cubin import ALIGNMENT
 from firesteel.ir.plan import External, Plan
 from firesteel.ir.signature import Signature
+from firesteel.pytorch.eager import byte_range
 from firesteel.pytorch.torch_private import read_address
-from firesteel.runtime.matching import byte_range
 
 Inputs = Sequence[torch.Tensor]
 Copies = Mapping[int, torch.Tensor]  # each a span, by the position of its first input
