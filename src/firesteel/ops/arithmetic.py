@@ -240,24 +240,14 @@ def angle(x: Scalar) -> Scalar:
     return where(isnan(x), x, select(x < 0, math.pi, 0, x))
 
 
-@pointwise("floor", takes=NUMBERS)
-def floor(x: Scalar) -> Scalar:
-    return apply("floor", x) if x.dtype in FLOATS else x
+def _rounding(name: str) -> Callable[[Scalar], Scalar]:
+    return lambda x: apply(name, x) if x.dtype in FLOATS else x
 
 
-@pointwise("ceil", takes=NUMBERS)
-def ceil(x: Scalar) -> Scalar:
-    return apply("ceil", x) if x.dtype in FLOATS else x
-
-
-@pointwise("trunc", takes=NUMBERS)
-def trunc(x: Scalar) -> Scalar:
-    return apply("trunc", x) if x.dtype in FLOATS else x
-
-
-@pointwise("round.default", takes=NUMBERS)
-def round_to_even(x: Scalar) -> Scalar:
-    return apply("round", x) if x.dtype in FLOATS else x
+pointwise("floor", takes=NUMBERS)(_rounding("floor"))
+pointwise("ceil", takes=NUMBERS)(_rounding("ceil"))
+trunc = pointwise("trunc", takes=NUMBERS)(_rounding("trunc"))
+round_to_even = pointwise("round.default", takes=NUMBERS)(_rounding("round"))
 
 
 @rule("round.decimals")

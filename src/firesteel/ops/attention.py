@@ -135,8 +135,7 @@ def attend(a: Attention, layout: Shape | None) -> Array:
         visible = least(coords[-2] + 1, keys) if a.causal else keys
         return scalar.attention(score, a.shared(a.v, coords[:-2], key, coords[-1]), visible, a.hidden_row, key)
 
-    result = compute(shape, a.work, body, layout)
-    return result if a.work == a.q.dtype else builder.copy(result, a.q.dtype, layout)
+    return builder.converted(compute(shape, a.work, body, layout), a.q.dtype)
 
 
 def _suits_flash(a: Attention) -> bool:

@@ -152,6 +152,11 @@ def copy(x: Array, dtype: DType | None = None, strides: Sequence[Index] | None =
     return compute(x.shape, dtype or x.dtype, x.at, strides)
 
 
+def converted(x: Array, dtype: DType) -> Array:
+    """`x.to(dtype)`, which is `x` itself if that has the dtype."""
+    return x if x.dtype == dtype else copy(x, dtype, x.strides)
+
+
 def updatable(x: Array, strides: Sequence[Index] | None = None) -> Array:
     """What to `overwrite` to get an updated `x`: a copy with `strides`, or `x` itself in the in-place form."""
     builder = current.get()

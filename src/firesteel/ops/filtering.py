@@ -17,7 +17,7 @@ from firesteel.ops.builder import compute
 from firesteel.ops.matmul import contract
 from firesteel.ops.promotion import wide
 from firesteel.ops.registry import aten
-from firesteel.ops.spatial import padded
+from firesteel.ops.spatial import padded, within
 
 FEW_CHANNELS = 8  # below this, testing the borders would cost more than a padded copy
 
@@ -107,8 +107,7 @@ def forward_sums(x: Array, w: Array, axes: Sequence[FilterAxis], groups: int, si
 
 def _widely_padded(x: Array, coords: Sequence[Index], rank: int) -> Scalar:
     first = x.rank - rank
-    inside = [scalar.inside(at, size) for at, size in zip(coords[first:], x.shape[first:], strict=True)]
-    return scalar.guard(scalar.all_of(inside), wide(x.at(*coords)), 0)
+    return scalar.guard(within(coords[first:], x.shape[first:]), wide(x.at(*coords)), 0)
 
 
 class Phases(NamedTuple):

@@ -10,6 +10,7 @@ from firesteel.ops.array import Array
 from firesteel.ops.builder import compute, fixed, holds, require, same_shape, settled
 from firesteel.ops.promotion import wide
 from firesteel.ops.registry import rule
+from firesteel.ops.views import sizes_of
 
 # A view's shape, and a map from coordinates in the whole to whether the view holds them, and where.
 Part = tuple[Shape, Callable[[Shape], tuple[Scalar, Shape]]]
@@ -70,11 +71,6 @@ def _inserted(source: Array, part: Part, shape: Shape, around: Array | None = No
     return compute(shape, dtype, body, strides.preserved(around) if around else None)
 
 
-def _sizes(sizes: Shape) -> Shape:
-    require(all(holds(size >= 0) for size in sizes), "a size is negative")
-    return tuple(map(settled, sizes))
-
-
 @rule("slice_scatter")
 def slice_scatter(
     x: Array, source: Array, dim: int = 0, start: Index | None = None, end: Index | None = None, step: Index = 1
@@ -94,17 +90,17 @@ def diagonal_scatter(x: Array, source: Array, offset: Index = 0, dim1: int = 0, 
 
 @rule("slice_backward")
 def slice_backward(grad: Array, sizes: Shape, dim: int, start: Index, end: Index, step: Index) -> Array:
-    return _inserted(grad, _slice(_sizes(sizes), dim, start, end, step), sizes)
+    return _inserted(grad, _slice(sizes_of(sizes), dim, start, end, step), sizes)
 
 
 @rule("select_backward")
 def select_backward(grad: Array, sizes: Shape, dim: int, index: Index) -> Array:
-    return _inserted(grad, _select(_sizes(sizes), dim, index), sizes)
+    return _inserted(grad, _select(sizes_of(sizes), dim, index), sizes)
 
 
 @rule("diagonal_backward")
 def diagonal_backward(grad: Array, sizes: Shape, offset: Index, dim1: int, dim2: int) -> Array:
-    return _inserted(grad, _diagonal(_sizes(sizes), offset, dim1, dim2), sizes)
+    return _inserted(grad, _diagonal(sizes_of(sizes), offset, dim1, dim2), sizes)
 
 
 @rule("diag_embed")
@@ -129,4 +125,4 @@ def unfold_backward(grad: Array, sizes: Shape, dim: int, length: int, step: int)
         return scalar.guard(held, wide(grad.at(*strides.replaced(at, axis, window), tap)), 0)
 
     overlap = (ceildiv(length, step),)
-    return compute(_sizes(sizes), grad.dtype, lambda *at: builder.reduction("add", overlap, lambda k: term(at, k)))
+    return compute(sizes_of(sizes), grad.dtype, lambda *at: builder.reduction("add", overlap, lambda k: term(at, k)))

@@ -1,6 +1,7 @@
 """Products of matrices and vectors."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from firesteel.ir import dtypes, scalar
 from firesteel.ir.dtypes import BOOL, FLOATS, I8, I32, DType
@@ -9,7 +10,7 @@ from firesteel.ir.scalar import Scalar
 from firesteel.ops import builder, strides
 from firesteel.ops.activations import gelu
 from firesteel.ops.array import Array
-from firesteel.ops.builder import compute, require, same
+from firesteel.ops.builder import compute, converted, require, same
 from firesteel.ops.promotion import Argument, category, dtype_of, element, require_fits, wide
 from firesteel.ops.registry import rule
 from firesteel.ops.spatial import with_axis
@@ -29,10 +30,6 @@ def contract(
         return scalar.dot(a, b, *variables) if dtype in FLOATS else scalar.reduce("add", a * b, *variables)
 
     return compute(shape, dtypes.widened(dtype), body, innermost=innermost)
-
-
-def narrowed(x: Array, dtype: DType) -> Array:
-    return x if x.dtype == dtype else builder.copy(x, dtype, x.strides)
 
 
 def _require_operands(*operands: Array) -> None:
@@ -84,42 +81,26 @@ def _added(
 
 @rule("matmul")
 def matmul(a: Array, b: Array) -> Array:
-    return narrowed(_product(a, b), a.dtype)
+    return converted(_product(a, b), a.dtype)
 
 
-@rule("mm.default")
-def mm(a: Array, b: Array) -> Array:
-    return narrowed(_ranked_product(a, b, (2, 2)), a.dtype)
+def _multiply(ranks: tuple[int, int], a: Array, b: Array) -> Array:
+    return converted(_ranked_product(a, b, ranks), a.dtype)
 
 
-@rule("bmm.default")
-def bmm(a: Array, b: Array) -> Array:
-    return narrowed(_ranked_product(a, b, (3, 3)), a.dtype)
+def _multiply_add(
+    ranks: tuple[int, int], addend: Array, a: Array, b: Array, *, beta: Argument = 1, alpha: Argument = 1
+) -> Array:
+    return _added(addend, _ranked_product(a, b, ranks), a.dtype, beta, alpha)
 
 
-@rule("mv")
-def mv(a: Array, b: Array) -> Array:
-    return narrowed(_ranked_product(a, b, (2, 1)), a.dtype)
-
-
-@rule("dot", "vdot")
-def dot(a: Array, b: Array) -> Array:
-    return narrowed(_ranked_product(a, b, (1, 1)), a.dtype)
-
-
-@rule("addmm.default")
-def addmm(addend: Array, a: Array, b: Array, *, beta: Argument = 1, alpha: Argument = 1) -> Array:
-    return _added(addend, _ranked_product(a, b, (2, 2)), a.dtype, beta, alpha)
-
-
-@rule("baddbmm.default")
-def baddbmm(addend: Array, a: Array, b: Array, *, beta: Argument = 1, alpha: Argument = 1) -> Array:
-    return _added(addend, _ranked_product(a, b, (3, 3)), a.dtype, beta, alpha)
-
-
-@rule("addmv")
-def addmv(addend: Array, a: Array, b: Array, *, beta: Argument = 1, alpha: Argument = 1) -> Array:
-    return _added(addend, _ranked_product(a, b, (2, 1)), a.dtype, beta, alpha)
+rule("mm.default")(partial(_multiply, (2, 2)))
+rule("bmm.default")(partial(_multiply, (3, 3)))
+rule("mv")(partial(_multiply, (2, 1)))
+rule("dot", "vdot")(partial(_multiply, (1, 1)))
+rule("addmm.default")(partial(_multiply_add, (2, 2)))
+rule("baddbmm.default")(partial(_multiply_add, (3, 3)))
+rule("addmv")(partial(_multiply_add, (2, 1)))
 
 
 @rule("addr")
@@ -145,8 +126,7 @@ def addmm_activation(
     addend: Array, a: Array, b: Array, *, beta: Argument = 1, alpha: Argument = 1, use_gelu: bool = False
 ) -> Array:
     require(a.dtype in FLOATS, "it takes floats")
-    x = addmm(addend, a, b, beta=beta, alpha=alpha)
-    return activated(x, use_gelu)
+    return activated(_multiply_add((2, 2), addend, a, b, beta=beta, alpha=alpha), use_gelu)
 
 
 def activated(x: Array, use_gelu: bool) -> Array:
@@ -167,7 +147,7 @@ def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     shape = (*x.shape[:-1], weight.shape[0])
     product = contract(shape, x.dtype, x.shape[-1:], lambda at, k: (x.at(*at[:-1], *k), weight.at(at[-1], *k)))
     if bias is None:
-        return narrowed(product, x.dtype)
+        return converted(product, x.dtype)
     require(bias.rank <= 1, "eager broadcasts such a bias against the flattened rows")
     return _added(bias, product, x.dtype)
 

@@ -92,8 +92,7 @@ def _register(name: str, rank: int, wrap: Wrap) -> None:
         shape, place = checked(x, pads)
         require(grad.dtype == x.dtype and builder.same_shape(grad.shape, shape), "the gradient does not fit")
         zeros = compute(x.shape, dtypes.widened(x.dtype), lambda *_: 0, layout(x, x.shape))
-        total = builder.overwrite(zeros, shape, place, grad.at, "add")
-        return total if total.dtype == x.dtype else builder.copy(total, x.dtype, total.strides)
+        return builder.converted(builder.overwrite(zeros, shape, place, grad.at, "add"), x.dtype)
 
 
 for _rank in (1, 2, 3):

@@ -13,6 +13,7 @@ from firesteel.ops.builder import compute, require, same_shape
 from firesteel.ops.matmul import linear
 from firesteel.ops.promotion import wide
 from firesteel.ops.registry import rule
+from firesteel.ops.views import narrowed, transpose
 
 # A narrower batch projects all inputs at once, to reuse the weights. A wide one goes step by step, to stay in cache.
 WIDE_BATCH = 32
@@ -89,17 +90,6 @@ def _states(cell: RecurrentCell, given: Array | Sequence[Array], rank: int) -> S
     return state
 
 
-def _slab(x: Array, at: Index) -> Array:
-    """`x[at : at + 1]`."""
-    return x.viewed((1, *x.shape[1:]), x.strides, lambda coords: (at, *coords[1:]), at * x.strides[0])
-
-
-def _swapped(x: Array) -> Array:
-    """`x.transpose(0, 1)`."""
-    shape, steps = ((items[1], items[0], items[2]) for items in (x.shape, x.strides))
-    return x.viewed(shape, steps, lambda coords: (coords[1], coords[0], coords[2]))
-
-
 def _sweep(
     cell: RecurrentCell, x: Array, initial: State, weights: Sequence[Array], output: Array, backward: bool
 ) -> tuple[Array, State]:
@@ -113,7 +103,7 @@ def _sweep(
     projected = linear(x, weights[0], input_bias) if early else x
     with builder.repeated(x.shape[0]) as turn:
         time = x.shape[0] - 1 - turn if backward else turn
-        now = _slab(projected, time) if early else linear(_slab(x, time), weights[0], input_bias)
+        now = narrowed(projected, 0, time, 1) if early else linear(narrowed(x, 0, time, 1), weights[0], input_bias)
         new = _advance(cell, now, state, weights[1], hidden_bias)
         if len(weights) % 2:
             new = (linear(new[0], weights[-1]), new[1])
@@ -160,9 +150,9 @@ def _register(name: str, cell: RecurrentCell) -> None:
         for layer in range(depth):
             shape = (*x.shape[:2], directions * initial[0].shape[2])
             output = compute(shape, x.dtype, lambda *_: 0, dense_strides(shape, (1, 0, 2) if batch_first else None))
-            x, output = (_swapped(x), _swapped(output)) if batch_first else (x, output)
+            x, output = (transpose(x, 0, 1), transpose(output, 0, 1)) if batch_first else (x, output)
             for at in range(layer * directions, (layer + 1) * directions):
-                start, own = tuple(_slab(state, at) for state in initial), weights[at * each : (at + 1) * each]
+                start, own = tuple(narrowed(state, 0, at, 1) for state in initial), weights[at * each : (at + 1) * each]
                 output, final = _sweep(cell, x, start, own, output, at % directions == 1)
                 finals.append(tuple(map(builder.copy, final)))
             x = Array.of(output.value)

@@ -239,7 +239,7 @@ def embedding_backward(grad: Array, indices: Array, rows: Index, padding: Index,
 
     zeros = compute((rows, grad.shape[-1]), work, lambda *_: 0)
     total = overwrite(zeros, grad.shape, lambda *at: (row(*at[:-1]), at[-1]), body, "add")
-    return total if work == grad.dtype else builder.copy(total, grad.dtype)
+    return builder.converted(total, grad.dtype)
 
 
 def _unpool(x: Array, indices: Array, sizes: Shape, layout: Callable[[Shape], Shape]) -> Array:

@@ -1,7 +1,7 @@
 """Copies that join, repeat, reorder or mask elements."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import accumulate
 
 from firesteel.ir import dtypes, scalar
@@ -133,7 +133,7 @@ def repeat(x: Array, counts: Shape) -> Array:
     return compute(shape, x.dtype, lambda *coords: x.at(*(at % size for at, size in zip(coords, sizes, strict=True))))
 
 
-def _triangle(x: Array, sign: int, diagonal: Index) -> Array:
+def _triangle(sign: int, x: Array, diagonal: Index = 0) -> Array:
     require(x.rank >= 2, "it takes matrices")
     if isinstance(diagonal, int):
         diagonal = max(-(2**48), min(diagonal, 2**48))  # effectively infinite, and safe to add to
@@ -144,14 +144,8 @@ def _triangle(x: Array, sign: int, diagonal: Index) -> Array:
     return compute(x.shape, x.dtype, body)
 
 
-@rule("tril")
-def tril(x: Array, diagonal: Index = 0) -> Array:
-    return _triangle(x, -1, diagonal)
-
-
-@rule("triu")
-def triu(x: Array, diagonal: Index = 0) -> Array:
-    return _triangle(x, 1, diagonal)
+rule("tril")(partial(_triangle, -1))
+rule("triu")(partial(_triangle, 1))
 
 
 def _triangle_indices(rows: int, columns: int, dtype: str | None, begin: Bound, end: Bound) -> Array:

@@ -12,15 +12,14 @@ from firesteel.ops.matmul import activated, linear
 from firesteel.ops.norms import layer_norm, means
 from firesteel.ops.promotion import wide
 from firesteel.ops.registry import rule
+from firesteel.ops.views import narrowed
 
 KEY_PADDING = 1  # the type of a mask over (batch, key); the others are over (query, key) or over all four axes
 
 
 def _third(x: Array, which: int) -> Array:
     size = x.shape[0] // 3
-    return x.viewed(
-        (size, *x.shape[1:]), x.strides, lambda at: (at[0] + which * size, *at[1:]), which * size * x.strides[0]
-    )
+    return narrowed(x, 0, which * size, size)
 
 
 def _heads(x: Array, count: int) -> Array:

@@ -10,6 +10,7 @@ from firesteel.ir.index import Index, Shape, ceildiv, dense_strides, exact_quoti
 from firesteel.ops.array import Array
 from firesteel.ops.builder import copy, fixed, hint, holds, require, same, settled
 from firesteel.ops.registry import rule, view_rule
+from firesteel.ops.spatial import with_axis
 from firesteel.ops.strides import axis_of, broadcast_strides, distinct_axes, is_dense, replaced, require_expands
 
 OPEN_END = 2**62  # no size comes near this, so a slice that ends beyond it needs no condition
@@ -144,10 +145,7 @@ def squeeze(x: Array, dim: int | Sequence[int] | None = None) -> Array:
 
 @view_rule("unsqueeze")
 def unsqueeze(x: Array, dim: int) -> Array:
-    axis = axis_of(dim, x.rank + 1)
-    step = x.shape[axis] * x.strides[axis] if axis < x.rank else 1
-    shape, strides = (*x.shape[:axis], 1, *x.shape[axis:]), (*x.strides[:axis], step, *x.strides[axis:])
-    return x.viewed(shape, strides, lambda at: replaced(at, axis))
+    return with_axis(x, axis_of(dim, x.rank + 1))
 
 
 @view_rule("expand")
