@@ -14,7 +14,7 @@ from support import assert_calls_match, assert_same
 from torch import nn
 
 import firesteel
-from firesteel.saved import file, loading
+from firesteel.saved import file
 
 Pair = collections.namedtuple("Pair", "low high")
 
@@ -45,7 +45,7 @@ def reloaded(request, tmp_path, monkeypatch):
     def reload(fast, **options):
         fast.save(tmp_path / "program")
         if request.param == "rebuilt":
-            monkeypatch.setattr(loading, "stamp", lambda options: "another machine")
+            monkeypatch.setattr("firesteel.api.loaded.stamp", lambda options: "another machine")
         loaded = firesteel.load(tmp_path / "program", **options)
         assert ("capture" in loaded.report().stage_seconds) == (request.param == "rebuilt")
         return loaded
