@@ -61,10 +61,7 @@ class LoadedProgram(dispatch.Dispatcher):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the program again, with its buffers as they are now and with this machine's code."""
-        save(path, self._title, self._sources(), self._options)
-
-    def _sources(self) -> list[Source]:
-        return [*(x.source for x in self._variants), *self._waiting]
+        save(path, self._title, [*(x.source for x in self._variants), *self._waiting], self._options)
 
     def _load_waiting(self) -> None:
         """Rules and recipes follow the default dtype, so a variant for another one waits until that is set."""

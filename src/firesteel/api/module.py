@@ -6,13 +6,13 @@ import os
 import types
 import weakref
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 from torch import fx, nn
 
 from firesteel.api.compiled import Compiled
 from firesteel.driver.options import Options
-from firesteel.driver.report import Report
 from firesteel.driver.tracing import inline, is_traced
 from firesteel.ir.access import native_base
 from firesteel.pytorch import torch_private
@@ -59,17 +59,9 @@ class CompiledModule:
 
     # As properties, these come before an attribute of the original's that has the same name.
 
-    @property
-    def report(self) -> Callable[[], Report]:
-        return self._firesteel.report
-
-    @property
-    def refresh(self) -> Callable[[], None]:
-        return self._firesteel.refresh
-
-    @property
-    def wait(self) -> Callable[[], None]:
-        return self._firesteel.wait
+    report = property(attrgetter("_firesteel.report"))
+    refresh = property(attrgetter("_firesteel.refresh"))
+    wait = property(attrgetter("_firesteel.wait"))
 
     @property
     def save(self) -> Callable[[str | os.PathLike[str]], None]:

@@ -28,10 +28,6 @@ def _direct(workload: Workload, dynamic: bool, **options: Any) -> Call:
     return partial(firesteel.compile(workload.model, dynamic=dynamic, **options), *workload.args, **workload.kwargs)
 
 
-def _dynamic(workload: Workload, dynamic: bool) -> Call:
-    return _direct(workload, dynamic=True)
-
-
 def _backend(name: str, workload: Workload, dynamic: bool) -> Call:
     return partial(torch.compile(workload.model, backend=name, dynamic=dynamic), *workload.args, **workload.kwargs)
 
@@ -91,7 +87,7 @@ def _openvino(workload: Workload, dynamic: bool) -> Call:
 _ENGINES: dict[str, Callable[[Workload, bool], Call]] = {
     "eager": _eager,
     "firesteel_direct": _direct,
-    "firesteel_dynamic": _dynamic,
+    "firesteel_dynamic": lambda workload, _: _direct(workload, dynamic=True),
     "firesteel": partial(_backend, "firesteel"),
     **{name: partial(_direct, search_space=space) for name, space in SEARCHING.items()},
     "inductor_best": _inductor_best,

@@ -50,18 +50,16 @@ class Application:
     def call(self) -> EagerCall:
         call = self._call()
         if self.host_operands:
-            args, kwargs = map_windows((call.args, call.kwargs), self._placed)
+            hosted = self.host_operands
+            args, kwargs = map_windows((call.args, call.kwargs), lambda x: replace(x, host=x.source in hosted))
             call = replace(call, args=args, kwargs=kwargs)
         if self.on_host and takes_device(call.operator):
             call = replace(call, kwargs=(*call.kwargs, ("device", Named("device", "cpu"))))
         return call
 
-    def _placed(self, window: Window) -> Window:
-        return replace(window, host=window.source in self.host_operands)
-
     def _call(self) -> EagerCall:
         operator, args, kwargs = self.operator, self.args, self.kwargs
-        results = tuple(None if x is None else self._result_window(x) for x in self.results)
+        results = tuple(None if x is None else Array.of(self.whole.get(x.value, x.value)).window for x in self.results)
         if not self.is_call and operator.family in FILLS and (made := results[0]):
             fill = FILLS[operator.family]
             full = (made.shape, _plain(args[-1]) if fill is None else fill)
@@ -83,9 +81,6 @@ class Application:
             window = Window(held.number, value.dtype, value.shape, value.strides)
             calls.append(EagerCall("aten.alias.default", (window,), (), (Array.of(value).window,)))
         return calls
-
-    def _result_window(self, x: Array) -> Window:
-        return Array.of(self.whole.get(x.value, x.value)).window
 
 
 def _argument(x: Any, kind: str) -> Any:

@@ -105,7 +105,7 @@ class Assembly:
         ends: dict[Value, Value] = {
             x.cell.source: x.cell.value for at in written if (x := self.handles[at]).cell.source
         }
-        last_guard = recorder.guards[-1].number if recorder.guards else -1
+        last_guard = recorder.guards[-1] if recorder.guards else -1
         graph = recorder.builder
         defers = outline.repeats_errors and bool(written)  # a call that fails must have written nothing
         if defers:

@@ -9,7 +9,7 @@ from firesteel.capture.handles import Handle
 from firesteel.capture.python import values
 from firesteel.capture.python.entry import Entry, copy_of
 from firesteel.capture.python.heap import Heap
-from firesteel.capture.python.scalars import RuntimeScalar, concrete, scalar_of
+from firesteel.capture.python.scalars import RuntimeScalar, scalar_of
 from firesteel.capture.symbols import node_of
 from firesteel.capture.tracer import Traced, Tracer
 from firesteel.ir.index import SMALLEST_SYMBOL
@@ -122,8 +122,6 @@ class Bindings:
     def use(self, x: torch.Tensor) -> None:
         if type(x) is not Traced and id(x) not in self.tracer.held and id(x) in self.heap.entries:
             self.handle(x)
-
-    concrete = staticmethod(concrete)
 
     def scalar(self, register: int, example: Any, name: str) -> Any:
         self.has_scalars = True

@@ -1,7 +1,7 @@
 """From a finished recording to its graph."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from firesteel.capture.application import Application
 from firesteel.capture.examples import recipes_for
@@ -22,36 +22,31 @@ from firesteel.ir.graph import (
 )
 from firesteel.ir.index import axes_of
 from firesteel.ir.loop import FIRST_TURN, TURN
-from firesteel.ops import builder
 from firesteel.ops.array import Array
+from firesteel.ops.builder import GraphBuilder, current
 
 
+@dataclass(eq=False, repr=False)
 class Lowering:
     """All that is needed to build the graph. It holds no tensor."""
 
-    def __init__(
-        self,
-        recorded: builder.GraphBuilder,
-        makers: Mapping[Value, Application],
-        inputs: Sequence[Input],
-        written: Mapping[Value, Value],
-        calls: Sequence[Application],
-        precomputed: Sequence[Application],
-        last_guard: int,
-        outputs: Sequence[Window],
-    ) -> None:
-        self.builder, self.makers, self.inputs, self.calls, self.outputs = recorded, makers, inputs, calls, outputs
-        self.written = written  # what each written input holds in the end
-        self.precomputed, self.last_guard = precomputed, last_guard
-        self.graph: Graph | None = None
+    builder: GraphBuilder
+    makers: Mapping[Value, Application]
+    inputs: Sequence[Input]
+    written: Mapping[Value, Value]  # what each written input holds in the end
+    calls: Sequence[Application]
+    precomputed: Sequence[Application]
+    last_guard: int
+    outputs: Sequence[Window]
+    graph: Graph | None = None
 
     def __call__(self) -> Graph:
         if self.graph is None:
-            token = builder.current.set(self.builder)
+            token = current.set(self.builder)
             try:
                 self.graph = self._build()
             finally:
-                builder.current.reset(token)
+                current.reset(token)
         return self.graph
 
     def _build(self) -> Graph:

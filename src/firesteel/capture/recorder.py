@@ -15,7 +15,6 @@ from firesteel.capture.record import ADOPT, GUARD, INPUT, Ref, Step
 from firesteel.capture.result import Untraceable
 from firesteel.ir import dtypes, scalar
 from firesteel.ir.calls import Failure
-from firesteel.ir.graph import Value
 from firesteel.ops import builder
 from firesteel.ops.array import Array, Number
 from firesteel.pytorch.eager import CPU, dtype_name
@@ -30,7 +29,7 @@ class Recorder:
         self.flow = Dataflow(self.builder)
         self.devices = Devices(self.flow)
         self.steps: list[Step] = []
-        self.guards: list[Value] = []
+        self.guards: list[int] = []  # the number of each one's value
         self.outcomes: list[bool] = []  # which way the next branches go, whatever the example holds
         self.most_guards = math.inf
         self.faults: dict[Application, Exception] = {}  # why a rule did not take a call
@@ -133,7 +132,7 @@ class Recorder:
             raise Untraceable(f"the program branches on a tensor after {self.effect}, which has an effect")
         self.builder.origin = f"branch ({self.place})"
         builder.check((), lambda: _equals(x, number), Failure())
-        self.guards.append(self.builder.values[-1])
+        self.guards.append(self.builder.values[-1].number)
         self.steps.append(Step(GUARD, (Ref(handle.number), number), origin=self.place))
 
     def example(self, handle: Handle) -> torch.Tensor:
@@ -143,7 +142,7 @@ class Recorder:
 
     def close(self) -> None:
         """Let go of the example's tensors. The builder lives on, for lowering."""
-        self.builder.dispatch = _no_dispatch
+        self.builder.dispatch = builder.no_dispatch
         self.flow.examples.known.clear()
         self.faults.clear()
 
@@ -157,7 +156,7 @@ class Recorder:
         if any(owner < count for owner in self.flow.memory.changes[changes:]):
             return False
         self.flow.forget(values, applications)
-        while self.guards and self.guards[-1].number >= values:
+        while self.guards and self.guards[-1] >= values:
             self.guards.pop()
         del self.steps[steps:]
         return True
@@ -188,7 +187,3 @@ def _equals(x: Array, number: float) -> scalar.Scalar:
     if number != number:
         return scalar.isnan(actual)
     return actual.eq(wanted) & scalar.copysign(1, actual).eq(scalar.copysign(1, wanted))
-
-
-def _no_dispatch(*_: object) -> None:
-    raise RuntimeError("the body of a rule may not apply an operator")

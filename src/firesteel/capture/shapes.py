@@ -1,7 +1,7 @@
 """The shapes of the results of an operator that PyTorch runs, in terms of symbolic sizes."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from firesteel.capture.application import Application
 from firesteel.capture.operators import leaves, map_leaves
@@ -50,7 +50,7 @@ def _from_rule(application: Application, position: int) -> Form | None:
     rule, real = application.operator.rule(), builder.current.get()
     if rule is None or application.operator.writes:
         return None
-    scratch = builder.GraphBuilder(_decline, real.hints, real.conditions, on_gpu=real.on_gpu)
+    scratch = builder.GraphBuilder(builder.no_dispatch, real.hints, real.conditions, on_gpu=real.on_gpu)
 
     def stand_in(x: Any) -> Any:
         if type(x) is Array and not {x.dtype, x.value.dtype} <= dtypes.COMPUTABLE:
@@ -66,10 +66,6 @@ def _from_rule(application: Application, position: int) -> Form | None:
         return None
     finally:
         builder.current.reset(token)
-
-
-def _decline(*_: object) -> NoReturn:
-    raise builder.Decline
 
 
 def _resized(x: Array, axis: int, size: Index) -> Form:

@@ -114,9 +114,6 @@ class SymNode(SymbolNode):
             other = self._new(other.decided())
         return self._combine(other, function, name)
 
-    def _compare(self, other: "SymNode", function: Any, name: str) -> "SymNode":
-        return self._combine(other, function, name, kind=bool)
-
     def _rounded(self, name: str, function: Callable[[Any], int]) -> "SymNode":
         if self.kind is not float or type(self.value) in _NUMBERS:
             return self._new(function(self.value)) if self.kind is float else self
@@ -169,16 +166,16 @@ class SymNode(SymbolNode):
         return self.eq(other).sym_not()
 
     def lt(self, other: "SymNode") -> "SymNode":
-        return self._compare(other, operator.lt, "lt")
+        return self._combine(other, operator.lt, "lt", kind=bool)
 
     def le(self, other: "SymNode") -> "SymNode":
-        return self._compare(other, operator.le, "le")
+        return self._combine(other, operator.le, "le", kind=bool)
 
     def gt(self, other: "SymNode") -> "SymNode":
-        return self._compare(other, operator.gt, "gt")
+        return self._combine(other, operator.gt, "gt", kind=bool)
 
     def ge(self, other: "SymNode") -> "SymNode":
-        return self._compare(other, operator.ge, "ge")
+        return self._combine(other, operator.ge, "ge", kind=bool)
 
     def sym_and(self, other: "SymNode") -> "SymNode":
         return self._combine(other, operator.and_, "logical_and")

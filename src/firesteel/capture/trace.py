@@ -85,7 +85,8 @@ def capture(
         except Exception as error:
             if not (trace.recorder.builder.hints or trace.bindings.has_scalars):
                 raise
-            attempt.symbolic, attempt.scalars = _never, False  # some code takes only plain numbers
+            attempt.symbolic = lambda *_: False  # some code takes only plain numbers
+            attempt.scalars = False
             notes = (f"Sizes are fixed, as tracing with symbolic ones raised {_summary(error)}",)
             continue
         if traced is not None:
@@ -101,10 +102,6 @@ def _summary(error: Exception) -> str:
 
 def _is_empty(expected: Pattern) -> bool:
     return type(expected) is Same and (expected.value is None or expected.value is ABSENT)
-
-
-def _never(place: Any, axis: int | None, size: int) -> bool:
-    return False
 
 
 class _Trace:

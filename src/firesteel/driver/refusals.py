@@ -24,10 +24,12 @@ class Refusal:
 
     def stands(self) -> bool:
         """Whether it still applies, rechecked on calls 1, 2, 4... Its cause may go, as after a first call's set-up."""
-        from firesteel.runtime.watchpoints import holds
+        from firesteel.runtime.watchpoints import matching_values
 
         self.calls += 1
-        return bool(self.calls & (self.calls - 1)) or (self.guards is not None and all(map(holds, self.guards)))
+        if self.calls & (self.calls - 1):
+            return True
+        return self.guards is not None and matching_values(self.guards) is not None
 
 
 class Refusals:

@@ -17,18 +17,14 @@ from firesteel.pytorch import torch_private
 _MISS = object()
 
 
-def _repeats_errors(compilation: Compilation) -> bool:
-    """On a GPU, eager would end in a device-side assert, which no program survives."""
-    return compilation.source.signature.repeats_errors and compilation.device == "cpu"
-
-
 def wrapped(compilation: Compilation, following: Any, lock: Any, owner: "weakref.ref[Any]") -> Callable[..., Any]:
     """State that is read before the kernels and written after them is locked, or two threads would lose an update.
 
     Effects come last, so an operator's error would skip those that precede it. Then `owner` runs the call as Python.
     """
     compilation.variant.on_miss = _miss
-    repeats = _repeats_errors(compilation)
+    # On a GPU, eager would end in a device-side assert, which no program survives.
+    repeats = compilation.source.signature.repeats_errors and compilation.device == "cpu"
     settings = (
         lock if compilation.source.signature.carried else nullcontext(),
         repeats and draws(compilation.source.record),

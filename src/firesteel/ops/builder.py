@@ -28,6 +28,10 @@ class Decline(Exception):
     """The rule does not cover these arguments. PyTorch gets the call, and raises if they are wrong."""
 
 
+def no_dispatch(*_: object) -> None:
+    raise RuntimeError("the body of a rule may not apply an operator")
+
+
 @dataclass
 class GraphBuilder:
     # Applies an operator to arrays, so that its result has a recipe and can be precomputed.

@@ -29,10 +29,13 @@ def reader(x: Array, dtype: DType | None = None) -> Callable[..., Scalar]:
     return lambda *at: wide(element(x, at, dtype or x.dtype))
 
 
-@rule("sum")
-def total(x: Array, dim: Dims = None, keepdim: bool = False, dtype: DType | None = None) -> Array:
+def _accumulated(combiner: str, x: Array, dim: Dims = None, keepdim: bool = False, dtype: DType | None = None) -> Array:
     dtype = total_type(x, dtype)
-    return fold_of(x.shape, dim, keepdim).reduce("add", dtype, reader(x, dtype))
+    return fold_of(x.shape, dim, keepdim).reduce(combiner, dtype, reader(x, dtype))
+
+
+total = rule("sum")(partial(_accumulated, "add"))
+rule("prod")(partial(_accumulated, "mul"))
 
 
 @rule("nansum")
@@ -41,12 +44,6 @@ def nansum(x: Array, dim: Dims = None, keepdim: bool = False, dtype: DType | Non
     require(dtype in FLOATS or x.dtype not in FLOATS, "NaN has no integer value")
     read = reader(x, dtype)
     return fold_of(x.shape, dim, keepdim).reduce("add", dtype, lambda *at: where(isnan(read(*at)), 0, read(*at)))
-
-
-@rule("prod")
-def prod(x: Array, dim: Dims = None, keepdim: bool = False, dtype: DType | None = None) -> Array:
-    dtype = total_type(x, dtype)
-    return fold_of(x.shape, dim, keepdim).reduce("mul", dtype, reader(x, dtype))
 
 
 @rule("mean")

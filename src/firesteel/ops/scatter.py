@@ -1,6 +1,7 @@
 """Writing at positions that other tensors hold."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from firesteel.ir import dtypes, scalar
 from firesteel.ir.calls import Failure
@@ -125,9 +126,7 @@ def scatter(x: Array, dim: int, indices: Array, source: Argument, *, reduce: str
     return _updated(x, *_scattering(x, dim, indices, source), reduce and reduce[:3])
 
 
-@rule("scatter_add")
-def scatter_add(x: Array, dim: int, indices: Array, source: Array) -> Array:
-    return scatter(x, dim, indices, source, reduce="add")
+rule("scatter_add")(partial(scatter, reduce="add"))
 
 
 @rule("scatter_reduce")

@@ -7,7 +7,7 @@ import torch
 
 from firesteel.ir.bytecode import DATA, IMPL, LAST_BYTE, TENSOR_SLOTS, Op
 from firesteel.ir.index import SMALLEST_SYMBOL, Formula, Index, low
-from firesteel.ir.signature import InputSpec, Signature
+from firesteel.ir.signature import Signature
 from firesteel.pytorch import torch_private
 from firesteel.runtime import wires
 from firesteel.runtime.arguments import Arguments
@@ -90,7 +90,8 @@ class Inputs:
         code, fields = self._code, layout()
         storage = code.load(self.slots[position] + IMPL, fields.impl_storage)
         with code.when(code.load(storage, fields.storage_deleter), code.number(fields.shared_deleter)):
-            code.drop(code.apply(torch.UntypedStorage.data_ptr, owner := self._storage_of(position)))
+            owner = code.apply(torch.Tensor.untyped_storage, self.objects[position])
+            code.drop(code.apply(torch.UntypedStorage.data_ptr, owner))
             code.drop(owner)
             code.jump_back(start)
         # `Op.BUMP` trips the wire too, but a call that raises after writing never gets there.
@@ -98,12 +99,9 @@ class Inputs:
             code.drop(code.apply(wires.trip, impl := code.box(storage)))
             code.drop(impl)
 
-    def _storage_of(self, position: int) -> int:
-        return self._code.apply(torch.Tensor.untyped_storage, self.objects[position])
-
     def _check_overlap(self, positions: Sequence[int], written: Collection[int]) -> None:
         code, specs = self._code, self._signature.inputs
-        groups = {position: _group(position, specs[position]) for position in positions}
+        groups = {position: (specs[position].anchor or (position, 0))[0] for position in positions}
         for position in positions:
             if (anchor := specs[position].anchor) and anchor[0] != position:
                 expected = code.compute(Op.ADD, self.slots[anchor[0]] + DATA, code.number(anchor[1]))
@@ -153,10 +151,6 @@ class Inputs:
     def count_writes(self, written: Collection[int]) -> None:
         if written:
             self._code.emit(Op.BUMP, len(written), *(self.slots[position] + IMPL for position in written))
-
-
-def _group(position: int, spec: InputSpec) -> int:
-    return position if spec.anchor is None else spec.anchor[0]
 
 
 def refuse_inference_write() -> None:

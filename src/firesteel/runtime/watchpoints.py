@@ -27,13 +27,8 @@ _OF_LISTS = (access.item_at, access.length_of, access.is_filled)
 _memory: Any = access.ADDRESS_SPACE.cast("q")
 
 
-def holds(guard: Guard) -> bool:
-    """Evaluate a guard that `is_fixed`."""
-    return _matching_values([guard]) is not None
-
-
-def _matching_values(guards: Sequence[Any]) -> list[Any] | None:
-    """What each guard's operation gives. None if one of them fails."""
+def matching_values(guards: Sequence[Any]) -> list[Any] | None:
+    """Evaluate guards that are all `is_fixed`: what each one's operation gives, or None if one of them fails."""
     values = []
     try:
         for guard in guards:
@@ -147,7 +142,7 @@ class Watchpoints:
         if is_dict := group.guards[0].operation is dict.get:
             entries = group.entries([guard.expected.value for guard in group.guards])
             group.lookup = array("q", [id(group.guards[0].operands[0].value), len(group.guards), *entries])
-        if is_dict or _matching_values(group.guards) is None:
+        if is_dict or matching_values(group.guards) is None:
             inside[0] = inside[0][0], _NEVER
         for section, words in zip(sections, _by_section(inside, beyond), strict=True):
             section += [(word, group) for word in words]
@@ -158,7 +153,7 @@ class Watchpoints:
         self.pairs[2 * group.pairs[0] + 1] = _NEVER  # the objects that it compared with are released
         sections = _by_section(*group.words())
         words, twins = [*chain.from_iterable(sections)], len(sections[1] + sections[2])
-        if (values := _matching_values(group.guards)) is None or len(words) != len(group.pairs):
+        if (values := matching_values(group.guards)) is None or len(words) != len(group.pairs):
             return False
         if twins != sum(pair in self.twins for pair in group.pairs):
             return False

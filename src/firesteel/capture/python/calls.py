@@ -21,6 +21,7 @@ from typing import Any, Protocol
 import numpy
 import torch
 
+from firesteel.capture.origin import is_users
 from firesteel.capture.python import scalars, values
 from firesteel.capture.python.arrays import Arrays
 from firesteel.capture.python.entry import Entry
@@ -441,7 +442,7 @@ def _id(context: Context, x: Any = None, *_: Any) -> None:
     heap = context.heap
     if (entry := heap.entries.get(id(x))) is not None and not isinstance(x, torch.Tensor):
         heap.pin(x, entry.name) if not entry.copied else None
-    elif heap.inputs.is_stand_in(x) and context.settings.in_user_code() and not node_of(x):
+    elif heap.inputs.is_stand_in(x) and heap.frame and is_users(heap.frame) and not node_of(x):
         raise Untraceable("the program takes the id of a tensor")
 
 

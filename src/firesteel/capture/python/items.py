@@ -9,6 +9,7 @@ from typing import Any
 
 from firesteel.capture.python.entry import Entry, Field, copy_of
 from firesteel.capture.python.objects import ABSENCE, LENGTH, TRUTH, Objects
+from firesteel.capture.python.scalars import concrete
 from firesteel.capture.python.values import BUFFERS, INERT
 from firesteel.ir import access
 from firesteel.ir.access import ABSENT
@@ -26,7 +27,7 @@ class Items(Objects):
             deferred, entry.deferred = entry.deferred, ()
             for operation, *operands in deferred:
                 if operation is access.set_item:
-                    operands[0] = self.inputs.concrete(operands[0])
+                    operands[0] = concrete(operands[0])
                 self.write(entry, operands[0]) if isinstance(entry.value, dict) else self.contents(entry)
                 operation(entry.value, *operands)
         return entry

@@ -42,9 +42,6 @@ class TensorInputs(Protocol):
     def use(self, x: torch.Tensor) -> None:
         """The program may look at the tensor's sizes or dtype."""
 
-    def concrete(self, x: Any) -> Any:
-        """`x`, or its number if it is a run-time scalar."""
-
     def scalar(self, register: int, example: Any, name: str) -> Any:
         """The stand-in for the number in a register."""
 

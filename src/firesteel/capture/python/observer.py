@@ -435,7 +435,8 @@ class Observer:
         heap, (x, key) = self.heap, stack.top(2)
         entry = heap.container(x)
         if scalar_of(key) and _is_table(x, entry):
-            stack.replace(2, _ItemProxy(functools.partial(scalars.computed, operator.getitem, x, held=_source(entry))))
+            held = None if entry is None else entry.source
+            stack.replace(2, _ItemProxy(functools.partial(scalars.computed, operator.getitem, x, held=held)))
         elif entry is not None and type(key) is int and _is_table(x, entry) and type(x) is numpy.ndarray:
             if -len(x) <= key < len(x):
                 seen = heap.observe(entry, key, operator.getitem, (entry.source, Plain(key)), x[key], entry.name, True)
@@ -602,10 +603,6 @@ def _is_hashable(key: Any) -> bool:
     except TypeError:  # the program will meet it too
         return False
     return True
-
-
-def _source(entry: Entry | None) -> Any:
-    return None if entry is None else entry.source
 
 
 def _is_table(x: Any, entry: Entry | None) -> bool:

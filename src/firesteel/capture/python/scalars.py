@@ -165,24 +165,6 @@ class _Number:
 
     node: Any
 
-    def __float__(self) -> float:
-        return float(self.node.fixed())
-
-    def __int__(self) -> int:
-        return int(self.node.fixed())
-
-    def __hash__(self) -> int:
-        return hash(self.node.fixed())
-
-    def __repr__(self) -> str:
-        return repr(self.node.fixed())
-
-    def __str__(self) -> str:
-        return str(self.node.fixed())
-
-    def __format__(self, spec: str) -> str:
-        return format(self.node.fixed(), spec)
-
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return numpy.array(self.node.fixed(), dtype=dtype)
 
@@ -196,6 +178,10 @@ class _Number:
 
     def __deepcopy__(self, memo: Any) -> Any:
         return self
+
+
+def _on_fixed(function: Callable[..., Any]) -> Any:
+    return lambda self, *rest: function(self.node.fixed(), *rest)
 
 
 def _unary(function: Callable[[Any], Any]) -> Any:
@@ -222,6 +208,8 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     setattr(_Number, f"__{_name}__", _binary(getattr(operator, _name), f"__{_name}__", reflected=False))
 for _name in ("neg", "pos", "abs", "invert"):
     setattr(_Number, f"__{_name}__", _unary(getattr(operator, _name)))
+for _function in (float, int, hash, repr, str, format):
+    setattr(_Number, f"__{_function.__name__}__", _on_fixed(_function))
 _Number.__bool__ = _unary(operator.truth)  # type: ignore[attr-defined]
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from firesteel.capture.origin import is_users
 from firesteel.capture.python import values
 from firesteel.capture.python.entry import Entry
 from firesteel.capture.python.heap import Heap
@@ -15,8 +14,6 @@ from firesteel.capture.result import Untraceable
 from firesteel.ir.access import ABSENT, is_same
 from firesteel.ir.signature import Guard, Plain, Same
 from firesteel.pytorch import torch_private
-
-GRAD_MODE = "grad mode"  # the name of its guard
 
 
 class TorchSettings:
@@ -33,9 +30,6 @@ class TorchSettings:
     def in_torch(self) -> bool:
         """Whether the code that is running is PyTorch's own."""
         return self.heap.frame is not None and self.heap.frame.f_globals.get("__name__", "").startswith("torch.")
-
-    def in_user_code(self) -> bool:
-        return self.heap.frame is not None and is_users(self.heap.frame)
 
     def _has_keywords(self, x: Any) -> bool:
         return issubclass(type(x), dict) and sum(dict.__contains__(x, name) for name in self.keywords) > 1
@@ -121,7 +115,7 @@ class TorchSettings:
             except RuntimeError:  # it has asked about the trace's own modes
                 continue
             if values.is_value(value) or values.is_value_tuple(value):
-                name = GRAD_MODE if getter is torch.is_grad_enabled else f"torch's {getter.__name__.lstrip('_')}()"
+                name = "grad mode" if getter is torch.is_grad_enabled else f"torch's {getter.__name__.lstrip('_')}()"
                 expected = Same(value) if type(value) is bool else Plain(value)
                 guards.append(Guard(getter, tuple(map(Plain, arguments)), expected, name, line))
         return guards

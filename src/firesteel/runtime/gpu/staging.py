@@ -1,6 +1,6 @@
 """Copies of the inputs that kernels cannot use where they lie."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
@@ -20,9 +20,9 @@ class Staging:
     def __init__(self, plan: Plan, signature: Signature, device: torch.device) -> None:
         self._device = device
         self._anchors = [spec.anchor or (at, 0) for at, spec in enumerate(signature.inputs)]
-        self._members: dict[int, list[int]] = {}
+        self.members: dict[int, list[int]] = {}
         for at, (first, _) in enumerate(self._anchors):
-            self._members.setdefault(first, []).append(at)
+            self.members.setdefault(first, []).append(at)
         self.positions = {at: x.position for at, x in enumerate(plan.buffers) if isinstance(x, External)}
         self.used = sorted({self._anchors[position][0] for position in self.positions.values()})
         self.written = sorted({self._anchors[position][0] for position in plan.written})
@@ -34,7 +34,7 @@ class Staging:
 
     def span(self, inputs: Inputs, first: int) -> torch.Tensor:
         x = inputs[first]
-        end = max(byte_range(inputs[at])[1] for at in self._members[first])
+        end = max(byte_range(inputs[at])[1] for at in self.members[first])
         return x.detach().as_strided(((end - read_address(x)) // x.itemsize,), (1,))
 
     def copies(self, inputs: Inputs, spans: Iterable[int]) -> dict[int, torch.Tensor]:
@@ -52,6 +52,3 @@ class Staging:
         for first in self.written:
             if first in copies:
                 self.span(inputs, first).copy_(copies[first])
-
-    def members(self, spans: Collection[int]) -> list[int]:
-        return [at for first in spans for at in self._members[first]]

@@ -203,7 +203,8 @@ class GpuVariant:
                     self._signature.result, result, expected, self._tolerance
                 ):
                     return difference
-            ours, theirs, positions = self._inputs_or_copies(match, copies), match.inputs, self._staging.members(copies)
+            ours, theirs = self._inputs_or_copies(match, copies), match.inputs
+            positions = [at for first in copies for at in self._staging.members[first]]
             written = ((f"written input {at}", ours[at].to(theirs[at].device), theirs[at]) for at in positions)
             return comparison.first_difference(written, self._tolerance)
 
