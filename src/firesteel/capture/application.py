@@ -3,16 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from firesteel.capture.operators import Operator, leaves, map_leaves
 from firesteel.ir.calls import EagerCall, Item, Named, Window, map_windows
 from firesteel.ir.graph import Value
 from firesteel.ir.index import Formula
 from firesteel.ops.array import Array, Number
-from firesteel.pytorch.eager import takes_device, to_named
+from firesteel.pytorch.eager import NAMED_TYPES, takes_device, to_named
 
-NAMED_TYPES = (torch.dtype, torch.device, torch.layout, torch.memory_format, complex)
 # These read only the shape and dtype of their tensor. None: the last argument is what they fill with.
 FILLS = {
     f"aten.{name}": fill
@@ -53,18 +50,16 @@ class Application:
     def call(self) -> EagerCall:
         call = self._call()
         if self.host_operands:
-            args, kwargs = map_windows((call.args, call.kwargs), self._placed)
+            hosted = self.host_operands
+            args, kwargs = map_windows((call.args, call.kwargs), lambda x: replace(x, host=x.source in hosted))
             call = replace(call, args=args, kwargs=kwargs)
         if self.on_host and takes_device(call.operator):
             call = replace(call, kwargs=(*call.kwargs, ("device", Named("device", "cpu"))))
         return call
 
-    def _placed(self, window: Window) -> Window:
-        return replace(window, host=window.source in self.host_operands)
-
     def _call(self) -> EagerCall:
         operator, args, kwargs = self.operator, self.args, self.kwargs
-        results = tuple(None if x is None else self._result_window(x) for x in self.results)
+        results = tuple(None if x is None else Array.of(self.whole.get(x.value, x.value)).window for x in self.results)
         if not self.is_call and operator.family in FILLS and (made := results[0]):
             fill = FILLS[operator.family]
             full = (made.shape, _plain(args[-1]) if fill is None else fill)
@@ -86,9 +81,6 @@ class Application:
             window = Window(held.number, value.dtype, value.shape, value.strides)
             calls.append(EagerCall("aten.alias.default", (window,), (), (Array.of(value).window,)))
         return calls
-
-    def _result_window(self, x: Array) -> Window:
-        return Array.of(self.whole.get(x.value, x.value)).window
 
 
 def _argument(x: Any, kind: str) -> Any:

@@ -8,7 +8,7 @@ import torch
 from firesteel.capture.application import Application
 from firesteel.capture.constants import find_precomputed
 from firesteel.capture.handles import Handle
-from firesteel.capture.inputs import span_of
+from firesteel.capture.inputs import joint_memory
 from firesteel.capture.lowering import Lowering
 from firesteel.capture.record import Record
 from firesteel.capture.recorder import Recorder
@@ -53,7 +53,7 @@ class Assembly:
             if span is None:
                 cell = self.handles[spec.anchor[0]].cell
                 assert cell.source is not None
-                row, example = cell.source, self.recorder.examples.known[cell.source.number]
+                row, example = cell.source, self.recorder.flow.examples.known[cell.source.number]
             else:
                 row, example = graph.new_value(spec.dtype, tuple(span.shape)), span
             skip = spec.anchor[1] // tensor.itemsize
@@ -67,7 +67,7 @@ class Assembly:
         """Inputs that overlap in memory, the lowest first."""
         first = len(self.specs)
         with plain_eager():
-            span = span_of(tensors)
+            span = joint_memory(tensors)
         return [
             self.add_input(replace(spec, anchor=(first, x.data_ptr() - span.data_ptr())), x, None if at else span)
             for at, (spec, x) in enumerate(zip(specs, tensors, strict=True))
@@ -93,29 +93,33 @@ class Assembly:
             for at, (handle, spec) in enumerate(zip(self.handles, specs, strict=True))
             if handle.cell.source and (spec.anchor is None or spec.anchor[0] == at)
         ]
-        precomputed = find_precomputed(recorder.applications, [node.result for node in nodes if node.weight])
+        precomputed = find_precomputed(recorder.flow.applications, [node.result for node in nodes if node.weight])
         done = {number for x in precomputed for number in range(x.first, x.last)}
-        calls = [x for x in recorder.applications if x.is_call and x.first not in done]
+        calls = [x for x in recorder.flow.applications if x.is_call and x.first not in done]
         if strict and calls:
-            raise self._refusal(calls[0]) from recorder.faults.get(calls[0])
+            problem = f"{calls[0].operator.family} ({calls[0].place}) {self._why_no_kernel(calls[0])}"
+            fault = recorder.faults.get(calls[0])
+            raise UnsupportedError(f"{problem}.\nLeave strict=False to run it in PyTorch.") from fault
         positions = {handle: at for at, handle in enumerate(self.handles)}
         windows = [self._window(handle, positions.get(handle), nodes) for handle in outputs]
         ends: dict[Value, Value] = {
             x.cell.source: x.cell.value for at in written if (x := self.handles[at]).cell.source
         }
-        last_guard = recorder.guards[-1].number if recorder.guards else -1
+        last_guard = recorder.guards[-1] if recorder.guards else -1
         graph = recorder.builder
         defers = outline.repeats_errors and bool(written)  # a call that fails must have written nothing
         if defers:
             last_guard = max([value.number for value in graph.required] + [x.last for x in calls], default=-1)
-        lower = Lowering(graph, recorder.makers, nodes, ends, calls, precomputed, last_guard, windows)
+        lower = Lowering(graph, recorder.flow.makers, nodes, ends, calls, precomputed, last_guard, windows)
         numbers = tuple(handle.number for handle in outputs)
         default_dtype = dtype_name(torch.get_default_dtype())
         record = Record(specs, tuple(recorder.steps), numbers, tuple(graph.hints.items()), default_dtype)
         signature = replace(outline, inputs=specs, conditions=tuple(graph.conditions))
-        fallbacks = tuple(Fallback(x.operator.family, x.place, f"it {self._lack(x)}") for x in calls)
+        fallbacks = tuple(Fallback(x.operator.family, x.place, f"it {self._why_no_kernel(x)}") for x in calls)
         fingerprint = record.fingerprint() + "+" * defers
-        return Capture(signature, tuple(self.tensors), fingerprint, lower, fallbacks, record, device=recorder.device)
+        return Capture(
+            signature, tuple(self.tensors), fingerprint, lower, fallbacks, record, device=recorder.flow.examples.device
+        )
 
     def _window(self, handle: Handle, position: int | None, nodes: list[Input]) -> Window:
         if position is not None and (spec := self.specs[position]).anchor is not None:
@@ -125,14 +129,9 @@ class Assembly:
         window = handle.array().window
         return window if handle.number == handle.cell.owner else replace(window, whole=False)
 
-    def _lack(self, call: Application) -> str:
+    def _why_no_kernel(self, call: Application) -> str:
         fault = self.recorder.faults.get(call)
         reason = "" if fault is None else " for these arguments"
         if isinstance(fault, builder.Decline) and str(fault):
             reason += f": {fault}"
         return f"has no kernel{reason}"
-
-    def _refusal(self, call: Application) -> UnsupportedError:
-        return UnsupportedError(
-            f"{call.operator.family} ({call.place}) {self._lack(call)}.\nLeave strict=False to run it in PyTorch."
-        )

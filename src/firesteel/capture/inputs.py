@@ -9,8 +9,7 @@ from firesteel.capture.fallback import is_dense
 from firesteel.capture.result import Untraceable
 from firesteel.ir.index import SMALLEST_SYMBOL, Formula, Index, Shape, symbol
 from firesteel.ir.signature import InputSpec
-from firesteel.pytorch import torch_private
-from firesteel.pytorch.eager import dtype_name
+from firesteel.pytorch.eager import byte_range, dtype_name
 
 
 class Symbols:
@@ -67,12 +66,6 @@ def _describe(tensor: torch.Tensor) -> str:
     return f"a {tensor.layout} one" if tensor.layout != torch.strided else "a nested, quantized or conjugate one"
 
 
-def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    start = torch_private.read_address(tensor)
-    return start, start + (reach + 1) * tensor.itemsize
-
-
 def overlapping(tensors: Sequence[torch.Tensor], written: Collection[int]) -> list[list[int]]:
     """Each group of positions whose memory overlaps and of which one is written, the lowest address first."""
     if not written:
@@ -89,7 +82,7 @@ def overlapping(tensors: Sequence[torch.Tensor], written: Collection[int]) -> li
     return [group for group in groups if len(group) > 1 and any(position in written for position in group)]
 
 
-def span_of(group: Sequence[torch.Tensor]) -> torch.Tensor:
+def joint_memory(group: Sequence[torch.Tensor]) -> torch.Tensor:
     """All the memory of overlapping tensors, from the start of the first, as one row."""
     first, start = group[0], group[0].data_ptr()
     count = (max(byte_range(x)[1] for x in group) - start) // first.itemsize

@@ -1,7 +1,7 @@
 """From a finished recording to its graph."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from firesteel.capture.application import Application
 from firesteel.capture.examples import recipes_for
@@ -22,36 +22,31 @@ from firesteel.ir.graph import (
 )
 from firesteel.ir.index import axes_of
 from firesteel.ir.loop import FIRST_TURN, TURN
-from firesteel.ops import builder
 from firesteel.ops.array import Array
+from firesteel.ops.builder import GraphBuilder, current
 
 
+@dataclass(eq=False, repr=False)
 class Lowering:
     """All that is needed to build the graph. It holds no tensor."""
 
-    def __init__(
-        self,
-        recorded: builder.GraphBuilder,
-        makers: Mapping[Value, Application],
-        inputs: Sequence[Input],
-        written: Mapping[Value, Value],
-        calls: Sequence[Application],
-        precomputed: Sequence[Application],
-        last_guard: int,
-        outputs: Sequence[Window],
-    ) -> None:
-        self.builder, self.makers, self.inputs, self.calls, self.outputs = recorded, makers, inputs, calls, outputs
-        self.written = written  # what each written input holds in the end
-        self.precomputed, self.last_guard = precomputed, last_guard
-        self.graph: Graph | None = None
+    builder: GraphBuilder
+    makers: Mapping[Value, Application]
+    inputs: Sequence[Input]
+    written: Mapping[Value, Value]  # what each written input holds in the end
+    calls: Sequence[Application]
+    precomputed: Sequence[Application]
+    last_guard: int
+    outputs: Sequence[Window]
+    graph: Graph | None = None
 
     def __call__(self) -> Graph:
         if self.graph is None:
-            token = builder.current.set(self.builder)
+            token = current.set(self.builder)
             try:
                 self.graph = self._build()
             finally:
-                builder.current.reset(token)
+                current.reset(token)
         return self.graph
 
     def _build(self) -> Graph:
@@ -113,19 +108,19 @@ class Lowering:
                 moved[window.source] = results_of(result[-1])[0].number
         return result, tuple(replace(window, source=moved.get(window.source, window.source)) for window in self.outputs)
 
-    def _twin(self, value: Value) -> Value:
+    def _value_like(self, value: Value) -> Value:
         self.builder.origin = value.origin
         return self.builder.new_value(value.dtype, value.shape, value.strides)
 
     def _copy(self, value: Value) -> GraphNode:
-        twin = self._twin(value)
+        twin = self._value_like(value)
         if value.dtype in dtypes.COMPUTABLE:
             return copy_of(value, twin)
         call = EagerCall("aten.clone.default", (Array.of(value).window,), (), (Array.of(twin).window,))
         return Call(call, (value,), (twin,), ())
 
     def _write_back(self, source: Value, contents: Value) -> GraphNode:
-        twin, axes = self._twin(source), axes_of(source.shape)
+        twin, axes = self._value_like(source), axes_of(source.shape)
         if source.dtype in dtypes.COMPUTABLE:
             return Write(twin, source, source.shape, axes, contents.read(axes))
         windows = (Array.of(source).window, Array.of(contents).window)

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 
 import firesteel.ops.library  # noqa: F401  (registers the rules)
-from firesteel.capture import devices
 from firesteel.capture.assembly import Assembly
 from firesteel.capture.autograd import Autograd
 from firesteel.capture.bindings import Bindings, Symbolic
+from firesteel.capture.dataflow import ARGUMENT, RANDOM
 from firesteel.capture.escapes import Escapes
 from firesteel.capture.handles import Handle
 from firesteel.capture.inputs import overlapping
@@ -26,8 +26,7 @@ from firesteel.capture.python import handlers
 from firesteel.capture.python.observer import Observer
 from firesteel.capture.python.outcome import Effects
 from firesteel.capture.python.values import is_value
-from firesteel.capture.recorder import ARGUMENT, CHANCE
-from firesteel.capture.replay import narrowed
+from firesteel.capture.replay import without_solved_symbols
 from firesteel.capture.result import Capture, Untraceable
 from firesteel.capture.symbols import node_of
 from firesteel.capture.tracer import Traced, Tracer
@@ -86,13 +85,14 @@ def capture(
         except Exception as error:
             if not (trace.recorder.builder.hints or trace.bindings.has_scalars):
                 raise
-            attempt.symbolic, attempt.scalars = _never, False  # some code takes only plain numbers
+            attempt.symbolic = lambda *_: False  # some code takes only plain numbers
+            attempt.scalars = False
             notes = (f"Sizes are fixed, as tracing with symbolic ones raised {_summary(error)}",)
             continue
         if traced is not None:
             if outcomes is None:
                 trace.observer.output.release()
-            return replace(narrowed(traced, strict), notes=notes)
+            return replace(without_solved_symbols(traced, strict), notes=notes)
 
 
 def _summary(error: Exception) -> str:
@@ -102,10 +102,6 @@ def _summary(error: Exception) -> str:
 
 def _is_empty(expected: Pattern) -> bool:
     return type(expected) is Same and (expected.value is None or expected.value is ABSENT)
-
-
-def _never(place: Any, axis: int | None, size: int) -> bool:
-    return False
 
 
 class _Trace:
@@ -164,7 +160,7 @@ class _Trace:
             return None
         written = assembly.written()
         self.observer.arrays.require_separate(self.tracer.is_written, outcome.keeps)
-        devices.require_one_home(self.recorder.gpus, [assembly.handles[at] for at in written], self.returned)
+        self.recorder.devices.require_one_home([assembly.handles[at] for at in written], self.returned)
         groups = overlapping(assembly.tensors, written)
         if any(assembly.specs[at].anchor is None for group in groups for at in group):
             if attempt.groups:
@@ -217,7 +213,7 @@ class _Trace:
                 raise Untraceable("the program reads the memory of a tensor outside any operator") from error
             raise
         finally:
-            same_seed = self.recorder.examples.restore_generator()
+            same_seed = self.recorder.flow.examples.restore_generator()
         if refusal := self.tracer.refusal or unsettled:
             raise refusal
         if not same_seed:
@@ -252,8 +248,8 @@ class _Trace:
 
     def _is_constant(self, x: Any) -> bool:
         """Whether it holds tensors, and none that depends on the arguments or on chance."""
-        depends = [self.recorder.depends.get(y.handle.cell.value, 0) for y in leaves_of(x) if type(y) is Traced]
-        return bool(depends) and not any(flags & (ARGUMENT | CHANCE) for flags in depends)
+        depends = [self.recorder.flow.depends.get(y.handle.cell.value, 0) for y in leaves_of(x) if type(y) is Traced]
+        return bool(depends) and not any(flags & (ARGUMENT | RANDOM) for flags in depends)
 
     def _output(self, x: Any) -> Pattern:
         if isinstance(x, torch.Tensor):

@@ -17,18 +17,14 @@ from firesteel.pytorch import torch_private
 _MISS = object()
 
 
-def _repeats_errors(compilation: Compilation) -> bool:
-    """On a GPU, eager would end in a device-side assert, which no program survives."""
-    return compilation.source.signature.repeats_errors and compilation.device == "cpu"
-
-
 def wrapped(compilation: Compilation, following: Any, lock: Any, owner: "weakref.ref[Any]") -> Callable[..., Any]:
     """State that is read before the kernels and written after them is locked, or two threads would lose an update.
 
     Effects come last, so an operator's error would skip those that precede it. Then `owner` runs the call as Python.
     """
     compilation.variant.on_miss = _miss
-    repeats = _repeats_errors(compilation)
+    # On a GPU, eager would end in a device-side assert, which no program survives.
+    repeats = compilation.source.signature.repeats_errors and compilation.device == "cpu"
     settings = (
         lock if compilation.source.signature.carried else nullcontext(),
         repeats and draws(compilation.source.record),
@@ -55,7 +51,7 @@ def _miss(*args: Any, **kwargs: Any) -> Any:
     return _MISS
 
 
-def _is_a_signals(error: Any) -> bool:
+def _is_from_signal_handler(error: Any) -> bool:
     """Native code calls none of the user's functions but a signal's handler, between two kernels."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_globals is not globals()]
     return bool(frames) and not frames[0].f_globals.get("__name__", "").startswith("firesteel.")
@@ -69,7 +65,7 @@ def _call(function: Any, following: Any, owner: Any, lock: Any, is_random: bool,
         with lock:
             result = function(*args, **kwargs)
     except Exception as error:
-        if owner is None or _is_a_signals(error):
+        if owner is None or _is_from_signal_handler(error):
             raise
     else:
         return following(*args, **kwargs) if result is _MISS else result

@@ -28,6 +28,10 @@ class Decline(Exception):
     """The rule does not cover these arguments. PyTorch gets the call, and raises if they are wrong."""
 
 
+def no_dispatch(*_: object) -> None:
+    raise RuntimeError("the body of a rule may not apply an operator")
+
+
 @dataclass
 class GraphBuilder:
     # Applies an operator to arrays, so that its result has a recipe and can be precomputed.
@@ -54,6 +58,7 @@ class GraphBuilder:
         return self.values[-1]
 
 
+# Rules reach it from deep inside their helpers, and so does PyTorch when it compares two symbolic sizes.
 current: ContextVar[GraphBuilder] = ContextVar("builder")
 
 
@@ -149,6 +154,11 @@ def compute(
 
 def copy(x: Array, dtype: DType | None = None, strides: Sequence[Index] | None = None) -> Array:
     return compute(x.shape, dtype or x.dtype, x.at, strides)
+
+
+def converted(x: Array, dtype: DType) -> Array:
+    """`x.to(dtype)`, which is `x` itself if that has the dtype."""
+    return x if x.dtype == dtype else copy(x, dtype, x.strides)
 
 
 def updatable(x: Array, strides: Sequence[Index] | None = None) -> Array:

@@ -1,6 +1,7 @@
 """Writing at positions that other tensors hold."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from firesteel.ir import dtypes, scalar
 from firesteel.ir.calls import Failure
@@ -125,9 +126,7 @@ def scatter(x: Array, dim: int, indices: Array, source: Argument, *, reduce: str
     return _updated(x, *_scattering(x, dim, indices, source), reduce and reduce[:3])
 
 
-@rule("scatter_add")
-def scatter_add(x: Array, dim: int, indices: Array, source: Array) -> Array:
-    return scatter(x, dim, indices, source, reduce="add")
+rule("scatter_add")(partial(scatter, reduce="add"))
 
 
 @rule("scatter_reduce")
@@ -239,7 +238,7 @@ def embedding_backward(grad: Array, indices: Array, rows: Index, padding: Index,
 
     zeros = compute((rows, grad.shape[-1]), work, lambda *_: 0)
     total = overwrite(zeros, grad.shape, lambda *at: (row(*at[:-1]), at[-1]), body, "add")
-    return total if work == grad.dtype else builder.copy(total, grad.dtype)
+    return builder.converted(total, grad.dtype)
 
 
 def _unpool(x: Array, indices: Array, sizes: Shape, layout: Callable[[Shape], Shape]) -> Array:

@@ -3,7 +3,6 @@
 A model has thousands of such guards. A word that has changed only means that its guards must be looked at again.
 """
 
-import ctypes
 import operator
 import sys
 import types
@@ -25,19 +24,20 @@ _NEVER = -1  # what no watched word holds
 _MANAGED_DICT_WORD = -3
 _FILLER = ()  # whose words never change
 _OF_LISTS = (access.item_at, access.length_of, access.is_filled)
-_memory: Any = memoryview((ctypes.c_char * (1 << 60)).from_address(0)).cast("B").cast("q")
+_memory: Any = access.ADDRESS_SPACE.cast("q")
 
 
-def holds(guard: Guard) -> bool:
-    """Evaluate a guard that `is_fixed`."""
+def matching_values(guards: Sequence[Any]) -> list[Any] | None:
+    """Evaluate guards that are all `is_fixed`: what each one's operation gives, or None if one of them fails."""
+    values = []
     try:
-        return matches(guard.expected, _value_of(guard))
+        for guard in guards:
+            values.append(guard.operation(*[x.value for x in guard.operands]))
+            if not matches(guard.expected, values[-1]):
+                return None
     except Exception:
-        return False
-
-
-def _value_of(guard: Guard) -> Any:
-    return guard.operation(*[x.value for x in guard.operands])  # type: ignore[union-attr]
+        return None
+    return values
 
 
 def matches(expected: Any, value: Any) -> bool:
@@ -107,7 +107,8 @@ class Watchpoints:
     def __init__(self, guards: Sequence[Guard]) -> None:
         self.others: list[Guard] = []
         by_holder: dict[int, list[Guard]] = {}
-        # Each a word and its group. Inside objects: single words, then twins. Beyond them: twins, then single words.
+        # Each entry is a word and its group. Twins are neighbouring words, which one load reads. The sections are:
+        # single words inside objects, twins inside objects, twins beyond them, and single words beyond them.
         sections: list[list[Any]] = [[], [], [], []]
         for guard in guards:
             holder = guard.operands[0].value if guard.operands and is_fixed(guard) else None  # type: ignore[union-attr]
@@ -141,7 +142,7 @@ class Watchpoints:
         if is_dict := group.guards[0].operation is dict.get:
             entries = group.entries([guard.expected.value for guard in group.guards])
             group.lookup = array("q", [id(group.guards[0].operands[0].value), len(group.guards), *entries])
-        if is_dict or not all(map(holds, group.guards)):
+        if is_dict or matching_values(group.guards) is None:
             inside[0] = inside[0][0], _NEVER
         for section, words in zip(sections, _by_section(inside, beyond), strict=True):
             section += [(word, group) for word in words]
@@ -152,8 +153,7 @@ class Watchpoints:
         self.pairs[2 * group.pairs[0] + 1] = _NEVER  # the objects that it compared with are released
         sections = _by_section(*group.words())
         words, twins = [*chain.from_iterable(sections)], len(sections[1] + sections[2])
-        values = [*map(_value_of, group.guards)] if group.lookup else []
-        if not all(map(holds, group.guards)) or len(words) != len(group.pairs):
+        if (values := matching_values(group.guards)) is None or len(words) != len(group.pairs):
             return False
         if twins != sum(pair in self.twins for pair in group.pairs):
             return False

@@ -21,6 +21,7 @@ from typing import Any, Protocol
 import numpy
 import torch
 
+from firesteel.capture.origin import is_users
 from firesteel.capture.python import scalars, values
 from firesteel.capture.python.arrays import Arrays
 from firesteel.capture.python.entry import Entry
@@ -33,6 +34,7 @@ from firesteel.capture.symbols import node_of, through_math
 from firesteel.ir import access
 from firesteel.ir.access import ABSENT
 from firesteel.ir.signature import Plain, Same
+from firesteel.pytorch.torch_private import no_torch_dispatch, no_torch_function
 
 Replacement = Callable[..., Any] | None  # what to call instead, if anything
 
@@ -75,7 +77,6 @@ class Context(Protocol):
     def attribute(self, x: Any, name: str) -> None: ...
     def set_attribute(self, x: Any, name: str, deleting: bool = False) -> None: ...
     def class_of(self, x: Any) -> type: ...
-    def outside(self, function: Callable[..., Any], *arguments: Any) -> Any: ...
     def paused(self, function: Callable[..., Any]) -> Callable[..., Any]: ...
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any: ...
 
@@ -327,7 +328,8 @@ def _getter(context: Context, function: Any, name: str, *arguments: Any) -> Repl
     if (entry := heap.entries.get(id(function))) is None:
         return None
     key = ("call", *[x if values.is_value(x) or values.is_value_tuple(x) else id(x) for x in arguments])
-    result = context.outside(function, *arguments)
+    with no_torch_function(), no_torch_dispatch():
+        result = function(*arguments)
     if key not in entry.read:
         operands = (entry.source, *map(heap.operand, arguments))
         is_new, holder = id(result) not in heap.entries, entry
@@ -440,7 +442,7 @@ def _id(context: Context, x: Any = None, *_: Any) -> None:
     heap = context.heap
     if (entry := heap.entries.get(id(x))) is not None and not isinstance(x, torch.Tensor):
         heap.pin(x, entry.name) if not entry.copied else None
-    elif heap.inputs.is_stand_in(x) and context.settings.in_user_code() and not node_of(x):
+    elif heap.inputs.is_stand_in(x) and heap.frame and is_users(heap.frame) and not node_of(x):
         raise Untraceable("the program takes the id of a tensor")
 
 
