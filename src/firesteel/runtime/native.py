@@ -1,7 +1,6 @@
 """The entry point in this process, and the C functions that programs call."""
 
 import ctypes
-import os
 import threading
 from collections.abc import Callable
 from functools import cache
