@@ -114,3 +114,12 @@ def test_attention_over_symbolic_sizes_is_tiled_and_may_use_threads():
     fast = firesteel.compile(program, (x,), dynamic=True)
     for shape in ((1, 4, 70, 16), (1, 2, 9, 24)):
         assert_calls_match(fast, program, torch.randn(shape))
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_a_sliding_window_takes_images_smaller_than_its_run(memory_format):
+    model = torch.nn.Conv2d(32, 32, 3, padding=1, groups=32)
+    fast = firesteel.compile(model, dynamic=True, strict=True)
+    for height, width in ((9, 17), (2, 2), (3, 7), (8, 8), (7, 20), (13, 5)):
+        assert_calls_match(fast, model, torch.randn(2, 32, height, width).contiguous(memory_format=memory_format))
+    assert fast.report().variants == 1

@@ -4,6 +4,7 @@ A `Pair` is an expression together with its true value at each of many points, w
 operators compute while the algebra simplifies the expression.
 """
 
+import itertools
 import math
 import operator
 from typing import NamedTuple
@@ -184,3 +185,11 @@ def test_rejoining_passes_through_a_chain_of_quotients():
 def test_rejoining_leaves_a_squared_remainder_alone():
     square = (I % 5) * (I % 5)
     assert index.rejoin(square) is square
+
+
+def test_bounds_on_quotients_of_sizes_are_proved_only_where_they_hold():
+    n = symbol("n")
+    assert index.never_negative(n - 2 * (n // 2)) and index.never_negative(n - 3 - 2 * ((n - 3) // 2))
+    for a, b, c, d, e in itertools.product((-2, -1, 0, 1), range(-3, 4), range(-2, 3), (2, 3), range(-3, 4)):
+        x = a * n + b * ((n + c) // d) + e
+        assert not index.never_negative(x) or all(a * at + b * ((at + c) // d) + e >= 0 for at in range(2, 40))

@@ -311,12 +311,17 @@ class Code:
         text = f"getelementptr {element}, {pointer}, {step}"
         return self.pure("ptr", max(pointer.lanes, step.lanes), text, pointer, step)
 
+    def opaque(self, x: Reg) -> Reg:
+        """The same bits, of which LLVM then knows nothing. It makes no instruction."""
+        if x.is_float:
+            return self.intrinsic("arithmetic.fence", x)
+        return self.reinterpret(self.intrinsic("arithmetic.fence", self.reinterpret(x, "float")), x.element)
+
     def _mask(self, mask: Reg | None, pointer: Reg, lanes: int) -> Reg:
         """On x86, LLVM 22 rewrites an access under a constant mask, and at times reaches past the mask."""
         if mask is None or pointer.lanes > 1 or not (self.hides_masks and self._is_constant(mask)):
             return mask or constant(1, "i1", lanes)
-        hidden = self.intrinsic("arithmetic.fence", self.reinterpret(self.convert("sext", mask, "i32"), "float"))
-        return self.compare("slt", self.reinterpret(hidden, "i32"), 0)
+        return self.compare("slt", self.opaque(self.convert("sext", mask, "i32")), 0)
 
     def load(self, pointer: Reg, element: str, lanes: int = 1, mask: Reg | None = None, fixed: bool = False) -> Reg:
         """Lanes outside `mask` read as zero. `fixed` promises that the function never writes this memory."""

@@ -115,12 +115,7 @@ def load(point: "Point", buffer: int, dtype: DType, address: Index) -> Reg:
 
 def _kept_masked(point: "Point", x: Reg) -> Reg:
     """LLVM 22 folds a masked load into an AVX-512 operation under the same mask, and may unfold it without the mask."""
-    if not point.frame.has_masks or bytes_of(x.element) * x.lanes < 4:
-        return x
-    code = point.code
-    if x.is_float:
-        return code.intrinsic("arithmetic.fence", x)
-    return code.reinterpret(code.intrinsic("arithmetic.fence", code.reinterpret(x, "float")), x.element)
+    return point.code.opaque(x) if point.frame.has_masks and bytes_of(x.element) * x.lanes >= 4 else x
 
 
 def _load_if_near(code: Code, pointer: Reg, element: str, offsets: Reg, mask: Reg | None) -> Reg:
@@ -137,7 +132,7 @@ def _load_if_near(code: Code, pointer: Reg, element: str, offsets: Reg, mask: Re
     with code.when(code.binary("xor", far, 1)):
         wanted = code.compare("ule", constants(range(lanes), offsets.element), last)
         run = code.load(code.offset(pointer, element, start), element, lanes, wanted)
-        picks = resize(code, picks, f"i{8 * max(4, bytes_of(element))}")  # or LLVM would not see one permutation
+        picks = code.opaque(resize(code, picks, f"i{8 * max(4, bytes_of(element))}"))  # so that LLVM sees a permutation
         parts = [code.here(element, 1, f"extractelement {run}, {code.lane(picks, at)}") for at in range(lanes)]
         code.store(slot, code.vector(parts))
     return code.load(slot, element, lanes)

@@ -12,7 +12,7 @@ from firesteel.ir import scalar
 from firesteel.ir.cost import ceil
 from firesteel.ir.decomposition import decomposed
 from firesteel.ir.dtypes import F32, F64, FLOATS, DType
-from firesteel.ir.index import Formula, Index, ceildiv, least
+from firesteel.ir.index import Formula, Index, ceildiv, least, most
 from firesteel.ir.lanes import across_lanes
 from firesteel.ir.node import walk
 from firesteel.ir.scalar import Scalar
@@ -46,25 +46,35 @@ def _start(node: Scalar, dtype: DType, lanes: int) -> Reg:
     return constant(scalar.identity(node.args[0], dtype).value, ELEMENTS[dtype], lanes)
 
 
-def _accumulate(point: "Point", node: Scalar, dtype: DType, total: Reg) -> Reg:
-    code, (combiner, body) = point.code, node.args[:2]
+def _accumulate(point: "Point", node: Scalar, total: Reg) -> Reg:
+    code, dtype, (combiner, body) = point.code, node.dtype, node.args[:2]
     if combiner == "add" and body.op == "mul" and body.dtype == dtype and dtype in FLOATS:
         return code.intrinsic("fma", *map(point.value, body.args), total)
     return combine(code, combiner, dtype, total, cast(code, point.value(body), body.dtype, dtype))
 
 
-def _terms(
-    frame: Frame, node: Scalar, totals: list[Reg], extent: Index, run: int = RUN
-) -> Iterator[tuple[Index, list[Reg]]]:
-    """A loop, and the accumulators of `node.dtype` that its body adds to. Wider totals take them in after each run."""
+def _runs(
+    frame: Frame, node: Scalar, totals: list[Reg], extent: Index, run: int, each: int = 1
+) -> Iterator[tuple[Index, Index, list[Reg]]]:
+    """`range(extent)` in runs, each with the accumulators of `node.dtype` to add it to.
+
+    Those are `totals` themselves, unless these are wider. Then each total takes in `each` of them after a run.
+    """
     if totals[0].element == ELEMENTS[node.dtype]:
-        yield from ((at, totals) for at in frame.steps(extent, carried=totals))
+        yield 0, extent, totals
         return
     for block in frame.steps(ceildiv(extent, run), carried=totals):
-        parts = [_start(node, node.dtype, total.lanes) for total in totals]
-        yield from ((at, parts) for at in frame.steps(extent, block * run, least(extent, block * run + run), parts))
-        wide = (cast(frame.code, part, node.dtype, F64) for part in parts)
-        totals[:] = [frame.code.binary("fadd", total, part) for total, part in zip(totals, wide, strict=True)]
+        parts = [_start(node, node.dtype, totals[0].lanes)] * (each * len(totals))
+        yield block * run, least(extent, block * run + run), parts
+        for at, total in enumerate(totals):
+            part = _folded(frame.code, "add", node.dtype, parts[at * each : at * each + each])
+            totals[at] = frame.code.binary("fadd", total, cast(frame.code, part, node.dtype, F64))
+
+
+def _folded(code: Code, combiner: str, dtype: DType, xs: list[Reg]) -> Reg:
+    while len(xs) > 1:
+        xs = [combine(code, combiner, dtype, a, b) for a, b in zip(xs[::2], xs[1::2], strict=True)]
+    return xs[0]
 
 
 def side_by_side(points: Sequence["Point"], node: Scalar, lanes: int) -> list[Reg]:
@@ -82,11 +92,13 @@ def side_by_side(points: Sequence["Point"], node: Scalar, lanes: int) -> list[Re
         unrolled.insert(0, looped.pop())
     totals = [_start(node, dtype, lanes)] * len(points)
     taps = list(product(*(range(int(variable.high) + 1) for variable in unrolled)))
-    for outer in frame.nest([variable.extent for variable in looped[:-1]], totals):
-        for last, sums in _terms(frame, node, totals, looped[-1].extent if looped else 1, ceil(RUN, len(taps))):
-            for inner in taps:
-                step = dict(zip(looped, (*outer, last), strict=False)) | dict(zip(unrolled, inner, strict=True))
-                sums[:] = [_accumulate(x.at(step), node, node.dtype, old) for x, old in zip(points, sums, strict=True)]
+    *extents, extent = [variable.extent for variable in looped] or [1]
+    for outer in frame.nest(extents, totals):
+        for start, stop, sums in _runs(frame, node, totals, extent, ceil(RUN, len(taps))):
+            for last in frame.steps(extent, start, stop, sums):
+                for inner in taps:
+                    step = dict(zip(looped, (*outer, last), strict=False)) | dict(zip(unrolled, inner, strict=True))
+                    sums[:] = [_accumulate(x.at(step), node, old) for x, old in zip(points, sums, strict=True)]
     return [cast(frame.code, total, dtype, node.dtype) for total in totals]
 
 
@@ -95,20 +107,20 @@ def _across(point: "Point", node: Scalar, variable: Formula, lanes: int) -> Reg:
     code, frame, extent = point.code, point.frame, variable.extent
     width = ACCUMULATORS if variable.high >= 2 * ACCUMULATORS * lanes - 1 else 1
     dtype = _sum_type(node, width * lanes)
-    totals = [_start(node, dtype, lanes)] * width
+    totals = [_start(node, dtype, lanes)] * (width if dtype == node.dtype else 1)
     blocks, vectors = extent // (width * lanes), ceildiv(extent, lanes)
     for outer in point.nest([other for other in node.bound if other is not variable], totals):
-        for block, sums in _terms(frame, node, totals, blocks):
-            for at in range(width):
-                inner = outer.across(variable, (block * width + at) * lanes, lanes, whole=True)
-                sums[at] = _accumulate(inner, node, node.dtype, sums[at])
-        for vector in frame.steps(vectors, blocks * width, carried=totals):
-            inner = outer.across(variable, vector * lanes, lanes)
-            total = _accumulate(inner, node, dtype, totals[0])
-            totals[0] = total if inner.tail is None else code.select(inner.tail, total, totals[0])
-    while len(totals) > 1:
-        totals = [combine(code, node.args[0], dtype, a, b) for a, b in zip(totals[::2], totals[1::2], strict=True)]
-    return cast(code, fold_lanes(code, node.args[0], dtype, totals[0]), dtype, node.dtype)
+        for start, stop, sums in _runs(frame, node, totals, vectors, RUN * width, width):
+            for block in frame.steps(blocks, start // width, least(blocks, stop // width), sums):
+                for at in range(width):
+                    inner = outer.across(variable, (block * width + at) * lanes, lanes, whole=True)
+                    sums[at] = _accumulate(inner, node, sums[at])
+            for vector in frame.steps(vectors, most(start, blocks * width), stop, sums):
+                inner = outer.across(variable, vector * lanes, lanes)
+                total = _accumulate(inner, node, sums[0])
+                sums[0] = total if inner.tail is None else code.select(inner.tail, total, sums[0])
+    total = _folded(code, node.args[0], dtype, totals)
+    return cast(code, fold_lanes(code, node.args[0], dtype, total), dtype, node.dtype)
 
 
 def fold_lanes(code: Code, combiner: str, dtype: DType, x: Reg) -> Reg:

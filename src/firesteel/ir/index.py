@@ -346,7 +346,7 @@ def _never_negative_for_any_size(x: Formula) -> bool:
     bottom = extreme(x, upward=False)
     if bottom is None:
         return False
-    if low(bottom) >= 0:
+    if low(bottom) >= 0 or _never_negative_undivided(bottom):
         return True
     # Counted from its least value, each factor is non-negative; so is a sum of their products.
     scales, constant = terms(bottom)
@@ -355,6 +355,14 @@ def _never_negative_for_any_size(x: Formula) -> bool:
     moved = [(product(f + int(f.low) for f in factors(term)), c) for term, c in scales.items()]
     scales, constant = terms(linear(moved, constant))
     return constant >= 0 and all(c > 0 for c in scales.values())
+
+
+def _never_negative_undivided(x: Index) -> bool:
+    """With a quotient `a // b` replaced by its bound in the worse direction, `a / b` or `(a - b + 1) / b`."""
+    for term, c in terms(x)[0].items():
+        if term.op == "floordiv" and isinstance(b := term.args[1], int):
+            return never_negative(b * (x - c * term) + c * (term.args[0] - (b - 1) * (c > 0)) + b - 1)
+    return False
 
 
 def _within(x: Index, extent: Index) -> bool:

@@ -15,7 +15,7 @@ from firesteel.cpu.stores import emit_stores
 from firesteel.ir.cost import ceil
 from firesteel.ir.dtypes import HALVES
 from firesteel.ir.frozen import frozen
-from firesteel.ir.index import Formula, low
+from firesteel.ir.index import Formula, high, never_negative
 from firesteel.ir.kernel import Kernel
 from firesteel.ir.lanes import TYPICAL_SIZE, lanes_for
 from firesteel.ir.node import walk
@@ -60,9 +60,15 @@ class SlidingWindow(LoopNest):
     def emit(self, point: Point, kernel: Kernel, scratch: Mapping[Any, int]) -> None:
         axis, (node,) = kernel.axes[self.vector_axis - 1], reductions_in(kernel)
         for first in self.points(point, kernel, kernel.axes):
-            points = [first.at({axis: first.bindings[axis] + at}) for at in range(self.rows)]
-            for inner, total in zip(points, side_by_side(points, node, self.lanes), strict=True):
-                emit_stores(inner.knowing(node, total), kernel.stores)
+            has_run = first.nonnegative(axis.extent - self.rows)
+            with point.code.when(has_run):
+                points = [first.at({axis: first.bindings[axis] + at}) for at in range(self.rows)]
+                for inner, total in zip(points, side_by_side(points, node, self.lanes), strict=True):
+                    emit_stores(inner.knowing(node, total), kernel.stores)
+            if not never_negative(axis.extent - self.rows):
+                with point.code.when(point.code.binary("xor", has_run, 1)):
+                    for inner in first.nest([axis]):
+                        emit_stores(inner, kernel.stores)
 
 
 def _shares_loads(kernel: Kernel, vector_axis: int) -> bool:
@@ -78,4 +84,4 @@ def _fits(kernel: Kernel, vector_axis: int, rows: int) -> bool:
     extent, written = kernel.axes[vector_axis - 1].extent, {store.buffer for store in kernel.stores}
     rereads = any(node.op == "load" and node.args[0] in written for node in walk(kernel.expressions))
     repeatable = not rereads and all(store.combiner is None for store in kernel.stores)
-    return rows <= low(extent) and (repeatable or extent % rows == 0)
+    return rows <= high(extent) and (repeatable or extent % rows == 0)
