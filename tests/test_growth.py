@@ -12,6 +12,7 @@ from support import assert_matches_eager
 import firesteel
 from firesteel.build import cache
 from firesteel.driver import pipeline
+from firesteel.driver.host import resolve_target
 from firesteel.ir import serial
 
 SIZE = 120
@@ -22,7 +23,7 @@ LARGER = {"summed": 480, "uneven": 300}
 @pytest.fixture
 def calls_to_compile(monkeypatch):
     """Counts all that the user's process does. The entry point's code stands in for each kernel's, and is not run."""
-    entry = pipeline._submit_entry().result()[0]
+    entry = pipeline._submit_runtime(resolve_target(None, 1)).result()[0]
 
     def build(plan, *_):
         serial.dumps(plan.kernels)

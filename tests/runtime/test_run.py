@@ -16,6 +16,7 @@ from plain_host import C_LIBRARY, program_of
 from support import assert_same
 
 from firesteel import build
+from firesteel.backends import backend_of
 from firesteel.build.codegen import build_image, image_from_text
 from firesteel.capture.trace import capture
 from firesteel.cpu.entry.flow import module_of
@@ -26,7 +27,6 @@ from firesteel.ir import bytecode
 from firesteel.ir.image import Job
 from firesteel.ir.plan import External
 from firesteel.ir.target import TARGETS
-from firesteel.passes.optimize import optimize
 from firesteel.runtime.loader import load
 
 FRESH_PROCESS = """
@@ -60,7 +60,7 @@ def planned(target):
     with torch.no_grad():
         traced = capture(look_up, arguments(3000), {}, symbolic=lambda _, __, size: size == 3000, strict=True)
     graph = traced.lower()
-    return optimize(graph, target), list(graph.hints)
+    return backend_of(target).plan(graph), list(graph.hints)
 
 
 def arrays_for(plan, args):

@@ -90,7 +90,7 @@ def trace_variant(
         )  # fmt: skip
         assert captured.record is not None
         if target is None or captured.device != (expected or CPU):
-            target = target_for(options, captured.device)
+            target, early_entry = target_for(options, captured.device), None
         specs, supplied, sizes = captured.signature.inputs, captured.signature.supplied(), dict(captured.record.hints)
         inputs = tuple(
             stand_in(spec, sizes, type(x) is torch.nn.Parameter) if at in supplied and not spec.weight else x
