@@ -16,6 +16,7 @@ from contextlib import suppress
 from typing import Any
 
 _CHANNEL = 0
+_SET_PARENT_DEATH_SIGNAL = 1
 _SPARE_BYTES = 8 << 20
 _PAUSE_SECONDS = 0.02
 _WARM_UP = "define void @f(ptr %p) nounwind {\nstore <4 x float> splat (float 1.0), ptr %p, align 4\nret void\n}"
@@ -23,6 +24,7 @@ _WARM_UP = "define void @f(ptr %p) nounwind {\nstore <4 x float> splat (float 1.
 
 def main(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGCONT)  # the parent may die while this is paused
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
     sys.setrecursionlimit(20_000)  # emitters recurse over expressions, and here a crash harms nobody
     _prepare()

@@ -67,6 +67,9 @@ class Worker:
         self.resident_bytes = answer["resident"]
         return answer
 
+    def signal(self, number: int) -> None:
+        self._process.send_signal(number)
+
     def kill(self) -> None:
         """End the process. Any thread may call this, and a waiting `ask` then fails."""
         self._process.kill()

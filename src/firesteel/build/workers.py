@@ -2,8 +2,11 @@
 
 import atexit
 import heapq
+import signal
 import threading
 from binascii import a2b_base64
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
 from firesteel.build.cores import usable_cores
@@ -101,6 +104,18 @@ class Pool:
             for worker, current in self._workers.items():
                 if current is not None and not current.wanted:
                     worker.kill()
+
+    @contextmanager
+    def paused(self, but: int) -> Iterator[None]:
+        """Stop all `but` a few of the workers meanwhile."""
+        workers = list(self._workers)[but:]  # without the lock, which a paused build may hold
+        try:
+            for worker in workers:
+                worker.signal(signal.SIGSTOP)
+            yield
+        finally:
+            for worker in workers:
+                worker.signal(signal.SIGCONT)
 
     def stop(self) -> None:
         """Fail whatever is unfinished, and end every worker now."""

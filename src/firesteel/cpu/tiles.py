@@ -29,6 +29,12 @@ class TileRange(NamedTuple):
     length: Index
     most: int
 
+    @staticmethod
+    def within(variable: Formula, start: Index, size: int) -> "TileRange":
+        """A block that starts at a multiple of `size`, and is cut short at the variable's end."""
+        length = size if variable.extent % size == 0 else least(size, variable.extent - start)
+        return TileRange(variable, start, length, size)
+
 
 def get(point: Point, buffer: int, address: Index, like: Reg) -> Reg:
     """A whole vector of a scratch buffer."""

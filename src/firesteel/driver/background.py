@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import torch
 
@@ -16,6 +17,7 @@ from firesteel.driver.options import Options
 from firesteel.driver.pipeline import TracedVariant, build_variant
 from firesteel.driver.report import Ledger
 from firesteel.driver.specialization import Invocation
+from firesteel.driver.throttle import Throttle
 from firesteel.forks import on_fork
 from firesteel.pytorch.eager import dtype_name
 
@@ -33,6 +35,7 @@ class _Builds:
     def __init__(self) -> None:
         self.turn = threading.Lock()  # one build at a time
         self.usual: tuple[float, int] | None = None  # the two settings above, while a build has changed them
+        self.waiting: list[None] = []  # one for each thread that waits for a build
         self.threads: weakref.WeakSet[_Builder] = weakref.WeakSet()
 
 
@@ -65,7 +68,8 @@ class Build:
     def wait(self) -> None:
         if not self.is_over:
             self.start()
-            self._thread.ended.wait()
+            with _hurrying():
+                self._thread.ended.wait()
 
     def result(self) -> Compilation | None:
         """None if the work was cut short. Its error is raised here."""
@@ -83,12 +87,13 @@ class _Builder(threading.Thread):
         self.work = [(traced, options, ledger)]  # the thread takes it out, so that it is not kept afterwards
         self.builds, self.default_dtype = _builds, traced.modes.default_dtype
         self.cancelled, self.ended = threading.Event(), threading.Event()
+        self.throttle = Throttle(partial(bool, _builds.waiting))
         self.result: Compilation | None = None
         self.error: Exception | None = None
 
     def run(self) -> None:
         try:
-            with suppress(_Cancelled), self.builds.turn, _giving_way(), compile_settings(collect=True):
+            with suppress(_Cancelled), self.builds.turn, _giving_way(), compile_settings(collect=True), self.throttle:
                 self.checkpoint()
                 self.result = build_variant(*self.work.pop(), self.checkpoint)
         except Exception as error:
@@ -98,8 +103,18 @@ class _Builder(threading.Thread):
 
     def checkpoint(self, *_: object) -> None:
         """Rules and recipes follow the default dtype. If the user changes it meanwhile, a later call starts again."""
+        self.throttle.enlist()
         if self.cancelled.is_set() or dtype_name(torch.get_default_dtype()) != self.default_dtype:
             raise _Cancelled
+
+
+@contextmanager
+def _hurrying() -> Iterator[None]:
+    (waiting := _builds.waiting).append(None)
+    try:
+        yield
+    finally:
+        waiting.pop()
 
 
 @contextmanager

@@ -49,6 +49,10 @@ def python_call() -> Iterator[None]:
         _leave(1)
 
 
+def has_callers() -> bool:
+    return bool(_turns.callers)
+
+
 @contextmanager
 def compiling(wait: bool = True) -> Iterator[bool]:
     """Take the lock that compiling needs, and say whether that has succeeded.

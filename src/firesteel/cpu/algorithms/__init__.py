@@ -1,6 +1,8 @@
 """A CPU's algorithms, one a file."""
 
 from firesteel.cpu.algorithms.attention import Attention
+from firesteel.cpu.algorithms.compact_winograd import CompactWinograd
+from firesteel.cpu.algorithms.in_place import InPlace
 from firesteel.cpu.algorithms.loops import Loops
 from firesteel.cpu.algorithms.matmul import Matmul
 from firesteel.cpu.algorithms.scan import Scan
@@ -11,4 +13,15 @@ from firesteel.cpu.algorithms.winograd import Winograd
 from firesteel.cpu.schedule import CpuSchedule
 
 # A kernel goes to the first that has a default for it.
-ALGORITHMS: tuple[type[CpuSchedule], ...] = (Winograd, Matmul, Attention, Scan, Sort, Transposing, SlidingWindow, Loops)
+ALGORITHMS: tuple[type[CpuSchedule], ...] = (
+    CompactWinograd,
+    Winograd,
+    InPlace,
+    Matmul,
+    Attention,
+    Scan,
+    Sort,
+    Transposing,
+    SlidingWindow,
+    Loops,
+)

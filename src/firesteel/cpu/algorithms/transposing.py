@@ -10,7 +10,7 @@ from firesteel.cpu.tiles import TileRange, copy_block
 from firesteel.ir import scalar
 from firesteel.ir.cost import ceil, points
 from firesteel.ir.frozen import frozen
-from firesteel.ir.index import Formula, Index, ceildiv, least
+from firesteel.ir.index import Index, ceildiv, least
 from firesteel.ir.kernel import Kernel, stores_with
 from firesteel.ir.lanes import lanes_for, planned_size
 from firesteel.ir.schedule import Problem
@@ -56,8 +56,8 @@ class Transposing(CpuSchedule):
         assert row is not None
         for counters in frame.tasks(self.task_grid(kernel)):
             at = dict(zip(kernel.axes, counters, strict=True))
-            rows, tile = _span(row, at.pop(row), self.rows), at.pop(column)
-            task, columns = point.at(at), _span(column, tile, panel)
+            rows, tile = TileRange.within(row, at.pop(row) * self.rows, self.rows), at.pop(column)
+            task, columns = point.at(at), TileRange.within(column, tile * panel, panel)
             is_whole = task.nonnegative(least(rows.length - rows.most, columns.length - panel))
             with point.code.when(is_whole):  # it needs no masks
                 whole = rows._replace(length=rows.most), columns._replace(length=panel)
@@ -77,9 +77,3 @@ class Transposing(CpuSchedule):
             stores = stores_with(kernel, {x: scalar.load(buffer, x.dtype, place) for x, buffer in scratch.items()})
             for at in frame.steps(self.vectors, 0, ceildiv(columns.length, lanes)):
                 emit_stores(line.across(column, columns.start + at * lanes, lanes, columns.length % lanes == 0), stores)
-
-
-def _span(axis: Formula, block: Index, size: int) -> TileRange:
-    return TileRange(
-        axis, block * size, size if axis.extent % size == 0 else least(size, axis.extent - block * size), size
-    )

@@ -31,7 +31,7 @@ from firesteel.ir.kernel import Kernel, Packing, stores_reading
 from firesteel.ir.node import substitute
 from firesteel.ir.schedule import Problem
 from firesteel.ir.target import DOTS, Target
-from firesteel.ir.tiling import Contraction, weight_load, weight_packing
+from firesteel.ir.tiling import Contraction, weight_packing
 from firesteel.ir.winograd import FILTER, INPUT, OUTPUT, Matrix
 
 MEMORY_BYTES_A_CYCLE = 7  # memory bandwidth of one core
@@ -48,21 +48,22 @@ class Winograd(TiledContraction):
 
     algorithm: ClassVar[str] = "winograd"
     tile_fields: ClassVar[tuple[str, ...]] = ("winograd", "rows", "vectors")
+    sizes: ClassVar[Sequence[int]] = tuple(FILTER)
 
     winograd: int = 0  # the side of a patch of outputs
 
     @classmethod
     def default(cls, problem: Problem) -> Self | None:
         """The fastest form, if that is clearly faster than the direct sum."""
-        return min(cls._estimates(problem, 0.9), key=lambda pair: pair[0], default=(0, None))[1]
+        return min(cls.estimates(problem), key=lambda pair: pair[0], default=(0, None))[1]
 
     @classmethod
     def seeds(cls, problem: Problem) -> Sequence[Self]:
-        slowest_first = sorted(cls._estimates(problem, float("inf")), key=lambda pair: -pair[0])
+        slowest_first = sorted(cls.estimates(problem, float("inf")), key=lambda pair: -pair[0])
         return list({x.winograd: x for _, x in slowest_first}.values())
 
     @classmethod
-    def _estimates(cls, problem: Problem, most: float) -> Iterator[tuple[float, Self]]:
+    def estimates(cls, problem: Problem, most: float = 0.9) -> Iterator[tuple[float, Self]]:
         """Schedules with their cycles, if those are at most `most` times the direct sum's."""
         kernel, target, hints = problem
         assert kernel.anchor is not None
@@ -81,7 +82,7 @@ class Winograd(TiledContraction):
         products = points((*conv.batch, *conv.rows, *conv.depth), hints) * vectors
         limit = most * products / (2 * DOTS[direct.instruction].rate) / (target.threads if direct.parallel else 1)
         shared = {name: getattr(direct, name) for name in TiledContraction.__match_args__}
-        for size in FILTER:
+        for size in cls.sizes:
             options = cls(**shared, winograd=size)._blockings(problem._replace(hints=hints))
             yield from (option for option in options if option[0] < limit)
 
@@ -90,9 +91,8 @@ class Winograd(TiledContraction):
         threads, positions = target.threads if self.parallel else 1, (self.winograd + 2) ** 2
         channels, panel = guess(conv.depth[2].extent, hints), self.panel
         patches, column_tiles = volume(self.row_extents(conv), hints), ceil(guess(conv.column.extent, hints), panel)
-        tallest = min(12, (target.registers - 2) // self.vectors - 1)
         room = min(LARGEST_BLOCK_BYTES, target.l2_bytes * 3 // 4) // (positions * (channels + panel) * BYTES[F32])
-        for height in range(max(1, min(patches, tallest) - 3), min(patches, tallest) + 1):
+        for height in self.heights(problem, patches):
             row_tiles = ceil(patches, height)
             fewest = ceil(row_tiles, max(1, room // height))
             for row_parts in {ceil(fewest * more, step) * step for step in divisors(threads) for more in (1, 2)}:
@@ -104,9 +104,9 @@ class Winograd(TiledContraction):
                     turns = ceil(points(conv.batch, hints) * row_blocks * ceil(column_tiles, column_block), threads)
                     rows = min(row_block * height, patches) if turns == 1 else patches / row_blocks
                     steps = column_block * positions * channels
-                    products = steps * rows * (max(self.vectors * height, 8) + 1.5) / height / 2
+                    products = steps * rows * self.step_cycles(height)
                     transforms = rows * positions * 3 * (channels + column_block * panel) / self.lanes
-                    weights = steps * panel * BYTES[F32]
+                    weights = column_block * self.filter_size() * channels * panel * BYTES[F32]
                     again = 0 if weights < target.l2_bytes // 4 else weights / CACHE_BYTES_A_CYCLE
                     # Threads that share the weights share the wait for them.
                     first = weights / MEMORY_BYTES_A_CYCLE / (1.5 if column_parts == 1 and threads > 1 else 1)
@@ -115,6 +115,17 @@ class Winograd(TiledContraction):
                     )
                     schedule = replace(self, rows=height, row_block=row_block, column_block=column_block)
                     yield cycles, replace(schedule, columns_first=column_parts > 1)
+
+    def heights(self, problem: Problem, patches: int) -> Sequence[int]:
+        tallest = min(patches, 12, (problem.target.registers - 2) // self.vectors - 1)
+        return range(max(1, tallest - 3), tallest + 1)
+
+    def step_cycles(self, height: int) -> float:
+        """For one position of one patch, one channel and one panel."""
+        return (max(self.vectors * height, 8) + 1.5) / height / 2
+
+    def filter_size(self) -> int:
+        return (self.winograd + 2) ** 2
 
     def row_extents(self, dot: Contraction) -> tuple[Index, ...]:
         *outer, y, x = (axis.extent for axis in dot.rows)
@@ -152,7 +163,7 @@ class Winograd(TiledContraction):
         return self.tile_features(problem, steps, steps)
 
     def emit(self, point: Point, kernel: Kernel, scratch: Mapping[Any, int]) -> None:
-        _WinogradEmitter(point, kernel, self, scratch).emit(point)
+        WinogradEmitter(point, kernel, self, scratch).emit(point)
 
 
 def _is_3x3(conv: Contraction) -> bool:
@@ -167,7 +178,7 @@ def _overlapped(computing: float, waiting: float) -> float:
     return max(computing, waiting) + 0.2 * min(computing, waiting)
 
 
-class _WinogradEmitter:
+class WinogradEmitter:
     def __init__(self, point: Point, kernel: Kernel, schedule: Winograd, scratch: Mapping[Any, int]) -> None:
         self.frame, self.code, self.kernel, self.schedule = point.frame, point.code, kernel, schedule
         self.conv = conv = schedule.contraction(kernel)
@@ -177,6 +188,7 @@ class _WinogradEmitter:
         self.channel, self.grid = conv.depth[2], schedule.row_extents(conv)
         self.channels = ceil(int(self.channel.high) + 1, lanes) * lanes
         self.input_pitch, self.output_pitch = schedule.pitches(conv)
+        (self.weights,) = schedule.packings(kernel)
         self.block_rows = schedule.row_block * schedule.rows
         self.inputs, self.outputs, self.patch = scratch["inputs"], scratch["outputs"], scratch["patch"]
 
@@ -186,11 +198,7 @@ class _WinogradEmitter:
             for patch, at in self.patches(rows):
                 self.transform_input(task, patch, at * self.input_pitch)
             for column_tile in frame.steps(column_tiles, columns.start, columns.start + columns.length):
-                for position in frame.steps(self.side**2):
-                    block = (task.bound(flat(self.conv.batch)) * column_tiles + column_tile) * self.side**2 + position
-                    for tile in frame.steps(rows.most, 0, rows.length):
-                        for _, height in tile_heights(task, product(self.grid), self.schedule.rows, rows.start + tile):
-                            self.multiply(task, block, position, tile, height)
+                self.multiply_all(task, rows, column_tile)
                 for patch, at in self.patches(rows):
                     start = at * self.output_pitch
                     floor = self.smallest_trusted(task, start)
@@ -241,14 +249,17 @@ class _WinogradEmitter:
             for place, result in zip(places, results, strict=False):
                 put(task, buffer, place, result)
 
+    def multiply_all(self, task: Point, rows: TileRange, column_tile: Index) -> None:
+        frame, column_tiles = self.frame, self.schedule.tile_counts(self.conv)[1]
+        for position in frame.steps(self.side**2):
+            block = (task.bound(flat(self.conv.batch)) * column_tiles + column_tile) * self.side**2 + position
+            for tile in frame.steps(rows.most, 0, rows.length):
+                for _, height in tile_heights(task, product(self.grid), self.schedule.rows, rows.start + tile):
+                    self.multiply(task, block, position, tile, height)
+
     def multiply(self, task: Point, block: Index, position: Index, tile: Index, height: int) -> None:
-        load, depth, starts = (
-            weight_load(self.kernel, self.conv),
-            self.channel.extent,
-            range(0, self.panel, self.schedule.lanes),
-        )
-        assert load is not None
-        first, weights = tile * self.schedule.rows, load.args[0]
+        depth, starts = self.channel.extent, range(0, self.panel, self.schedule.lanes)
+        first, weights = tile * self.schedule.rows, self.weights
         sums = [self.zero] * (height * len(starts))
         for k, turn in unrolled(task, depth, depth, self.schedule.unroll if height == self.schedule.rows else 1, sums):
             columns = [get(task, weights, (block * depth + k) * self.panel + start, self.zero) for start in starts]
@@ -323,14 +334,13 @@ class _WinogradEmitter:
 
     def original_weight(self, column_tile: Index) -> scalar.Scalar:
         """The filter's tap, from its transformed form. The column counts from the start of its panel."""
-        conv, matrix, load = self.conv, FILTER[self.schedule.winograd], weight_load(self.kernel, self.conv)
-        assert load is not None
+        conv, matrix = self.conv, FILTER[self.schedule.winograd]
         down, across, channel = conv.depth
         block = (flat(conv.batch) * self.schedule.tile_counts(conv)[1] + column_tile) * self.side**2
 
         def stored(i: Index, j: Index) -> scalar.Scalar:
             address = ((block + i * self.side + j) * channel.extent + channel) * self.panel + conv.column
-            return scalar.load(load.args[0], self.dtype, address)
+            return scalar.load(self.weights, self.dtype, address)
 
         def tap(at: Index, row: Callable[[Index], scalar.Scalar]) -> scalar.Scalar:
             """The first and the last row each hold one tap, and the next two differ by the middle one."""
