@@ -58,6 +58,7 @@ class Packing:
     as (batch..., column // panel, depth..., column % panel), in `dtype`. A `group` of
     neighbours along the last depth axis then lie side by side in each column. Winograd pads with
     the first columns again, since it judges a pixel's size by a whole panel of outputs.
+    With `depth_multiple`, the depth axes first become one, which is padded with zeros to a multiple of that.
     """
 
     shape: tuple[int, ...]
@@ -68,6 +69,7 @@ class Packing:
     dtype: DType
     winograd: int = 0
     group: int = 1
+    depth_multiple: int = 0
 
 
 @lru_cache(maxsize=2)  # one kernel is asked about many times in a row

@@ -25,6 +25,8 @@ def packed_shape(packing: Packing, side: int | None = None) -> tuple[int, ...]:
     if packing.winograd:
         side = side or packing.winograd + 2
         depth = (side, side, *depth[2:])
+    if packing.depth_multiple:
+        depth = (prod(depth) + -prod(depth) % packing.depth_multiple,)
     return (*batch, -(-packing.shape[-1] // packing.panel), *depth, packing.panel)
 
 
@@ -43,6 +45,11 @@ def parts_of(packing: Packing, flat: torch.Tensor) -> Iterator[tuple[Packing, to
 
 def pack(value: torch.Tensor, packing: Packing, flat: torch.Tensor) -> None:
     source = value.as_strided(packing.shape, packing.strides, int(value.storage_offset()) + packing.offset)
+    if packing.depth_multiple:
+        source = source.movedim(-1, packing.batch_axes).flatten(packing.batch_axes + 1)
+        if padding := -source.shape[-1] % packing.depth_multiple:
+            source = torch.nn.functional.pad(source, (0, padding))
+        source = source.mT
     if not packing.winograd:
         _cut_into_panels(source, packing, flat.view(packed_shape(packing)))
         return
@@ -65,7 +72,9 @@ def _cut_into_panels(source: torch.Tensor, packing: Packing, target: torch.Tenso
     if packing.group > 1:
         # A group is moved as one 32-bit number.
         source = source.unflatten(-2, (-1, packing.group)).transpose(-2, -1)
-        source = source.movedim(-2, axis).contiguous().view(torch.int32).squeeze(-1).movedim(axis, -1)
+        source = source.movedim(-2, axis).contiguous()
+        words = (source.clone() if source.storage_offset() % 2 else source).view(-1).view(torch.int32)
+        source = words.view(source.shape[:-1]).movedim(axis, -1)
         target = target.view(-1).view(torch.int32).view(*target.shape[:-2], -1, panel)
     whole, rest = divmod(source.shape[-1], panel)
     if whole:
