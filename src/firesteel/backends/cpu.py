@@ -1,6 +1,7 @@
 """A CPU: LLVM builds the kernels, and the native entry point runs them."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from firesteel.backends.protocol import Binding, Choose, Watch
@@ -8,7 +9,7 @@ from firesteel.ir.image import Image, Job
 from firesteel.ir.kernel import Kernel
 from firesteel.ir.plan import Plan
 from firesteel.ir.schedule import Problem, Schedule
-from firesteel.ir.target import TARGETS, Target
+from firesteel.ir.target import AMX, TARGETS, Target
 
 if TYPE_CHECKING:
     from firesteel.cpu.schedule import CpuSchedule
@@ -55,7 +56,12 @@ class CpuBackend:
     def plan(self, graph: "Graph", choose: Choose | None = None, watch: Watch = lambda *_: None) -> Plan:
         from firesteel.passes.optimize import optimize
 
-        return optimize(graph, self.target, choose or self.default, watch)
+        if self.target.has(AMX.feature) and _widens_bfloat16(graph):
+            from firesteel.passes.gpu import choose_precisions
+
+            graph = choose_precisions(graph, self.target)
+        plan = optimize(graph, self.target, choose or self.default, watch)
+        return replace(plan, uses_amx=any(schedule.algorithm == "amx" for _, schedule in plan.kernels))
 
     def runtime_jobs(self) -> list[Job]:
         """The entry point gains nothing from wide vectors, so all CPUs of an architecture share one."""
@@ -86,3 +92,12 @@ class CpuBackend:
             plan, binding.signature, kernels, entry, binding.inputs, gradients=binding.gradients,
             trusted=binding.trusted, freeze=binding.freeze, weights=weights, modes=binding.modes,
         )  # fmt: skip
+
+
+def _widens_bfloat16(graph: "Graph") -> bool:
+    """Whether it stores a float32 copy, as of a padded RGB image, that tiles could not read."""
+    from firesteel.ir.dtypes import BF16
+    from firesteel.ir.graph import Map
+    from firesteel.ir.tiling import before_widening
+
+    return any(isinstance(x, Map) and x.stored and before_widening(x.body, BF16) is not None for x in graph.nodes)

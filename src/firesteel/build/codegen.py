@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 from firesteel.build.linker import link
 from firesteel.errors import BuildError
 from firesteel.ir.image import Image, Job
-from firesteel.ir.target import Target
+from firesteel.ir.target import AMX_MODEL, Target
 
 # The emitters order instructions and form addresses themselves. These passes took a quarter of the time, for no gain.
 _OPTIONS = ("-enable-misched=0", "-disable-post-ra", "-disable-lsr")
@@ -47,7 +47,7 @@ def assembly_from_text(text: str, target: Target) -> str:
 
 @contextmanager
 def _parsed(text: str, target: Target) -> Iterator[tuple[llvm.TargetMachine, llvm.ModuleRef]]:
-    machine, header = _machine(target.triple, target.cpu, target.features)
+    machine, header = _machine(target.triple, target.cpu, target.without(AMX_MODEL).features)
     if target.tune:  # llvmlite's target machine has no such setting, so it goes on the functions
         text = text.replace("attributes #0 = {", f'attributes #0 = {{ "tune-cpu"="{target.tune}"')
     # A context keeps every type and constant that it has seen, so each module has its own.

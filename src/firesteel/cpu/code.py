@@ -268,6 +268,10 @@ class Code:
         """An intrinsic by its full name, whose result has the type of `like`."""
         return self.pure(like.element, like.lanes, self._declared(name, like.type, operands), *operands)
 
+    def effect(self, name: str, *operands: Reg) -> None:
+        """An intrinsic by its full name that has no result, and stays where it is written."""
+        self.statement(self._declared(name, "void", operands))
+
     def shuffle(self, a: Reg, b: Reg, picks: Sequence[int]) -> Reg:
         if len(picks) == 1:
             return self.lane(a, picks[0])

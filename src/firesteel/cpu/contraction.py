@@ -104,7 +104,10 @@ class TiledContraction(CpuSchedule):
         height = min(self.rows, most_rows(target, self.vectors))
         if not kernel.symbols:
             height = min(height, replace(self, rows=1).tiles(problem)[0])
-        new = self.changed(problem, rows=height) if height != self.rows else self
+        return (self.changed(problem, rows=height) if height != self.rows else self).with_even_blocks(problem)
+
+    def with_even_blocks(self, problem: Problem) -> Self:
+        (kernel, target, _), new = problem, self
         rows, columns = new.tiles(problem)
         while new.row_block > 1 and new.scratch_bytes(kernel) > SCRATCH_BYTES:
             parts = ceil(ceil(rows, new.row_block * 3 // 4), target.threads) * target.threads

@@ -1,4 +1,4 @@
-"""The code of each row of `ir.target.DOTS`: `total + row . column`, lane by lane.
+"""The code of each row of `ir.target.DOTS` that is for vectors: `total + row . column`, lane by lane.
 
 Where a step takes several elements, each 32-bit lane of `row` and of `column` holds their bits.
 """

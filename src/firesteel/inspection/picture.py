@@ -12,7 +12,7 @@ from firesteel.ir.node import walk
 
 _MOST_OPERATORS = 12  # in one box
 _LEFT = "\\l"  # ends a line that is aligned to the left
-_COLOURS = {"PyTorch": "#f8d7c4", "matmul": "#cfe2f7", "winograd": "#cfe2f7", "attention": "#dcd3f2"}
+_COLOURS = {"PyTorch": "#f8d7c4", "attention": "#dcd3f2"} | dict.fromkeys(("matmul", "winograd", "amx"), "#cfe2f7")
 
 
 def dot_text(program: Program) -> str:

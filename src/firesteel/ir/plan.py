@@ -104,3 +104,4 @@ class Plan:
     written: tuple[int, ...]  # the positions of the inputs that the steps write
     recipes: tuple[EagerCall, ...]  # in order; their windows name values
     weights: tuple[tuple[int, int], ...]  # the value number and position of each input that is prepared from
+    uses_amx: bool = False  # if so, a machine must pass a check before it runs the plan

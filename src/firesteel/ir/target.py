@@ -1,6 +1,7 @@
 """What the compiler knows about a machine."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from firesteel.ir.dtypes import BF16, DType
 from firesteel.ir.frozen import frozen
@@ -15,18 +16,21 @@ TF32_MATMUL, TF32_CONV = "+tf32-matmul", "+tf32-conv"
 
 @frozen
 class Dot:
-    """An instruction that adds products to a vector of sums. `cpu/dots.py` has the code of each."""
+    """An instruction that adds products to a vector of sums (see `cpu/dots.py`), or to a tile (`cpu/amx.py`)."""
 
     name: str
     feature: str  # that a target needs for it
     operands: DType | None  # None: the type of the sums
-    depth: int  # steps of the sum that it does at once; with more than one, their operands fill 32 bits
+    depth: int  # steps of the sum that it does at once; with more than one, a vector's operands fill 32 bits
     rate: float  # multiply-adds a cycle, over FMA's
     fewest_lanes: int = 1
+    rows: int = 1  # of sums; a tile has as many columns
 
 
 FMA = Dot("fma", "", None, 1, 1)
-DOTS = {dot.name: dot for dot in (FMA, Dot("dpbf16ps", "+avx512bf16", BF16, 2, 2, fewest_lanes=4))}
+AMX = Dot("tdpbf16ps", "+amx-bf16", BF16, 32, 16, rows=16)
+DOTS = {dot.name: dot for dot in (FMA, Dot("dpbf16ps", "+avx512bf16", BF16, 2, 2, fewest_lanes=4), AMX)}
+AMX_MODEL = "+amx-model"  # a feature that only tests add: ordinary code stands in for the tile instructions
 
 
 @frozen
@@ -49,10 +53,14 @@ class Target:
 
     @property
     def dots(self) -> list[Dot]:
-        return [dot for dot in DOTS.values() if not dot.feature or self.has(dot.feature)]
+        """Those that it has for vectors."""
+        return [dot for dot in DOTS.values() if dot.rows == 1 and (not dot.feature or self.has(dot.feature))]
 
     def has(self, feature: str) -> bool:
         return feature in self.features.split(",")
+
+    def without(self, feature: str) -> "Target":
+        return replace(self, features=",".join(x for x in self.features.split(",") if x != feature))
 
 
 _X86 = "x86_64-unknown-linux-gnu"
@@ -62,7 +70,7 @@ TARGETS = {
     "neon": Target("neon", "aarch64-unknown-linux-gnu", "generic", "+neon", 16, 32, l1_bytes=64 << 10),
 }
 # What `host.py` may add to a row. A compile server accepts these and no others.
-OPTIONAL_FEATURES = {"avx512": ("+avx512bf16",)}
+OPTIONAL_FEATURES = {"avx512": ("+avx512bf16", "+amx-bf16", "+avx512bf16,+amx-bf16")}
 _INTEL = ("skylake", "alderlake", "skylake-avx512", "icelake-server", "sapphirerapids")
 TUNINGS = {_X86: (*_INTEL, "znver1", "znver2", "znver4", "znver5")}
 

@@ -1,4 +1,4 @@
-"""Graph and kernel passes that only a GPU needs."""
+"""Graph and kernel passes that a GPU needs. AMX needs the first too."""
 
 from dataclasses import replace
 from typing import Any

@@ -1,5 +1,6 @@
 """A CPU's algorithms, one a file."""
 
+from firesteel.cpu.algorithms.amx import Amx
 from firesteel.cpu.algorithms.attention import Attention
 from firesteel.cpu.algorithms.loops import Loops
 from firesteel.cpu.algorithms.matmul import Matmul
@@ -11,4 +12,6 @@ from firesteel.cpu.algorithms.winograd import Winograd
 from firesteel.cpu.schedule import CpuSchedule
 
 # A kernel goes to the first that has a default for it.
-ALGORITHMS: tuple[type[CpuSchedule], ...] = (Winograd, Matmul, Attention, Scan, Sort, Transposing, SlidingWindow, Loops)
+ALGORITHMS: tuple[type[CpuSchedule], ...] = (
+    Amx, Winograd, Matmul, Attention, Scan, Sort, Transposing, SlidingWindow, Loops,
+)  # fmt: skip
