@@ -19,7 +19,7 @@ from firesteel.driver.host import resolve_target
 from firesteel.ir import serial
 from firesteel.ir.frozen import frozen
 from firesteel.ir.image import Job
-from firesteel.ir.target import DOTS, Dot
+from firesteel.ir.target import AMX, DOTS, Dot
 from firesteel.ir.verify import verified_job
 from firesteel.runtime.variant import Variant
 from firesteel.tune import search
@@ -86,7 +86,7 @@ def pairs_by_shifting(code, total, row, column):
 def test_a_dot_instruction_is_chosen_packed_for_and_emitted(layer, shape, monkeypatch, no_grad):
     monkeypatch.setitem(DOTS, "shifts", Dot("shifts", "", "bfloat16", depth=2, rate=3))
     monkeypatch.setitem(dots.EMITTERS, "shifts", pairs_by_shifting)
-    model, x, target = layer().bfloat16(), torch.randn(shape).bfloat16(), resolve_target(None, 2)
+    model, x, target = layer().bfloat16(), torch.randn(shape).bfloat16(), resolve_target(None, 2).without(AMX.feature)
     result, plan = run_here(model, x, replace(target, winograd=False))
     assert [x.instruction for _, x in plan.kernels if x.algorithm == "matmul"] == ["shifts"]
     torch.testing.assert_close(result, model(x), rtol=2e-2, atol=1e-2)

@@ -9,7 +9,7 @@ from support import assert_matches_eager, assert_same
 from torch import nn
 
 import firesteel
-from firesteel.cpu.algorithms import Matmul, Winograd
+from firesteel.cpu.algorithms import Amx, Matmul, Winograd
 from firesteel.cpu.contraction import TiledContraction
 
 LARGEST = torch.finfo(torch.float32).max
@@ -28,6 +28,7 @@ def with_tile(size):
 @pytest.fixture(params=[2, 4])
 def tile(request, tmp_path, monkeypatch):
     monkeypatch.setenv("FIRESTEEL_CACHE_DIR", str(tmp_path))  # the cache's keys do not cover a patch
+    monkeypatch.setattr(Amx, "default", lambda _: None)  # it would take bfloat16
     with with_tile(request.param):
         yield request.param
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from firesteel import UnsupportedError
+from firesteel.driver import host
 from firesteel.driver.host import resolve_target
 
 AVX2 = dict.fromkeys(["avx2", "fma3", "f16c", "bmi", "bmi2", "lzcnt"], True)
@@ -30,6 +31,16 @@ def test_cache_sizes_and_bfloat16_come_from_the_cpu(cpu):
     cpu.update(AVX512, avx512_bf16=True, l1d_cache_size=48 << 10, l2_cache_size=2 << 20)
     target = resolve_target(None, 1)
     assert (target.features, target.l1_bytes, target.l2_bytes) == ("+avx512bf16", 48 << 10, 2 << 20)
+    assert resolve_target("avx2", 1).features == ""
+
+
+@pytest.mark.parametrize("granted", [False, True])
+def test_amx_needs_the_cpu_and_the_permission(cpu, granted, monkeypatch):
+    monkeypatch.setattr(host, "request_tiles", lambda: granted)
+    cpu.update(AVX512, avx512_bf16=True, amx_tile=True)
+    assert resolve_target(None, 1).features == "+avx512bf16"
+    cpu.update(amx_bf16=True)
+    assert resolve_target(None, 1).features == "+avx512bf16" + ",+amx-bf16" * granted
     assert resolve_target("avx2", 1).features == ""
 
 

@@ -73,6 +73,7 @@ def test_the_target_of_any_cpu_passes(monkeypatch):
             return None if feature.endswith("size") else self.setdefault(feature, chance.random() < 0.7)
 
     chance, tunings = random.Random(0), set()
+    monkeypatch.setattr(host, "request_tiles", lambda: True)
     try:
         for _ in range(2000):
             cpu = Cpu(neon=True)

@@ -110,8 +110,9 @@ def _loaded(source: Source, options: Options, ledger: Ledger) -> Compilation:
     for step in source.record.steps:
         if step.layouts is not None:
             operator_named(step.operator)  # one that is missing is an error now, and not at some call
-    if source.code is not None and not (options.strict and source.fallbacks):
-        return pipeline.from_code(source, options, ledger)
+    has_code = source.code is not None and not (options.strict and source.fallbacks)
+    if has_code and (compilation := pipeline.from_code(source, options, ledger)) is not None:
+        return compilation
     from firesteel.capture.replay import replay
     from firesteel.ops import library  # noqa: F401  (registers the rules)
 

@@ -11,7 +11,8 @@ import torch
 from firesteel.capture.result import Untraceable
 from firesteel.driver.options import Options
 from firesteel.errors import UnsupportedError
-from firesteel.ir.target import CUDA, INTERPRETED, LIBRARIES, TARGETS, Target, gpu_target
+from firesteel.ir.target import AMX, CUDA, INTERPRETED, LIBRARIES, TARGETS, Target, gpu_target
+from firesteel.runtime.permission import request_tiles
 
 _AVX2 = ("avx2", "fma3", "f16c", "bmi", "bmi2", "lzcnt")
 _NEEDS = {  # best first, in PyTorch's spelling
@@ -58,12 +59,19 @@ def resolve_target(name: str | None, threads: int) -> Target:
     target = TARGETS[name]
     return replace(
         target,
-        features="+avx512bf16" if name == "avx512" and cpu.get("avx512_bf16") else target.features,
+        features=_bfloat16_features() if name == "avx512" else target.features,
         l1_bytes=cpu.get("l1d_cache_size") or target.l1_bytes,
         l2_bytes=cpu.get("l2_cache_size") or target.l2_bytes,
         threads=threads,
         tune=_x86_tuning() if name == runnable[0] and name != "neon" else "",
     )
+
+
+def _bfloat16_features() -> str:
+    """Every process resolves its target before it runs a kernel, so this is where it asks for the tiles."""
+    cpu = torch.cpu.get_capabilities()
+    has_amx = cpu.get("amx_tile") and cpu.get("amx_bf16") and request_tiles()
+    return ",".join(name for name, has in (("+avx512bf16", cpu.get("avx512_bf16")), (AMX.feature, has_amx)) if has)
 
 
 def resolve_gpu(device: torch.device | None = None, libraries: bool = True) -> Target:

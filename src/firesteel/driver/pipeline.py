@@ -24,7 +24,7 @@ from firesteel.ir.image import Image, Job
 from firesteel.ir.plan import Launch, Plan
 from firesteel.ir.schedule import Problem, Schedule
 from firesteel.ir.signature import Modes
-from firesteel.ir.target import CUDA, Target
+from firesteel.ir.target import AMX, CUDA, Target
 from firesteel.pytorch.containers import leaves_of
 from firesteel.pytorch.eager import CPU
 
@@ -137,6 +137,9 @@ def _build_variant(
         plan, images, weights = _plan_and_build(traced, choices, ledger, checkpoint)
         with ledger.stage("cache"):
             cache.store(key, code := _pack(plan, images))
+    if not may_run(plan, target):
+        traced = traced._replace(target=target.without(AMX.feature), early_entry=None)
+        return _build_variant(traced, options, ledger, checkpoint)
     if checkpoint:
         checkpoint()
     assert capture.record is not None
@@ -158,18 +161,29 @@ def _build_variant(
     return Compilation(variant, source, plan.written, capture.device.type, traced.trusted)
 
 
+def may_run(plan: Plan, target: Target) -> bool:
+    """Not if it uses AMX, and that fails its check on this machine."""
+    if not plan.uses_amx:
+        return True
+    from firesteel.driver.amx_check import amx_works
+
+    return amx_works(target)
+
+
 def _gradients(source: Source, plan: Plan, grad_mode: bool, ledger: Ledger) -> "Gradients":
     from firesteel.gradients import Gradients
 
     return Gradients(source.record, plan.written, grad_mode, source.modes.dual_level >= 0, ledger.counts)
 
 
-def from_code(source: Source, options: Options, ledger: Ledger) -> Compilation:
-    """A variant from a plan and images that were made for this firesteel and this CPU."""
+def from_code(source: Source, options: Options, ledger: Ledger) -> Compilation | None:
+    """A variant from a plan and images that were made for this firesteel and this CPU, if they may run here."""
     assert source.code is not None
     with ledger.stage("load"):
         plan, images = _unpack(source.code)
-    variant = _load(plan, images, target_for(options), _binding(source, options, ledger), ledger)
+    if not may_run(plan, target := target_for(options)):
+        return None
+    variant = _load(plan, images, target, _binding(source, options, ledger), ledger)
     ledger.add_variant(len(images) - 1, source.fallbacks, (), cached=True)
     return Compilation(variant, source, plan.written)
 

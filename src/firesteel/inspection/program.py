@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from firesteel.backends import backend_of
 from firesteel.driver.interpreter import compile_settings
 from firesteel.driver.options import Options
-from firesteel.driver.pipeline import TracedVariant, building, trace_variant
+from firesteel.driver.pipeline import TracedVariant, building, may_run, trace_variant
 from firesteel.driver.report import Ledger
 from firesteel.ir.graph import Call
 from firesteel.ir.plan import Invoke, Launch, Plan
+from firesteel.ir.target import AMX
 from firesteel.passes.lowering import Lowered
 from firesteel.runtime.variant import Span, Variant
 from firesteel.runtime.weights import Weights
@@ -81,6 +82,9 @@ def plan_program(
             stages["graph"] = traced.capture.lower()
         with stopwatch.stage("optimize"):
             plan = stages["plan"] = backend_of(traced.target).plan(stages["graph"], Choices(), stages.__setitem__)
+            if not may_run(plan, traced.target):
+                traced = traced._replace(target=traced.target.without(AMX.feature))
+                plan = stages["plan"] = backend_of(traced.target).plan(stages["graph"], Choices(), stages.__setitem__)
     steps = [(at, step) for at, step in enumerate(plan.steps) if isinstance(step, Launch | Invoke)]
     pairs = enumerate(zip(steps, stages["merging"], strict=True))
     return Program(

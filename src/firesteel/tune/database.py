@@ -74,7 +74,7 @@ def cpu_model(target: Target) -> str:
         parts = target.tune, target.cpu + target.features.replace(",", ""), f"shared={target.l1_bytes >> 10}K"
         return " ".join(filter(None, parts))
     caches = f"L1={target.l1_bytes >> 10}K L2={target.l2_bytes >> 10}K"
-    return " ".join(part for part in (target.tune, target.name + target.features, caches) if part)
+    return " ".join(part for part in (target.tune, target.name + target.features.replace(",", ""), caches) if part)
 
 
 class Database:

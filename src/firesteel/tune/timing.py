@@ -16,6 +16,7 @@ from firesteel.ir.signature import InputSpec, Plain, Signature, Tensor
 from firesteel.pytorch import eager
 from firesteel.runtime.memory import Block
 from firesteel.runtime.packing import packed_shape
+from firesteel.runtime.permission import request_tiles
 from firesteel.runtime.variant import Variant
 from firesteel.tune.builder import entry_point
 from firesteel.tune.harness import Bench, Timer, serve
@@ -26,6 +27,7 @@ _MOST_COLD_BYTES = 256 << 20
 
 
 def main(descriptor: int) -> None:
+    request_tiles()
     entry_point()
     serve(descriptor, _CpuBench)
 

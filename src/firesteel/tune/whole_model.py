@@ -12,6 +12,7 @@ import torch
 from firesteel.backends import backend_of
 from firesteel.capture.result import Capture
 from firesteel.driver.host import resolve_target
+from firesteel.driver.pipeline import may_run
 from firesteel.errors import BuildError
 from firesteel.ir.graph import Graph
 from firesteel.ir.image import Image, Job
@@ -45,7 +46,7 @@ def can_run(plan: Plan, target: Target) -> bool:
     if target.triple != host.triple or target.vector_bytes > host.vector_bytes:
         return False
     same = replace(resolve_target(target.name, host.threads), winograd=target.winograd) == target
-    return same and all(name.startswith("aten.") for name in calls)
+    return same and all(name.startswith("aten.") for name in calls) and may_run(plan, target)
 
 
 def judge(

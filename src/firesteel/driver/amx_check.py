@@ -1,0 +1,103 @@
+"""Before a machine first runs an AMX kernel, one is compared with the vector kernel in a process of its own.
+
+That process runs `main`, and needs neither PyTorch nor LLVM.
+"""
+
+import ctypes
+import os
+import resource
+import signal
+import struct
+import subprocess
+import sys
+import warnings
+from dataclasses import replace
+from functools import cache as once
+from random import Random
+from typing import Any
+
+from firesteel import build
+from firesteel.build import cache
+from firesteel.errors import BuildError, first_line
+from firesteel.ir.image import Job
+from firesteel.ir.target import Target
+from firesteel.runtime.loader import load
+from firesteel.runtime.permission import request_tiles
+
+_ROWS, _DEPTH, _COLUMNS = 70, 96, 50  # whole tiles, and a tail each way
+_BOOT = "import sys; sys.path[:] = sys.argv[1:]; from firesteel.driver.amx_check import main; main()"
+_FAULTS = (signal.SIGILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE)
+_DIFFERS = 3  # an exit status
+_PATIENCE_SECONDS = 120
+
+
+def amx_works(target: Target) -> bool:
+    """If not, this warns, once in a process."""
+    return _works(replace(target, threads=1, winograd=True))
+
+
+@once
+def _works(target: Target) -> bool:
+    key = cache.key_of("amx", repr(target), os.uname().release, os.uname().version)
+    try:
+        if (fault := cache.fetch(key)) is None:
+            cache.store(key, fault := _fault(target).encode())
+    except (OSError, BuildError, subprocess.SubprocessError) as error:  # not the CPU's doing, so it is not remembered
+        fault = f"the check did not run ({first_line(error)})".encode()
+    if fault:
+        message = f"firesteel is using vector kernels for bfloat16, since AMX failed its check: {fault.decode()}."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return not fault
+
+
+def _fault(target: Target) -> str:
+    """Empty if the two kernels agree."""
+    code = cache.pack(build.build(_jobs(target), ["the check of AMX"] * 2))
+    home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    command = [sys.executable or "python3", "-S", "-P", "-c", _BOOT, home, *filter(None, sys.path)]
+    done = subprocess.run(command, input=code, capture_output=True, timeout=_PATIENCE_SECONDS)
+    if -done.returncode in _FAULTS:
+        return f"it raised {signal.Signals(-done.returncode).name}"
+    if done.returncode == _DIFFERS:
+        return "its product differs from the vector kernel's"
+    if done.returncode or done.stdout != b"equal":
+        raise ChildProcessError(f"exit status {done.returncode}")
+    return ""
+
+
+def _jobs(target: Target) -> list[Job]:
+    """One product as one task, on tiles and on vectors. The first has every tile instruction that kernels use."""
+    from firesteel.backends import schedule_named
+    from firesteel.ir import scalar
+    from firesteel.ir.dtypes import BF16, F32
+    from firesteel.ir.index import var
+    from firesteel.ir.kernel import Kernel, Store
+
+    i, j, k, lanes = var("i0", _ROWS), var("i1", _COLUMNS), var("k0", _DEPTH), target.vector_bytes // 4
+    left, right = scalar.load(0, BF16, i * _DEPTH + k), scalar.load(1, BF16, k * _COLUMNS + j)
+    store = Store(2, i * _COLUMNS + j, scalar.dot(left.to(F32), right.to(F32), k))
+    kernel = Kernel((i, j), (store,), (BF16, BF16, F32))  # type: ignore[arg-type]
+    schedules: dict[str, Any] = {
+        "amx": {"rows": 32, "vectors": 32 // lanes, "row_block": 3, "column_block": 2, "stream": True},
+        "matmul": {"row_block": _ROWS, "column_block": _COLUMNS},
+    }
+    shared: Any = {"lanes": lanes, "vector_axis": 1}
+    return [Job(target, kernel, schedule_named(name)(**shared, **fields)) for name, fields in schedules.items()]
+
+
+def main() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    request_tiles()
+    code, random = load(cache.unpack(sys.stdin.buffer.read())), Random(0)
+    # Every sum of these is exact in float32, in any order.
+    operands = [
+        ctypes.create_string_buffer(b"".join(struct.pack("<f", random.randint(-255, 255))[2:] for _ in range(count)))
+        for count in (_ROWS * _DEPTH, _DEPTH * _COLUMNS)
+    ]
+    results = [(ctypes.c_float * (_ROWS * _COLUMNS))() for _ in code.addresses]
+    for address, result in zip(code.addresses, results, strict=True):
+        kernel = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)(address)
+        kernel(0, 1, (ctypes.c_void_p * 3)(*map(ctypes.addressof, operands), ctypes.addressof(result)))
+    if results[0][:] != results[1][:] or not any(results[0]):
+        sys.exit(_DIFFERS)
+    sys.stdout.write("equal")
