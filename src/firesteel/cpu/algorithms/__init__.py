@@ -1,5 +1,6 @@
 """A CPU's algorithms, one a file."""
 
+from firesteel.cpu.algorithms.amx import Amx
 from firesteel.cpu.algorithms.attention import Attention
 from firesteel.cpu.algorithms.compact_winograd import CompactWinograd
 from firesteel.cpu.algorithms.in_place import InPlace
@@ -14,6 +15,7 @@ from firesteel.cpu.schedule import CpuSchedule
 
 # A kernel goes to the first that has a default for it.
 ALGORITHMS: tuple[type[CpuSchedule], ...] = (
+    Amx,
     CompactWinograd,
     Winograd,
     InPlace,
