@@ -106,7 +106,9 @@ class _Worker:
             self.barrier.spin(_SPINS_BEFORE_STEALING, done)
             with code.loop(0, split.shares, maybe_empty=False) as others:  # each thief starts with its neighbour
                 victim = code.binary("urem", code.add(self.last, others.counter), split.shares)
-                self.take(launch, split, victim, stealing=True)
+                # The first share's thread reads the clock, so a timed launch must not end without it.
+                with code.when(code.binary("or", code.compare("ne", victim, 0), code.compare("eq", self.stamps, 0))):
+                    self.take(launch, split, victim, stealing=True)
                 self.report(launch, waits)
                 self.barrier.jump_if_open(done)
 
