@@ -4,7 +4,7 @@ from collections.abc import Callable
 from math import inf
 
 from firesteel.ir import scalar
-from firesteel.ir.dtypes import F32, F64, FLOATS, HALVES, I64
+from firesteel.ir.dtypes import F32, F64, FLOATS, HALVES, I64, DType, highest
 from firesteel.ir.index import Formula, var
 from firesteel.ir.node import substitute
 from firesteel.ir.scalar import Scalar
@@ -48,12 +48,12 @@ def rank_of(descending: int, key: Scalar, variable: Formula) -> Scalar:
     return scalar.reduce("add", ((theirs < mine) | (theirs.eq(mine) & (other < variable))).to(I64), other)
 
 
-def sort_key(key: Scalar, descending: int) -> Scalar:
-    """An int64 whose ascending order is the sort order of `key`."""
+def sort_key(key: Scalar, descending: int, dtype: DType = I64) -> Scalar:
+    """An integer whose ascending order is the sort order of `key`. `dtype` may be int32 if `key` is no wider."""
     if key.dtype in FLOATS:
-        bits = scalar.bitcast(abs(key.to(F64)), I64)
-        key = scalar.where(scalar.isnan(key), (1 << 63) - 1, scalar.where(key < 0, -bits, bits))
-    return ~key.to(I64) if descending else key.to(I64)
+        bits = scalar.bitcast(abs(key.to(F64 if dtype == I64 else F32)), dtype)
+        key = scalar.where(scalar.isnan(key), highest(dtype), scalar.where(key < 0, -bits, bits))
+    return ~key.to(dtype) if descending else key.to(dtype)
 
 
 _PLAIN_FORMS: dict[str, Callable[..., Scalar]] = {

@@ -1,5 +1,6 @@
 """Sorting and the operators built on it: top-k, medians and searches."""
 
+from collections.abc import Callable
 from functools import partial
 
 from firesteel.ir import scalar
@@ -24,8 +25,15 @@ LONGEST_ON_GPU = 2048  # the GPU's kernel compares each pair
 MOST_ISIN_CHOICES = 256  # beyond this, eager's sort beats comparing each pair
 
 
-def _leading(x: Array, axis: int, count: Index, descending: bool, strides: Shape | None = None) -> tuple[Array, Array]:
-    """The first `count` elements of `x` once it is sorted along `axis`, and their positions."""
+def _leading(
+    x: Array,
+    axis: int,
+    count: Index,
+    descending: bool,
+    strides: Shape | None = None,
+    rank: Callable[..., Index] | None = None,
+) -> tuple[Array, Array]:
+    """The first `count` elements of `x` once it is sorted along `axis`, or those at `rank`, and their positions."""
     read = reader(x)
     if x.rank == 0:
         return copy(x), compute((), I64, lambda: 0)
@@ -35,11 +43,23 @@ def _leading(x: Array, axis: int, count: Index, descending: bool, strides: Shape
 
     def position(*at: Index) -> Scalar:
         (variable,) = loops([size])
-        return scalar.sort(descending, read(*replaced(at, axis, variable)), at[axis], variable)
+        return scalar.sort(descending, read(*replaced(at, axis, variable)), rank(*at) if rank else at[axis], variable)
 
     places = compute(shape, I64, position, strides)
     values = compute(shape, x.dtype, lambda *at: x.at(*replaced(at, axis, indirect(places.at(*at), size))), strides)
     return values, places
+
+
+def _selected(x: Array, dim: int, keepdim: bool, count: Index, rank: Callable[..., Index]) -> tuple[Array, Array]:
+    """The element that a sort along `dim` puts at `rank`, which is below `count`, and its position."""
+    axis, fold = axis_of(dim, x.rank), fold_of(x.shape, dim, keepdim)
+    is_sorted = builder.current.get().gpu_program  # a GPU ranks every element anyway
+    values, places = _leading(x, axis, count, False) if is_sorted else _leading(x, axis, 1, False, rank=rank)
+
+    def pick(ordered: Array) -> Array:
+        return fold.result(ordered.dtype, lambda *at: ordered.at(*replaced(at, axis, rank(*at) if is_sorted else 0)))
+
+    return pick(values), pick(places)
 
 
 def _size_along(x: Array, dim: int) -> tuple[int, Index]:
@@ -68,33 +88,24 @@ def topk(x: Array, k: Index, dim: int = -1, largest: bool = True, sorted: bool =
 
 @rule("kthvalue")
 def kthvalue(x: Array, k: Index, dim: int = -1, keepdim: bool = False) -> tuple[Array, Array]:
-    (axis, size), fold = _size_along(x, dim), fold_of(x.shape, dim, keepdim)
+    _, size = _size_along(x, dim)
     require(x.dtype in RARELY_TIED, f"ties are common in {x.dtype}")
     require(holds(k >= 1) and k <= size, "k is out of range")
-    values, places = _leading(x, axis, k, False)
-
-    def last(ordered: Array) -> Array:
-        return fold.result(ordered.dtype, lambda *at: ordered.at(*replaced(at, axis, k - 1)))
-
-    return last(values), last(places)
+    return _selected(x, dim, keepdim, k, lambda *_: k - 1)
 
 
 def _median(skip_nan: bool, x: Array, dim: int, keepdim: bool = False) -> tuple[Array, Array]:
-    (axis, size), fold, read = _size_along(x, dim), fold_of(x.shape, dim, keepdim), reader(x)
+    (_, size), fold, read = _size_along(x, dim), fold_of(x.shape, dim, keepdim), reader(x)
     require(x.dtype in NUMBERS and 0 not in x.shape, "a median takes numbers")
-    values, places = _leading(x, axis, size, False)
     numbers = fold.kept.reduce("add", I64, lambda *at: (~isnan(read(*at))).to(I64))
 
-    def middle(*at: Index) -> Shape:
+    def middle(*at: Index) -> Index:
         # NaNs sort last, so the first of them follows the numbers.
         count, centre = numbers.at(*at), scalar.from_index((size - 1) // 2)
         rank = where(count > 0, (count - 1) >> 1, centre) if skip_nan else where(count < size, count, centre)
-        return replaced(at, axis, indirect(rank, size))
+        return indirect(rank, size)
 
-    def pick(ordered: Array) -> Array:
-        return fold.result(ordered.dtype, lambda *at: ordered.at(*middle(*at)))
-
-    return pick(values), pick(places)
+    return _selected(x, dim, keepdim, size, middle)
 
 
 rule("median.dim")(partial(_median, False))

@@ -1,21 +1,28 @@
-"""Sorting along an axis: a stable merge sort, or insertion when only the first few places are wanted."""
+"""Sorting along an axis. Keys that cannot reach the wanted positions are dropped first, and the rest are sorted."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from firesteel.cpu.code import Code, Reg, constant
+from firesteel.cpu.arithmetic import ELEMENTS
+from firesteel.cpu.code import Reg, constant, constants
 from firesteel.cpu.nest import LoopNest, instructions
+from firesteel.cpu.ordering import Entries, Ordering
 from firesteel.cpu.point import Point
 from firesteel.cpu.stores import emit_stores
+from firesteel.cpu.tiles import get, put
 from firesteel.ir import scalar
+from firesteel.ir.cost import points
 from firesteel.ir.decomposition import sort_key
-from firesteel.ir.dtypes import I64
+from firesteel.ir.dtypes import BYTES, I32, I64
 from firesteel.ir.frozen import frozen
+from firesteel.ir.index import Index, ceildiv
 from firesteel.ir.kernel import Kernel, stores_reading
+from firesteel.ir.lanes import fitted
+from firesteel.ir.scalar import Scalar
 from firesteel.ir.schedule import Problem
 from firesteel.ir.tiling import loop_order, running_axis
 
-MOST_INSERTED = 64
+RANKED_VECTORS = 8  # up to this many vectors of keys, comparing each pair beats a radix sort
 
 
 @frozen
@@ -25,74 +32,101 @@ class Sort(LoopNest):
 
     @classmethod
     def default(cls, problem: Problem) -> Self | None:
-        return None if running_axis(problem.kernel) is None else cls().spread(problem, instructions(problem, -1, 1))
+        kernel, _, hints = problem
+        node, along = kernel.anchor, running_axis(kernel)
+        assert node is not None
+        if not node.free <= set(kernel.axes):
+            return None
+        reading = points([*(axis for axis in kernel.axes if axis is not along), *node.bound], hints)
+        return cls().spread(problem, instructions(problem, -1, 1) + reading)
 
     def emit(self, point: Point, kernel: Kernel, scratch: Mapping[Any, int]) -> None:
-        code, frame = point.code, point.frame
-        node, (*outer, along) = kernel.anchor, loop_order(kernel)
+        node, along = kernel.anchor, running_axis(kernel)
         assert node is not None
-        descending, key, _, variable = node.args
-        count, inserting = frame.integer(variable.extent), along.high < MOST_INSERTED
-        # An entry is two words: a key, and where it came from.
-        size = frame.integer(16 * (along.extent + 1) if inserting else 32 * variable.extent)
-        entries = code.call(code.imported("malloc"), "ptr", size)
-        for line in self.points(point, kernel, outer):
-            for at in frame.steps(variable.extent):
-                inner = line.at({variable: at})
-                entry = code.vector([inner.value(sort_key(key, descending)), frame.integer(at)])
-                if inserting:
-                    _insert(
-                        code, entries, code.intrinsic("smin", frame.integer(at), frame.integer(along.extent)), entry
-                    )
-                else:
-                    code.store(_entry(code, entries, frame.integer(at)), entry)
-            result = frame.buffer_at(entries if inserting else _merge_sort(code, entries, count))
+        emitter = _SortEmitter(point, node)
+        for line in self.points(point, kernel, [axis for axis in loop_order(kernel) if axis is not along]):
+            if along is None:
+                emit_stores(line, stores_reading(kernel, emitter.select(line)))
+                continue
+            stores = stores_reading(kernel, scalar.load(emitter.sort(line, along.extent), I64, along))
             for inner in line.nest([along]):
-                emit_stores(inner, stores_reading(kernel, scalar.load(result, I64, 2 * along + 1)))
-        code.call(code.imported("free"), "void", entries)
+                emit_stores(inner, stores)
+        point.code.call(point.code.imported("free"), "void", emitter.memory)
 
 
-def _entry(code: Code, entries: Reg, at: Reg) -> Reg:
-    return code.offset(entries, "i64", code.binary("mul", at, 2))
+class _SortEmitter:
+    def __init__(self, point: Point, node: Scalar) -> None:
+        self.frame, self.code, self.node = frame, code, _ = point.frame, point.code, node
+        descending, key, _, self.variable = node.args
+        dtype, self.size = I64 if BYTES[key.dtype] == 8 else I32, self.variable.extent
+        self.key, self.count = sort_key(key, descending, dtype), frame.integer(self.size)
+        self.lanes = fitted(frame.target.vector_bytes // BYTES[dtype], self.size)
+        self.few = RANKED_VECTORS * frame.target.vector_bytes // BYTES[dtype]
+        self.ordering = Ordering(code, ELEMENTS[dtype], self.lanes)
+        self.highest = constant(self.ordering.highest, ELEMENTS[dtype], self.lanes)
+        room = (ceildiv(self.size, 16) + 1) * 16
+        self.memory = code.call(code.imported("malloc"), "ptr", frame.integer(2 * room * (8 + BYTES[dtype])))
+        starts = (0, 8, 16, 16 + BYTES[dtype])
+        places, sorted_places, keys, spare_keys = (
+            code.offset(self.memory, "i8", frame.integer(room * at)) for at in starts
+        )
+        self.entries, self.spare = Entries(keys, places), Entries(spare_keys, sorted_places)
+        self.keys, self.places, self.result = map(frame.buffer_at, (keys, places, sorted_places))
 
+    def sort(self, line: Point, wanted: Index) -> int:
+        """The buffer that then holds the places of the first `wanted` elements."""
+        code, ordering, count = self.code, self.ordering, self.count
+        filters = wanted != self.size and self.variable.high >= 2 * self.lanes
+        self.read(line, with_places=not filters)
+        if filters:
+            count = ordering.keep_best(self.entries, count, self.frame.integer(wanted), self.limit(line, wanted))
+        if self.variable.high < self.few:
+            ordering.sort_by_rank(self.entries, count, self.spare.places)
+        elif isinstance(self.size, int) and not filters:
+            ordering.sort_by_digits(self.entries, self.spare, count)
+        else:
+            with code.when(code.compare("sle", count, self.few)):
+                ordering.sort_by_rank(self.entries, count, self.spare.places)
+            with code.when(code.compare("sgt", count, self.few)):
+                ordering.sort_by_digits(self.entries, self.spare, count)
+        return self.result
 
-def _insert(code: Code, entries: Reg, count: Reg, entry: Reg) -> None:
-    """Insert `entry` among `count` sorted entries. The one that sorts last ends up at index `count`."""
-    last = code.load(_entry(code, entries, code.intrinsic("smax", code.binary("sub", count, 1), 0)), "i64")
-    code.store(_entry(code, entries, count), entry)
-    with code.when(code.compare("slt", code.lane(entry, 0), last)), code.loop(0, count) as loop:
-        later = _entry(code, entries, code.binary("sub", count, loop.counter))
-        earlier = code.offset(later, "i64", -2)
-        a, b = code.load(earlier, "i64", 2), code.load(later, "i64", 2)
-        swap = code.compare("slt", code.lane(b, 0), code.lane(a, 0))
-        code.store(earlier, code.select(swap, b, a))
-        code.store(later, code.select(swap, a, b))
+    def select(self, line: Point) -> Scalar:
+        """The place of the one element that is wanted."""
+        count, rank = self.count, line.integer(line.bound(self.node.position))
+        if self.node.position == 0:
+            self.sort(line, 1)
+        else:
+            self.read(line, with_places=True)
+            if self.variable.high >= self.few // 2:
+                count, rank = self.ordering.narrow(self.entries, count, rank, self.few // 2)
+            self.ordering.sort_by_rank(self.entries, count, self.spare.places)
+        return scalar.from_index(self.frame.variable(self.ordering.place_at(self.spare, rank), self.size))
 
+    def read(self, line: Point, with_places: bool) -> None:
+        """Store the keys. The last vector is padded with the highest."""
+        for inner in line.sweep(self.variable, self.lanes):
+            assert inner.lane is not None
+            start, keys = inner.bindings[self.variable] - inner.lane, inner.vector(self.key)
+            put(
+                line, self.keys, start, keys if inner.tail is None else self.code.select(inner.tail, keys, self.highest)
+            )
+            if with_places:
+                places = self.code.binary("add", constants(range(self.lanes), "i64"), self.frame.integer(start))
+                put(line, self.places, start, places)
 
-def _merge_sort(code: Code, entries: Reg, count: Reg) -> Reg:
-    """Sort between `entries` and as much room after them, and return the half that holds the result."""
-    last = code.binary("sub", count, 1)
-    rounds = code.binary("sub", 64, code.named_intrinsic("ctlz.i64", last, last, constant(0, "i1")))
-    with code.loop(0, rounds, [entries, _entry(code, entries, count)]) as doubling:
-        source, goal = doubling.carried
-        width = code.binary("shl", 1, doubling.counter)
-        pairs = code.binary("add", code.binary("lshr", last, code.binary("add", doubling.counter, 1)), 1)
-        with code.loop(0, pairs) as pair:
-            start = code.binary("mul", pair.counter, code.binary("mul", width, 2))
-            middle = code.intrinsic("smin", code.binary("add", start, width), count)
-            stop = code.intrinsic("smin", code.binary("add", middle, width), count)
-            with code.loop(start, stop, [start, middle]) as merging:
-                left, right = merging.carried
-                places = [_entry(code, source, code.intrinsic("smin", at, last)) for at in (left, right)]
-                smaller = code.compare("slt", code.load(places[1], "i64"), code.load(places[0], "i64"))
-                smaller = code.binary("and", smaller, code.compare("slt", right, stop))
-                take_right = code.binary("or", smaller, code.compare("sge", left, middle))
-                taken = code.load(code.select(take_right, places[1], places[0]), "i64", 2)
-                code.store(_entry(code, goal, merging.counter), taken)
-                step = code.convert("zext", take_right, "i64")
-                merging.carried = [
-                    code.binary("add", left, code.binary("sub", 1, step)),
-                    code.binary("add", right, step),
-                ]
-        doubling.carried = [goal, source]
-    return doubling.carried[0]
+    def limit(self, line: Point, wanted: Index) -> Reg:
+        """A key that the first `wanted` do not exceed: the largest of the minima of at least as many groups.
+
+        The groups interleave, so that the limit is as tight for a sorted row as for a random one.
+        """
+        code, frame, lanes = self.code, self.frame, self.lanes
+        vectors, columns = ceildiv(self.size, lanes), ceildiv(wanted, lanes)
+        limit = [constant(-1 - self.ordering.highest, self.highest.element, fitted(lanes, wanted))]
+        for column in frame.steps(columns, carried=limit):
+            least = [self.highest]
+            for row in frame.steps(vectors, 0, ceildiv(vectors - column, columns), least):
+                keys = get(line, self.keys, (row * columns + column) * lanes, self.highest)
+                least[0] = code.intrinsic("smin", least[0], keys)
+            limit[0] = code.intrinsic("smax", limit[0], self.ordering.folded("smin", least[0], limit[0].lanes))
+        return self.ordering.folded("smax", limit[0])
