@@ -38,6 +38,23 @@ def test_attention(algorithms_that_match):
     assert "attention" in algorithms_that_match(attentions, *attention_inputs())
 
 
+def test_attention_with_hidden_keys(algorithms_that_match):
+    q, k, v, mask = attention_inputs()
+    mask[:, :140] = mask[:, 290:] = False
+    masks = mask, torch.where(mask, 0, torch.finfo(torch.float32).min)
+    found = algorithms_that_match(
+        lambda *xs: [F.scaled_dot_product_attention(*xs[:3], x) for x in xs[3:]], q, k, v, *masks
+    )
+    assert "attention" in found
+
+
+def test_long_sorts_and_scans(algorithms_that_match):
+    def program(x, wide):
+        return [tuple(y) for y in (x.sort(), x.topk(3), x.median(1), x.cummax(1), wide.topk(40), wide.kthvalue(9))]
+
+    assert {"scan", "sort"} <= algorithms_that_match(program, torch.randn(4, 301), torch.randn(301).double())
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_vector_math_with_special_values(algorithms_that_match, dtype):
     names = ["exp", "log", "tanh", "sigmoid", "erf", "sqrt", "atan", "expm1", "floor", "round", "relu", "reciprocal"]
