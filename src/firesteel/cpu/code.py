@@ -203,6 +203,9 @@ class Code:
 
     @contextmanager
     def when(self, condition: Reg) -> Iterator[None]:
+        if condition == constant(1, "i1"):
+            yield
+            return
         then, after = self._fresh("then"), self._fresh("after")
         self._scopes.append(body := _Scope(then, conditional=True))
         yield

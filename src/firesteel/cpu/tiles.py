@@ -5,7 +5,7 @@ from math import gcd
 from typing import NamedTuple
 
 from firesteel.cpu.arithmetic import IN_MEMORY, to_memory
-from firesteel.cpu.code import Code, Reg
+from firesteel.cpu.code import Code, Reg, bytes_of
 from firesteel.cpu.memory import pointer_to
 from firesteel.cpu.point import Point
 from firesteel.cpu.schedule import WORTH_THREADS
@@ -103,9 +103,9 @@ def unrolled(
         yield point.frame.named(count // turn * turn + at * stride, most), stride
 
 
-def unroll_factor(target: Target, products: int) -> int:
-    """With 16 registers a tile is small, and loop overhead is a fifth of the instructions."""
-    return 4 if target.registers < 32 and products > WORTH_THREADS else 1
+def unroll_factor(products: int) -> int:
+    """A loop's own instructions take issue slots from the products, above all when two threads share a core."""
+    return 4 if products > WORTH_THREADS else 1
 
 
 def most_rows(target: Target, vectors: int) -> int:
@@ -150,8 +150,18 @@ def copy_block(
 
 
 def _transposed(code: Code, vectors: list[Reg]) -> list[Reg]:
-    lanes, half = len(vectors), len(vectors) // 2
-    zips = [[start + at // 2 + at % 2 * lanes for at in range(lanes)] for start in (0, half)]
-    for _ in range(lanes.bit_length() - 1):
-        vectors = [code.shuffle(vectors[at], vectors[at + half], picks) for at in range(half) for picks in zips]
-    return vectors
+    """First within blocks of 128 bits and then between them, since those shuffles are one instruction everywhere."""
+    lanes = len(vectors)
+    size = min(lanes, 16 // bytes_of(vectors[0].element))
+    half, blocks = size // 2, lanes // size
+    zips = [[at // size * size + start + at % size // 2 + at % 2 * lanes for at in range(lanes)] for start in (0, half)]
+    unzips = [[(2 * (at // size) + start) * size + at % size for at in range(lanes)] for start in (0, 1)]
+    groups = [vectors[at : at + size] for at in range(0, lanes, size)]
+    for _ in range(size.bit_length() - 1):
+        groups = [[code.shuffle(x[at], x[at + half], picks) for at in range(half) for picks in zips] for x in groups]
+    lines = [list(line) for line in zip(*groups, strict=True)]
+    for _ in range(blocks.bit_length() - 1):
+        lines = [
+            [code.shuffle(x[at], x[at + 1], picks) for picks in unzips for at in range(0, blocks, 2)] for x in lines
+        ]
+    return [line[block] for block in range(blocks) for line in lines]

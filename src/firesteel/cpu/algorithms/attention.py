@@ -73,7 +73,7 @@ class Attention(CpuSchedule):
         parallel = target.threads > 1 and (large or may_grow(kernel))
         fewest = ceil(WORTH_THREADS * lanes, 2 * max(guess(key.extent, hints), TYPICAL_SIZE)) * (parallel and not large)
         rows = {4: 4, 3: 6}.get(vectors, min(8, most_rows(target, 2)))
-        unroll = unroll_factor(target, points([*kernel.axes, key], hints) // lanes)
+        unroll = unroll_factor(points([*kernel.axes, key], hints) // lanes)
         tallest = min(QUERY_BLOCKS, BLOCK_BYTES // (2 * row_bytes * lanes * vectors))
         row_block = _query_blocks(parts, lanes * vectors, tallest, target.threads if parallel else 1, hints)
         return cls(lanes, parallel, fewest, rows, vectors, widest, row_block, key_block, unroll)

@@ -93,7 +93,7 @@ class InPlace(CpuSchedule):
                     extra = TRANSPOSING / width + (TRANSPOSING + 4 * depth_parts - 4) / depth + 1 / block
                     schedule = cls(lanes, threads > 1, 0, axis, height, vectors, row_block, parts, depth_parts)
                     overhead = done / (batch * rows * columns) * (1 + extra) - 1 - 1 / 128 + 0.002 * preference
-                    yield overhead, replace(schedule, unroll=unroll_factor(target, products))
+                    yield overhead, replace(schedule, unroll=unroll_factor(products))
 
     @property
     def block(self) -> int:
@@ -231,7 +231,6 @@ class _InPlaceEmitter:
         down, across = var("down", lanes), var("across", GROUP)
         assert isinstance(down, Formula) and isinstance(across, Formula)
         spans = TileRange(down, 0, lanes, lanes), TileRange(across, 0, ceildiv(columns.length, lanes) * lanes, GROUP)
-        wide = GROUP if columns.length == GROUP and lanes == 16 else lanes  # to overlap a long epilogue's latencies
         for vector in frame.steps(block // lanes, 0, ceildiv(rows.length, lanes)):
             total = scalar.load(self.sums, self.dtype, at + across * block + vector * lanes + down)
             copy_block(task, total, *spans, lanes, self.results, 0)
@@ -240,6 +239,9 @@ class _InPlaceEmitter:
                 row = frame.named(rows.start + vector * lanes + i, self.dot.row_count)
                 line = task.at({axis: substitute(x, {self.row: row}) for axis, x in self.coords.items()})
                 result = scalar.load(self.results, self.dtype, i * GROUP + column - columns.start)
-                for part in frame.steps(GROUP // wide, 0, ceildiv(columns.length, wide)):
-                    inner = line.across(column, columns.start + part * wide, wide, column.extent % lanes == 0)
+                parts = GROUP // lanes
+                # With no loop over a few vectors, what they load for every row alike is loaded once.
+                is_short = columns.length == GROUP and parts < 4
+                for part in range(parts) if is_short else frame.steps(parts, 0, ceildiv(columns.length, lanes)):
+                    inner = line.across(column, columns.start + part * lanes, lanes, column.extent % lanes == 0)
                     emit_stores(inner, stores_reading(self.kernel, result))

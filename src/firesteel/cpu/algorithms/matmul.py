@@ -31,12 +31,13 @@ from firesteel.cpu.tiles import (
     unrolled,
 )
 from firesteel.ir import dtypes, scalar
-from firesteel.ir.cost import ceil, divisors, guess, points
+from firesteel.ir.cost import ceil, divisors, guess, operations, points
 from firesteel.ir.frozen import frozen
 from firesteel.ir.index import Formula, Index, ceildiv, high, least, product, stride_along, unflatten, var
 from firesteel.ir.kernel import Kernel, Packing, indices_in, stores_reading, walk_as_one
 from firesteel.ir.lanes import fitted
-from firesteel.ir.scalar import Scalar, const
+from firesteel.ir.node import walk
+from firesteel.ir.scalar import BINDERS, Scalar, const
 from firesteel.ir.schedule import Problem
 from firesteel.ir.target import DOTS, FMA, Dot, Target
 from firesteel.ir.tiling import Contraction, before_widening, column_axis, contraction_of, weight_load, weight_packing
@@ -44,6 +45,9 @@ from firesteel.ir.tiling import Contraction, before_widening, column_axis, contr
 Step = dict[Formula, Index]  # the indices of one step of a sum
 
 LARGEST_UNPACKED = 4096  # elements of a weight that is read in place
+WORTH_PACKING = 1 << 22  # multiply-adds, from which even a small weight is packed
+SHORT_EPILOGUE = 12  # operations
+SMALL_BLOCK = 24  # rows
 DEPTH_BLOCK_BYTES = 256 << 10  # of the right operand, between updates of the partial sums
 
 
@@ -55,6 +59,7 @@ class Matmul(TiledContraction):
     packed: bool = False  # whether the weight is stored as the tiles read it
     stage_left: bool = False  # whether a task first computes its rows of the left operand
     stage_right: bool = False  # whether each panel of the right operand is first copied
+    in_registers: bool = False  # whether the epilogue is repeated for each of a tile's registers
     instruction: str = FMA.name  # a key of `DOTS`
 
     @classmethod
@@ -65,7 +70,9 @@ class Matmul(TiledContraction):
             return None
         dot = contraction_of(kernel, vector_axis)
         rows, columns, depth = guess(dot.row_count, hints), guess(dot.column.extent, hints), points(dot.depth, hints)
-        packed = weight_load(kernel, dot) is not None and points(dot.batch, hints) * depth * columns > LARGEST_UNPACKED
+        batch = points(dot.batch, hints)
+        is_reused = rows * depth * columns > WORTH_PACKING
+        packed = weight_load(kernel, dot) is not None and (batch * depth * columns > LARGEST_UNPACKED or is_reused)
         along_memory = all(stride_along(index, dot.column) in (0, 1) for index in indices_in([dot.right]))
         if not packed and dot.row_count in (1, 2) and not along_memory:
             return None
@@ -101,7 +108,10 @@ class Matmul(TiledContraction):
             prefetch=packed,
             parallel=parallel,
             fewest_points=ceil(WORTH_THREADS * lanes, depth) if parallel and not large else 0,
-            unroll=unroll_factor(target, points(kernel.axes, hints) * depth // lanes),
+            unroll=unroll_factor(points(kernel.axes, hints) * depth // lanes),
+        )
+        schedule = replace(
+            schedule, in_registers=schedule._may_finish_in_registers(kernel) and _is_short(kernel, depth)
         )
         return schedule._in_tasks(problem._replace(hints=grown(kernel, hints, schedule.fewest_points)))
 
@@ -120,6 +130,10 @@ class Matmul(TiledContraction):
         if self.depth_block:
             tallest = min(tallest, BLOCK_BYTES // (self.rows * panel * size))
         tallest = max(1, tallest)
+        # Small weights stay in cache anyway, so then each row is read and written once, from end to end.
+        shortest = max(1, SMALL_BLOCK // self.rows)
+        if self.packed and right_bytes <= target.l2_bytes // 4 and batch * row_tiles >= 8 * shortest * threads:
+            return replace(self, row_block=min(shortest, tallest), column_block=column_tiles, prefetch=False)
         options = []
         for row_parts in {ceil(ceil(row_tiles, tallest), step) * step for step in divisors(threads)}:
             for column_parts in divisors(threads):
@@ -143,6 +157,13 @@ class Matmul(TiledContraction):
         return replace(
             self, row_block=row_block, column_block=column_block, columns_first=right_bytes > row_tiles * tile_bytes
         )
+
+    def _may_finish_in_registers(self, kernel: Kernel) -> bool:
+        """Each row must be in one tile only, and the epilogue must take the sum at the point where it is."""
+        dot = self.contraction(kernel)
+        nodes = walk(kernel.expressions, lambda node: node is not dot.node)
+        hidden = walk([x for x in nodes if x.op in ("guard", "indirect", *BINDERS) and x is not dot.node])
+        return not self.depth_block and isinstance(dot.row_count, int) and dot.node not in hidden
 
     def packings(self, kernel: Kernel) -> dict[int, Packing]:
         if not self.packed:
@@ -171,7 +192,9 @@ class Matmul(TiledContraction):
 
     def suits(self, kernel: Kernel, target: Target) -> bool:
         usable = _instructions(self.contraction(kernel), target, self.lanes, self.packed)
-        return self.instruction in (x.name for x in usable)
+        return self.instruction in (x.name for x in usable) and (
+            not self.in_registers or self._may_finish_in_registers(kernel)
+        )
 
     def choices(self, problem: Problem) -> Choices:
         dot = self.contraction(problem.kernel)
@@ -179,6 +202,7 @@ class Matmul(TiledContraction):
         blocks = {ceil(depth, parts) for parts in (2, 3, 4, 6, 8, 12) if len(dot.depth) > 1 or depth >= 32 * parts}
         return self.tile_choices(problem) | {
             "depth_block": sorted({0, self.depth_block, *blocks}),
+            "in_registers": BOTH,
             "stage_left": BOTH if isinstance(dot.depth_count, int) else (),
             "stage_right": () if self.packed else BOTH,
             "instruction": [x.name for x in _instructions(dot, problem.target, self.lanes, self.packed)],
@@ -196,7 +220,9 @@ class Matmul(TiledContraction):
         if self.stage_right and not all(isinstance(axis.extent, int) for axis in depth[bool(block) :]):
             return None
         even = isinstance(last, int) and last % turn == 0 and (len(depth) > 1 or not block or last % block == 0)
-        return replace(self, depth_block=block, unroll=self.unroll if even else 1).within_limits(problem)
+        new = replace(self, depth_block=block, unroll=self.unroll if even else 1)
+        new = replace(new, in_registers=new.in_registers and new._may_finish_in_registers(problem.kernel))
+        return new.within_limits(problem)
 
     def features(self, problem: Problem) -> dict[str, float]:
         depth, hints = self.contraction(problem.kernel).depth, problem.hints
@@ -218,6 +244,12 @@ def _instructions(dot: Contraction, target: Target, lanes: int, packed: bool) ->
         return narrow and packed and lanes >= x.fewest_lanes and dot.depth[-1].extent % x.depth == 0
 
     return list(filter(takes, target.dots))
+
+
+def _is_short(kernel: Kernel, depth: int) -> bool:
+    """Whether the epilogue is worth a copy for each register: it is cheap to compile, and the sum is brief."""
+    nodes = walk(kernel.expressions, lambda node: node.op != "dot")
+    return depth <= 512 and sum(map(operations, nodes)) + len(kernel.stores) <= SHORT_EPILOGUE
 
 
 def _left_operand(dot: Contraction, instruction: Dot) -> Scalar:
@@ -332,7 +364,14 @@ class _MatmulEmitter:
         number = self.frame.named(rows.start + tile, self.row_tiles)
         first, sums = number * height, 0 if self.depth_blocks == 1 else tile * height * self.panel
         for start, count in tile_heights(task, self.gemm.row_count, height, number):
-            self.multiply(task, start, tile, count, column_tile, depth, right, sums)
+            totals = self.multiply(task, start, tile, count, column_tile, depth, right, sums)
+            if self.schedule.in_registers:
+                self.finish_in_registers(task, start, column_tile, totals)
+                continue
+            for at, total in enumerate(totals):
+                put(task, self.sums, sums + at * self.schedule.lanes, total)
+        if self.schedule.in_registers:
+            return
         if self.depth_blocks == 1:
             self.finish(task, first, column_tile, sums)
         else:
@@ -349,7 +388,7 @@ class _MatmulEmitter:
         depth: TileRange,
         right: Scalar,
         at: Index,
-    ) -> None:
+    ) -> list[Reg]:
         gemm, schedule, lanes = self.gemm, self.schedule, self.schedule.lanes
         rows = []
         for i in range(height):
@@ -377,8 +416,7 @@ class _MatmulEmitter:
             else:
                 vectors = [column.at(step).vector(right) for column in columns]
                 add_products(self.code, sums, (row.at(step).value(self.left) for row in rows), vectors)
-        for place, total in zip(places, sums, strict=True):
-            put(task, self.sums, place, total)
+        return sums
 
     def add_groups(self, sums: list[Reg], rows: list[Point], step: Point, load: Scalar, starts: list[Index]) -> None:
         """Several steps of the sum in one instruction."""
@@ -388,6 +426,15 @@ class _MatmulEmitter:
         columns = [get(step, buffer, first + group * (start - starts[0]), like) for start in starts]
         groups = (row.at(step.bindings).across(inner, step.bindings[inner], group, whole=True) for row in rows)
         add_products(self.code, sums, (x.value(self.left) for x in groups), columns, self.instruction)
+
+    def finish_in_registers(self, task: Point, first: Index, column_tile: Index, totals: list[Reg]) -> None:
+        column, lanes, vectors = self.gemm.column, self.schedule.lanes, self.schedule.vectors
+        for j in range(vectors):
+            start = column_tile * self.panel + j * lanes
+            with self.code.when(task.nonnegative(column.extent - 1 - start)):
+                columns = task.across(column, start, lanes, column.extent % lanes == 0)
+                for i, total in enumerate(totals[j::vectors]):
+                    emit_stores(self.row_at(columns, first + i).knowing(self.gemm.node, total), self.kernel.stores)
 
     def depth_steps(
         self, task: Point, depth: TileRange, right: Scalar, sums: list[Reg], unroll: int

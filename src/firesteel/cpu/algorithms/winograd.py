@@ -34,7 +34,7 @@ from firesteel.ir.target import DOTS, Target
 from firesteel.ir.tiling import Contraction, weight_packing
 from firesteel.ir.winograd import FILTER, INPUT, OUTPUT, Matrix
 
-MEMORY_BYTES_A_CYCLE = 7  # memory bandwidth of one core
+MEMORY_BYTES_A_CYCLE = 4  # memory bandwidth of one core
 CACHE_BYTES_A_CYCLE = 16  # from the cache that the cores share
 LARGEST_BLOCK_BYTES = 768 << 10  # of transformed inputs and outputs
 FEWEST_CHANNELS = 16
