@@ -21,7 +21,6 @@ from firesteel.ir.graph import (
     results_of,
 )
 from firesteel.ir.index import axes_of
-from firesteel.ir.loop import FIRST_TURN, TURN
 from firesteel.ops.array import Array
 from firesteel.ops.builder import GraphBuilder, current
 
@@ -58,8 +57,7 @@ class Lowering:
         inputs = [node for node in self.inputs if node.result in read]
         nodes, outputs = self._protected(nodes, set(kept))
         recipes = tuple(call for application in needed for call in application.recipes())
-        turn = {TURN: FIRST_TURN} if any(value.loop for value in read) else {}
-        return Graph((*inputs, *nodes), outputs, recipes, self.builder.hints | turn)
+        return Graph((*inputs, *nodes), outputs, recipes, dict(self.builder.hints))
 
     def _live_nodes(self) -> tuple[list[GraphNode], set[Value]]:
         """The nodes, and the values that they read."""

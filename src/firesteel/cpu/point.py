@@ -52,7 +52,7 @@ class Point:
         if self.lane_guard is not None:
             child.guard = memory.conjoin(self.code, self.guard, any_lane(self.code, self.lane_guard))
         if not whole and not never_negative(room := variable.extent - 1 - start - lane):
-            child.tail = child.nonnegative(room)
+            child.tail = self.code.splat(child.nonnegative(room), lanes)
         return child
 
     def where(self, condition: Scalar) -> "Point":

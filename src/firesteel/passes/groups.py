@@ -45,6 +45,7 @@ class Group:
         self.definitions: dict[Scalar, Scalar] = {}  # the expression of each inlined read
         self.origin = node.result.origin  # that of its most expensive part
         self.parts = [node.result]  # the values that it computes
+        self.loop = node.result.loop
         self.size = 0
         self.anchored = self.reduces = False
         self._bound = 0

@@ -64,4 +64,4 @@ def lower(group: Group, places: dict[Value, Place], weights: set[Value]) -> Lowe
     constant = tuple(number for (owner, _), number in numbers.items() if owner in weights)
     kernel = Kernel(group.loops, tuple(stores), buffers, (), ordered, constant)
     failure = node.failure if isinstance(node, Check) else None
-    return Lowered(kernel, list(numbers), failure, group.origin, tuple(group.parts), node.result.loop)
+    return Lowered(kernel, list(numbers), failure, group.origin, tuple(group.parts), group.loop)

@@ -2,15 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from firesteel.ir.graph import Call, Graph, Input, Precomputed, Value, overwritten_by
 from firesteel.ir.kernel import Kernel
+from firesteel.ir.loop import with_turn
 from firesteel.ir.node import walk
 from firesteel.ir.plan import Plan
 from firesteel.ir.schedule import Problem, Schedule
 from firesteel.ir.target import Target
+from firesteel.passes.banding import band_chains
 from firesteel.passes.canonical import canonical
 from firesteel.passes.fusion import fuse
 from firesteel.passes.layout import choose_layouts, visible_values
@@ -34,6 +37,7 @@ def optimize(
     adapt: Adapt = lambda kernel, arguments: (kernel, arguments),
 ) -> Plan:
     """`watch` gets each stage's name and result. `adapt` is the backend's last change to each kernel."""
+    graph = replace(graph, hints=with_turn(graph.hints))
     watch("writes", graph := isolate_writes(graph))
     weights = _constant_values(graph)
     watch("splitting", graph := split_reductions(graph, target, weights))
@@ -55,7 +59,7 @@ def optimize(
         kernel, arguments = adapt(kernel, arguments)
         return Run(schedule_of(kernel), arguments, lowered.failure, lowered.origin, lowered.loop)
 
-    groups = fuse(graph, places, visible, whole_rows=whole_rows)
+    groups = band_chains(graph, fuse(graph, places, visible, whole_rows), places, visible, target)
     kernels = [step if isinstance(step, Call) else lower(step, places, weights) for step in groups]
     watch("fusion", kernels)
     seen = {places[value].owner for value in visible} | {node.result for node in graph.nodes if isinstance(node, Input)}

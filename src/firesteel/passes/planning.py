@@ -75,7 +75,12 @@ class _Planner:
         last_use = {owner: at for at, owners in enumerate(touched) for owner in owners}
         last_use.update((self.owners[window.source], len(work)) for window in self.graph.outputs)
         loops = [None if isinstance(step, Call) else step.loop for step in work]
-        for loop, run in groupby(range(len(work)), loops.__getitem__):
+        for loop, positions in groupby(range(len(work)), loops.__getitem__):
+            run = list(positions)
+            for launch in (step for at in run if isinstance(step := work[at], Run) and loop):
+                for store in launch.scheduled.kernel.stores:  # what outlives a turn must not take a turn's slot
+                    if (owner := launch.arguments[store.buffer][0]) and owner.loop != loop:
+                        self.buffer(owner)
             lasting: list[Value] = []  # defined before the loop, so its next iteration needs them again
             for at in run:
                 step, ending = work[at], [owner for owner in touched[at] if last_use[owner] == at]

@@ -20,6 +20,7 @@ from firesteel.ir.cost import guess, volume
 from firesteel.ir.dtypes import BYTES
 from firesteel.ir.graph import Graph, Input
 from firesteel.ir.kernel import Kernel
+from firesteel.ir.loop import with_turn
 from firesteel.ir.plan import Launch, Plan, Prepared
 from firesteel.ir.schedule import Problem, Schedule
 from firesteel.ir.target import INTERPRETED, Target
@@ -160,7 +161,7 @@ def _budget(search_space: int, target: Target) -> float:
 
 def tasks_of(graph: Graph, plan: Plan, target: Target) -> list[Task]:
     """One for each distinct kernel of the default plan."""
-    hints, launches = graph.hints, [step for step in plan.steps if isinstance(step, Launch)]
+    hints, launches = with_turn(graph.hints), [step for step in plan.steps if isinstance(step, Launch)]
     uses, origins = Counter[int](), {step.kernel: step.origin for step in launches[::-1]}
     for step in launches:
         uses[step.kernel] += guess(step.loop.turns, hints) if step.loop else 1

@@ -3,6 +3,7 @@
 from firesteel.cpu.algorithms.amx import Amx
 from firesteel.cpu.algorithms.attention import Attention
 from firesteel.cpu.algorithms.compact_winograd import CompactWinograd
+from firesteel.cpu.algorithms.flattened import Flattened
 from firesteel.cpu.algorithms.in_place import InPlace
 from firesteel.cpu.algorithms.loops import Loops
 from firesteel.cpu.algorithms.matmul import Matmul
@@ -25,5 +26,6 @@ ALGORITHMS: tuple[type[CpuSchedule], ...] = (
     Sort,
     Transposing,
     SlidingWindow,
+    Flattened,
     Loops,
 )

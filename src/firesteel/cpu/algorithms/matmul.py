@@ -45,7 +45,7 @@ from firesteel.ir.tiling import Contraction, before_widening, column_axis, contr
 Step = dict[Formula, Index]  # the indices of one step of a sum
 
 LARGEST_UNPACKED = 4096  # elements of a weight that is read in place
-WORTH_PACKING = 1 << 22  # multiply-adds, from which even a small weight is packed
+WORTH_PACKING = 1 << 20  # multiply-adds, from which even a small weight is packed
 SHORT_EPILOGUE = 12  # operations
 SMALL_BLOCK = 24  # rows
 DEPTH_BLOCK_BYTES = 256 << 10  # of the right operand, between updates of the partial sums
@@ -78,9 +78,7 @@ class Matmul(TiledContraction):
             return None
         size = dtypes.BYTES[dot.node.dtype]
         lanes = fitted(target.vector_bytes // size, dot.column.extent)
-        height, vectors = _register_tile(target, ceil(columns, lanes), dot.left.op == "guard")
-        if isinstance(dot.row_count, int):
-            height = ceil(rows, ceil(rows, height))
+        height, vectors = _register_tile(target, dot.row_count, ceil(columns, lanes), dot.left.op == "guard")
         if dot.row_count == 1 and not packed:  # long runs of each row of the right operand
             vectors = max(1, min(target.registers // 2, columns // lanes // target.threads))
         inner_static = all(isinstance(axis.extent, int) for axis in dot.depth[1:])
@@ -105,7 +103,7 @@ class Matmul(TiledContraction):
             packed=packed,
             stage_left=can_stage_left and not (adjacent and _is_plain(left)),
             stage_right=stage_right,
-            prefetch=packed,
+            prefetch=packed and rows > height,
             parallel=parallel,
             fewest_points=ceil(WORTH_THREADS * lanes, depth) if parallel and not large else 0,
             unroll=unroll_factor(points(kernel.axes, hints) * depth // lanes),
@@ -142,7 +140,7 @@ class Matmul(TiledContraction):
                 tasks = batch * blocks[0] * blocks[1]
                 height = ceil(guess(dot.row_count, hints), blocks[0]) if blocks[0] > threads else row_block * self.rows
                 products = height * column_block * self.vectors * depth / 2
-                left = row_block * tile_bytes / (4 if self.stage_left else 12)
+                left = row_block * tile_bytes / (4 if self.stage_left else 12 if column_parts == 1 else 8)
                 right = (
                     column_block
                     * panel
@@ -265,16 +263,21 @@ def _is_plain(operand: Scalar) -> bool:
     return operand.op == "load"
 
 
-def _register_tile(target: Target, vectors_in_all: int, few_rows: bool) -> tuple[int, int]:
-    """The rows and the vectors of a tile. Each row may need a pointer register of its own."""
-    tiles = [(6, 4), (8, 3), (12, 2), (12, 1)] if target.registers >= 32 else [(6, 2), (4, 3), (10, 1)]
-    if few_rows:
-        tiles = [(min(height, 8), vectors) for height, vectors in tiles]
+def _register_tile(target: Target, rows: Index, vectors_in_all: int, is_padded: bool) -> tuple[int, int]:
+    """The rows and the vectors of a tile. Under padding, or at a symbolic end, each row needs a pointer register."""
+    tallest = 8 if is_padded else 14 if isinstance(rows, int) else 12
+    tiles = [(6, 4), (8, 3), (14, 2), (14, 1)] if target.registers >= 32 else [(6, 2), (4, 3), (10, 1)]
+    tiles = [(min(height, tallest), vectors) for height, vectors in tiles]
+    count = rows if isinstance(rows, int) else 168  # a multiple of each height
+    if isinstance(rows, int):
+        tiles = [(ceil(rows, ceil(rows, height)), vectors) for height, vectors in tiles]
+
+    def step(height: int, vectors: int) -> float:
+        return max(height * vectors, height + vectors, 8) + 0.15 * (height + vectors) if height else 0
 
     def time(tile: tuple[int, int]) -> float:
         height, vectors = tile
-        products = height * vectors
-        return ceil(vectors_in_all, vectors) * (max(products, height + vectors, 8) + 0.15 * (height + vectors)) / height
+        return ceil(vectors_in_all, vectors) * (count // height * step(*tile) + step(count % height, vectors))
 
     return min(tiles, key=time)
 
