@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from plans import on_each_target
+from plans import algorithms, on_each_target, plan_of
 from support import assert_calls_match, assert_matches_eager, assert_same, fenced, threads
 
 import firesteel
@@ -79,3 +79,15 @@ def test_a_narrowed_tail_of_one_element_stores_only_that(target, dtype):
         rows[:, :33] = x
 
     assert_matches_eager(fill, torch.ones(600, 40, dtype=dtype), whole(600, 33), target=target)
+
+
+@on_each_target
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_short_rows_of_a_long_formula_run_as_one_axis(target, dtype):
+    def formula(x, column, row):
+        return torch.erf(torch.sin(x * row) + torch.cos(column)).exp().tanh().log1p().atan().sinh()
+
+    args = [torch.rand(shape, dtype=dtype) for shape in ((700, 9), (700, 1), (9,))]
+    args[1] = args[1].expand(700, 9).contiguous()
+    assert algorithms(plan_of(formula, *args, target=target)) == ["flattened"]
+    assert_stays_inside(formula, [args], target=target)

@@ -11,6 +11,7 @@ from torch import nn
 import firesteel
 from firesteel.cpu.algorithms import Amx, Matmul, Winograd
 from firesteel.cpu.contraction import TiledContraction
+from firesteel.ir.plan import Prepared
 
 LARGEST = torch.finfo(torch.float32).max
 MARKERS = (100.0, 300.0, -9999.0, -1e9, 1e20, LARGEST, -LARGEST)
@@ -90,3 +91,17 @@ def test_a_marker_is_found_beside_a_channel_of_another_scale_and_through_sparse_
     assert_markers_stay_in_their_windows(conv, torch.cat([x[:, :1] * 1e8, x[:, 1:]], 1), fast)
     nn.init.dirac_(conv.weight)
     assert_markers_stay_in_their_windows(conv, x, fast)
+
+
+@pytest.mark.parametrize(("channels", "columns", "side"), [(200, 256, 7), (256, 192, 10)])
+def test_a_small_image_with_many_channels_keeps_its_filters_untransformed(channels, columns, side):
+    conv, x = nn.Conv2d(channels, columns, 3, padding=1, bias=False), torch.randn(1, channels, side, side)
+    plan = plan_of(conv, x)
+    assert "compact_winograd" in algorithms(plan)
+    assert not any(buffer.packing.winograd for buffer in plan.buffers if isinstance(buffer, Prepared))
+    fast = firesteel.compile(conv, strict=True)
+    for marker in (1.0, 1e9, torch.nan):
+        x[0, 5, 1, 2] = marker
+        clean = F.max_pool2d((x[:, 5:6] == 1e9).float(), 3, 1, 1) == 0
+        with torch.no_grad():
+            assert_same(fast(x).where(clean, 0), conv(x).where(clean, 0))

@@ -4,14 +4,19 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from unittest.mock import patch
 
+import psutil
 import pytest
 import torch
 from support import assert_calls_match, assert_same
 from torch import nn
 
 import firesteel
-from firesteel.driver import pipeline
+from firesteel.build.workers import Limits, Pool, shared_pool
+from firesteel.driver import exclusion, pipeline
+from firesteel.driver.throttle import Throttle
 
 
 def report_of(fast):
@@ -170,3 +175,40 @@ def test_exiting_during_a_build_is_quiet():
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=600)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_build_pauses_while_a_call_runs_and_not_while_it_is_waited_for():
+    urgent, progress = [], []
+
+    def work():
+        with Throttle(lambda: bool(urgent)) as throttle:
+            throttle.enlist()
+            while "done" not in urgent:
+                progress[:] = [is_running()]
+
+    def is_running():
+        return True
+
+    pauses = threading.Semaphore(0)
+    with patch.object(shared_pool(), "paused", lambda but: pauses.release() or nullcontext()):
+        (thread := threading.Thread(target=work)).start()
+        assert not pauses.acquire(timeout=0.1)
+        with exclusion.python_call():
+            assert pauses.acquire(timeout=60) and pauses.acquire(timeout=60)
+            urgent.append("waited for")
+            while pauses.acquire(timeout=0.2):
+                pass
+        urgent.append("done")
+        thread.join()
+    assert progress
+
+
+def test_paused_workers_are_stopped_and_then_go_on():
+    pool = Pool(Limits(workers=1, idle_seconds=60))
+    pool.start(1)
+    workers = [psutil.Process(pid) for pid in pool.pids]
+    with pool.paused(but=0):
+        while any(worker.status() != psutil.STATUS_STOPPED for worker in workers):
+            pass
+    assert workers and all(worker.status() != psutil.STATUS_STOPPED for worker in workers)
+    pool.stop()

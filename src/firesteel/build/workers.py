@@ -105,6 +105,12 @@ class Pool:
                 if current is not None and not current.wanted:
                     worker.kill()
 
+    def end_idle_workers(self) -> None:
+        """For their memory. A later job starts another."""
+        with self._changed:
+            for worker in [worker for worker, task in self._workers.items() if task is None]:
+                self._dismiss(worker)
+
     @contextmanager
     def paused(self, but: int) -> Iterator[None]:
         """Stop all `but` a few of the workers meanwhile."""
@@ -218,6 +224,10 @@ def start_workers(large: bool = False) -> None:
     Unless the build is known to be `large`, a core is left to the caller.
     """
     _pool.start(_pool.limits.workers if large else 1 if _pool.limits.workers <= 2 else 2)
+
+
+def has_spare_core() -> bool:
+    return usable_cores() > len(_pool.pids)
 
 
 def _after_fork() -> None:

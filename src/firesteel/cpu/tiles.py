@@ -103,9 +103,12 @@ def unrolled(
         yield point.frame.named(count // turn * turn + at * stride, most), stride
 
 
-def unroll_factor(products: int) -> int:
-    """A loop's own instructions take issue slots from the products, above all when two threads share a core."""
-    return 4 if products > WORTH_THREADS else 1
+def unroll_factor(products: int, vectors: int = 2) -> int:
+    """A loop's own instructions take issue slots from the products, above all when two threads share a core.
+
+    A tile of one vector multiplies straight from memory, which on x86 takes two slots if the address has an index.
+    """
+    return 1 if products <= WORTH_THREADS else 4 if vectors > 1 else 16
 
 
 def most_rows(target: Target, vectors: int) -> int:

@@ -1,6 +1,7 @@
 """From a Python callable and example arguments to a variant that can be called."""
 
 import functools
+import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -12,6 +13,7 @@ from firesteel import build
 from firesteel.backends import backend_of
 from firesteel.backends.protocol import Binding
 from firesteel.build import cache
+from firesteel.build.workers import has_spare_core, shared_pool
 from firesteel.capture.result import Capture, Untraceable
 from firesteel.driver.compilation import Compilation, Source, fits, stand_in
 from firesteel.driver.host import target_for
@@ -21,7 +23,7 @@ from firesteel.driver.report import Ledger
 from firesteel.errors import BuildError, LaunchError, first_line
 from firesteel.ir import serial
 from firesteel.ir.image import Image, Job
-from firesteel.ir.plan import Launch, Plan
+from firesteel.ir.plan import Launch, Plan, Prepared
 from firesteel.ir.schedule import Problem, Schedule
 from firesteel.ir.signature import Modes
 from firesteel.ir.target import AMX, CUDA, Target
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     from firesteel.gradients import Gradients
 
 _LARGE_GRAPH = 400  # nodes
+_LARGE_PACKING = 1 << 24  # elements
 
 
 class Schedules(Protocol):
@@ -41,6 +44,9 @@ class Schedules(Protocol):
     used: int
 
     def __call__(self, problem: Problem) -> Schedule: ...
+
+    def adjusted(self, program: str, target: Target) -> Target:
+        """With what was tuned for the whole program, which is given by its fingerprint."""
 
     def abandon(self, reason: str) -> None:
         """Pick only default schedules from now on."""
@@ -234,23 +240,30 @@ def _submit_runtime(target: Target) -> "build.Batch":
 def _plan_and_build(
     traced: TracedVariant, choices: Schedules, ledger: Ledger, checkpoint: Callable[..., None] | None
 ) -> tuple[Plan, list[Image], Any]:
-    """With the weights, if the backend can prepare them while the workers build."""
+    """With the weights, if a core is free to prepare them while the workers build."""
     plan = _plan(traced.capture, traced.target, choices, ledger, checkpoint)
     try:
         with ExitStack() as stack:
             with ledger.stage("build"):
                 images = stack.enter_context(building(plan, traced.target, traced.early_entry))
             with ledger.stage("prepare"):
-                is_ready = _are_as_traced(plan, traced.capture)
+                is_ready = _are_as_traced(plan, traced.capture) and has_spare_core()
                 weights = backend_of(traced.target).prepare(plan, traced.capture.inputs) if is_ready else None
             with ledger.stage("build"):
-                return plan, images(checkpoint), weights
+                built = images(checkpoint)
+                if weights is None and _packed_elements(plan) > _LARGE_PACKING:
+                    shared_pool().end_idle_workers()  # so that their memory and the weights' do not add up
+                return plan, built, weights
     except BuildError as error:
         if not choices.used:
             raise
         choices.abandon(f"The tuned ones did not build: {str(error).splitlines()[0]}")
         choices.used = 0
     return _plan_and_build(traced._replace(early_entry=None), choices, ledger, checkpoint)
+
+
+def _packed_elements(plan: Plan) -> int:
+    return sum(math.prod(x.packing.shape) for x in plan.buffers if isinstance(x, Prepared) and x.packing)
 
 
 def _plan(
@@ -262,7 +275,7 @@ def _plan(
     if checkpoint:
         checkpoint()
     with ledger.stage("optimize"):
-        return backend_of(target).plan(graph, choices)
+        return backend_of(choices.adjusted(traced.fingerprint, target)).plan(graph, choices)
 
 
 @contextmanager

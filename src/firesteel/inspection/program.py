@@ -81,10 +81,12 @@ def plan_program(
         with stopwatch.stage("lower"):
             stages["graph"] = traced.capture.lower()
         with stopwatch.stage("optimize"):
-            plan = stages["plan"] = backend_of(traced.target).plan(stages["graph"], Choices(), stages.__setitem__)
+            target = (choices := Choices()).adjusted(traced.capture.fingerprint, traced.target)
+            plan = stages["plan"] = backend_of(target).plan(stages["graph"], choices, stages.__setitem__)
             if not may_run(plan, traced.target):
                 traced = traced._replace(target=traced.target.without(AMX.feature))
-                plan = stages["plan"] = backend_of(traced.target).plan(stages["graph"], Choices(), stages.__setitem__)
+                target = (choices := Choices()).adjusted(traced.capture.fingerprint, traced.target)
+            plan = stages["plan"] = backend_of(target).plan(stages["graph"], choices, stages.__setitem__)
     steps = [(at, step) for at, step in enumerate(plan.steps) if isinstance(step, Launch | Invoke)]
     pairs = enumerate(zip(steps, stages["merging"], strict=True))
     return Program(

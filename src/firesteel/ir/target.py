@@ -46,6 +46,7 @@ class Target:
     threads: int = 1  # shapes the default schedules; the code runs on any number
     winograd: bool = True  # whether 3x3 convolutions may use Winograd's algorithm
     tune: str = ""  # the LLVM cpu whose costs guide code generation; it enables no instruction
+    band_percent: int = 60  # of the threads' L2 caches, for one value of a chain that runs band by band; 0 for none
 
     @property
     def is_gpu(self) -> bool:

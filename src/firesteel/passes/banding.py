@@ -26,7 +26,6 @@ from firesteel.passes.placement import Place
 
 LONGEST_CHAIN = 24
 FEWEST_ROWS = 300  # of a product in one band, which must pay for reading its weights again
-IN_CACHE = 0.6  # of the threads' L2 caches, for one value
 SHARED_CACHE_BYTES = 16 << 20
 # In cycles of one core: writing a byte and reading it back through the shared cache or memory, and one launch.
 SHARED_CYCLES, MEMORY_CYCLES, LAUNCH_CYCLES = 0.35, 0.55, 3000
@@ -58,7 +57,7 @@ def band_chains(
     graph: Graph, groups: Sequence[Group | Call], places: dict[Value, Place], visible: set[Value], target: Target
 ) -> list[Group | Call]:
     """This adds the places of the bands."""
-    room, hints = int(IN_CACHE * target.l2_bytes * target.threads), graph.hints
+    room, hints = target.band_percent * target.l2_bytes * target.threads // 100, graph.hints
     if not room or not any(isinstance(x, Group) and _bytes(x.node.result, hints) > room for x in groups):
         return list(groups)
     banding = _Banding(graph, groups, places, visible, target, room)

@@ -4,6 +4,7 @@ import warnings
 
 from firesteel.backends import backend_of
 from firesteel.ir.schedule import Problem, Schedule
+from firesteel.ir.target import Target
 from firesteel.tune.database import Database, DatabaseError
 
 
@@ -28,6 +29,13 @@ class Choices:
         except DatabaseError as error:
             self.abandon(str(error))
         return backend_of(target).default(problem)
+
+    def adjusted(self, program: str, target: Target) -> Target:
+        try:
+            return self._database.with_chosen_bands(program, target) if self.revision and self._database else target
+        except DatabaseError as error:
+            self.abandon(str(error))
+            return target
 
     def abandon(self, reason: str) -> None:
         if self._database:

@@ -5,10 +5,12 @@ and other tuners need no care. Every compile imports this module, which therefor
 """
 
 import hashlib
+import json
 import os
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -107,6 +109,19 @@ class Database:
         schedule = decode(rows[0][0]) if rows else None
         return schedule if schedule and backend_of(target).accepts(kernel, schedule) else None
 
+    def choose_bands(self, program: str, target: Target) -> None:
+        """Have compiles of the program with this fingerprint use the target's size of bands."""
+        record = json.dumps({"band_percent": target.band_percent})
+        with self._writing() as connection:
+            _set_choice(connection, _program_key(program, target), record, time.time_ns())
+
+    def with_chosen_bands(self, program: str, target: Target) -> Target:
+        query = (
+            f"SELECT json_extract(schedule, '$.band_percent') FROM choices WHERE {_MATCHES} AND json_valid(schedule)"
+        )
+        rows = self._read(query, _program_key(program, target))
+        return replace(target, band_percent=rows[0][0]) if rows and rows[0][0] in range(1000) else target
+
     def settle(self, kernel: Kernel, target: Target, search_space: int) -> None:
         """Note that the search of this space is finished."""
         with self._writing() as connection:
@@ -125,6 +140,7 @@ class Database:
             """SELECT cpu, threads, count(DISTINCT kernel), count(DISTINCT won), sum(tried) FROM (
                 SELECT cpu, threads, kernel, NULL AS won, 1 AS tried FROM trials UNION ALL
                 SELECT cpu, threads, kernel, CASE WHEN schedule NOTNULL THEN kernel END, 0 FROM choices
+                WHERE kernel NOT LIKE 'program %'
             ) GROUP BY cpu, threads ORDER BY cpu, threads"""
         )
         return [Holdings(*row) for row in rows]
@@ -219,6 +235,15 @@ def _set_choice(connection: "sqlite3.Connection", key: tuple[Any, ...], schedule
 
 def _key(kernel: Kernel, target: Target) -> _Key:
     return _digest(kernel), cpu_model(target), target.threads, target.winograd
+
+
+def _program_key(program: str, target: Target) -> _Key:
+    return (
+        "program " + hashlib.sha256(program.encode()).hexdigest()[:32],
+        cpu_model(target),
+        target.threads,
+        target.winograd,
+    )
 
 
 @lru_cache(maxsize=64)

@@ -49,9 +49,9 @@ class Task:
             return inf
         return outcome.seconds / (outcome.reference_seconds or self.seconds)
 
-    def leaders(self, count: int) -> list[Schedule]:
-        """The fastest of the candidates that beat the default."""
-        better = [schedule for schedule, ratio in self.ratios.items() if ratio < 1 - _SMALLEST_GAIN]
+    def leaders(self, count: int, below: float = 1 - _SMALLEST_GAIN) -> list[Schedule]:
+        """The fastest of the candidates whose time over the default's is `below` that."""
+        better = [schedule for schedule, ratio in self.ratios.items() if ratio < below]
         return sorted(better, key=self.ratios.__getitem__)[:count]
 
 

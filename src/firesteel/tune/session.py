@@ -35,9 +35,11 @@ from firesteel.tune.trials import Executor, Outcome, Trial
 
 BUDGET_SECONDS = {1: 60.0, 2: 200.0}  # by search space
 GPU_BUDGET_SECONDS = {1: 180.0, 2: 900.0}  # Triton takes about a second to build a candidate
-_SEARCH_ENDS, _FINALS_END = 0.78, 0.88  # as shares of the budget; the rest is for the whole model
+_SEARCH_ENDS, _FINALS_END = 0.55, 0.62  # as shares of the budget; the rest is for the whole model
+_BANDING = 0.03  # of the budget, for timing sizes of bands
 _KERNELS_A_ROUND = 4  # unless the executor has a `width` that asks for more trials at once
-_FINALISTS, _IN_THE_MODEL = 4, 2
+_FINALISTS, _IN_THE_MODEL = 4, 10
+_NEAR_TIE = 1.04  # such a candidate may still win where other kernels have used the caches
 _BORROWED = 3
 _CLEAR_GAIN = 0.97  # what a finalist must reach where the whole model cannot be run
 
@@ -118,6 +120,13 @@ def tune(
         database = Database() if database is None else database
         if executor is None:
             executor = stack.enter_context(closing(LocalExecutor(_device_for(target, traced))))
+        if traced is not None:
+            started, target = time.monotonic(), database.with_chosen_bands(traced.fingerprint, target)
+            if isinstance(executor, LocalExecutor) and whole_model.can_run(backend_of(target).plan(graph), target):
+                before, target = target, whole_model.best_bands(graph, traced, target, _BANDING * budget)
+                if target != before:
+                    database.choose_bands(traced.fingerprint, target)
+            budget = max(budget - (time.monotonic() - started), budget / 2)
         session = _Session(graph, target, search_space, budget, database, executor, progress, seed)
         return session.run(traced, skip_settled)
 
@@ -296,7 +305,7 @@ class _Session:
         nearest = sorted((other for other in alike if other is not task), key=distance)[:_BORROWED]
         return [schedule for other in nearest for schedule in other.leaders(1)]
 
-    def finalists(self, tasks: Sequence[Task]) -> dict[Kernel, list[Schedule]]:
+    def finalists(self, tasks: Sequence[Task], in_model: bool) -> dict[Kernel, list[Schedule]]:
         """The best of many noisy timings is biased low, so the leaders are timed again, more carefully."""
         finalists = {}
         for task in sorted(tasks, key=lambda task: task.uses * task.seconds * (task.best_ratio - 1)):
@@ -308,22 +317,27 @@ class _Session:
                 leaders = [schedule for schedule in task.leaders(len(task.ratios)) if schedule in leaders]
                 self.report("confirming")
             kept = [earlier] if earlier is not None and task.ratios.get(earlier) != inf else []
-            if leaders or kept:
-                finalists[task.space.kernel] = list(dict.fromkeys(leaders[:_IN_THE_MODEL] + kept))
+            others = task.leaders(_IN_THE_MODEL, _NEAR_TIE) if in_model else []
+            if leaders or kept or others:
+                finalists[task.space.kernel] = list(dict.fromkeys(leaders[:1] + kept + leaders + others))[
+                    :_IN_THE_MODEL
+                ]
         return finalists
 
     def confirm(self, traced: Capture | None, tasks: Sequence[Task]) -> whole_model.ModelVerdict:
-        finalists, tuned = self.finalists(tasks), set(tasks)
+        is_local = isinstance(self.executor, LocalExecutor)
+        in_model = bool(traced and is_local and whole_model.can_run(self.plan, self.target))
+        finalists, tuned = self.finalists(tasks, in_model), set(tasks)
         if not finalists:
             return whole_model.ModelVerdict(
                 {}, "No candidate beat its default." if tasks else "Nothing was left to tune."
             )
-        if traced and isinstance(self.executor, LocalExecutor) and whole_model.can_run(self.plan, self.target):
+        if traced and in_model:
             base = {
                 kernel: (None if task in tuned else self.database.chosen(kernel, self.target)) or task.space.default
                 for kernel, task in self.tasks.items()
             }
-            seconds = min(max(self.left(1), 0.05 * self.budget), 0.15 * self.budget)
+            seconds = min(max(self.left(1), 0.05 * self.budget), 0.4 * self.budget)
             if verdict := whole_model.judge(self.graph, traced, self.target, base, finalists, seconds):
                 return verdict
         best = {kernel: (first, self.tasks[kernel].ratios.get(first, 1.0)) for kernel, (first, *_) in finalists.items()}

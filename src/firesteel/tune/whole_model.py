@@ -23,10 +23,13 @@ from firesteel.ir.signature import Container, Size, Tensor
 from firesteel.ir.target import Target
 from firesteel.runtime.variant import Variant
 from firesteel.tune.builder import build_uncached, entry_point
+from firesteel.tune.trials import time_ratio
 
 Schedules: TypeAlias = Mapping[Kernel, Schedule]
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 100
+_BAND_PERCENTS = (0, 20, 35, 60, 100)
+_CONFIRMING = 0.2  # of the time, for all the winners together
 _KERNEL_GAIN, _MODEL_GAIN = 0.99, 0.997  # the ratios that count as faster
 _TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}  # of the norm
 
@@ -45,7 +48,8 @@ def can_run(plan: Plan, target: Target) -> bool:
     calls = [step.call.operator for step in plan.steps if isinstance(step, Invoke)]
     if target.triple != host.triple or target.vector_bytes > host.vector_bytes:
         return False
-    same = replace(resolve_target(target.name, host.threads), winograd=target.winograd) == target
+    settings = {"winograd": target.winograd, "band_percent": target.band_percent}
+    same = replace(resolve_target(target.name, host.threads), **settings) == target  # type: ignore[arg-type]
     return same and all(name.startswith("aten.") for name in calls) and may_run(plan, target)
 
 
@@ -66,20 +70,21 @@ def judge(
             expected = example.results(before)
         except Exception:
             return None
-        places = range(max(map(len, finalists.values())))
-        teams = [{kernel: ranked[at] for kernel, ranked in finalists.items() if at < len(ranked)} for at in places]
-        programs = [example.program({**base, **team}) for team in teams]
-        rounds = example.rounds([before, *programs], (deadline - time.monotonic()) * 0.55)
+        # In each turn every kernel tries its next finalist against its best so far, all in one program.
         winners: dict[Kernel, tuple[Schedule, float]] = {}
-        for at, team in enumerate(teams, 1):
+        after, turns, last = before, max(map(len, finalists.values())), deadline - _CONFIRMING * seconds
+        for at in range(turns):
+            if at and time.monotonic() > last:
+                break
+            team = {kernel: ranked[at] for kernel, ranked in finalists.items() if at < len(ranked)}
+            best = {**base, **{kernel: schedule for kernel, (schedule, _) in winners.items()}}
+            rounds = example.rounds([after, example.program(best | team)], (last - time.monotonic()) / (turns - at))
             for kernel, schedule in team.items():
-                ratio = median(row[at][kernel] / row[0][kernel] for row in rounds)
-                if ratio < (winners[kernel][1] if kernel in winners else _KERNEL_GAIN):
-                    winners[kernel] = schedule, ratio
+                if (ratio := time_ratio([(new[kernel], old[kernel]) for old, new in rounds])) < _KERNEL_GAIN:
+                    winners[kernel] = schedule, ratio * winners.get(kernel, (None, 1.0))[1]
+            after = example.program(best | {kernel: schedule for kernel, (schedule, _) in winners.items()})
         if not winners:
             return ModelVerdict({}, "No finalist was faster inside the model.")
-        after = example.program({**base, **{kernel: schedule for kernel, (schedule, _) in winners.items()}})
-        del programs
         if not example.agrees(after, expected):
             return ModelVerdict({}, "The tuned model's results differed from the default's.")
         rounds = example.rounds([before, after], deadline - time.monotonic())
@@ -87,6 +92,25 @@ def judge(
     if ratio > _MODEL_GAIN:
         return ModelVerdict({}, "The whole model was no faster with the finalists.", (whole, whole))
     return ModelVerdict(winners, "Confirmed in the whole model.", (whole, whole * ratio))
+
+
+def best_bands(graph: Graph, traced: Capture, target: Target, seconds: float) -> Target:
+    """The target with the size of bands under which the whole program is fastest, with default schedules."""
+    options: dict[tuple[tuple[Kernel, Schedule], ...], Target] = {}
+    for percent in (target.band_percent, *_BAND_PERCENTS):
+        option = replace(target, band_percent=percent)
+        options.setdefault(backend_of(option).plan(graph).kernels, option)
+    if len(options) == 1:
+        return target
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        example = _Example(graph, traced, target)
+        programs = [example.program(dict(kernels), option) for kernels, option in options.items()]
+        try:
+            rounds = example.rounds(programs, seconds)
+        except Exception:  # the program rejects its own example
+            return target
+    ratios = [time_ratio([(row[at][None], row[0][None]) for row in rounds]) for at in range(len(programs))]
+    return list(options.values())[ratios.index(min(ratios))] if min(ratios) < _KERNEL_GAIN else target
 
 
 class _Program(NamedTuple):
@@ -104,8 +128,8 @@ class _Example:
         self._copies: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
         self._random_state = torch.get_rng_state()
 
-    def program(self, schedules: Schedules) -> _Program:
-        plan = backend_of(self._target).plan(self._graph, lambda problem: schedules[problem.kernel])
+    def program(self, schedules: Schedules, target: Target | None = None) -> _Program:
+        plan = backend_of(target or self._target).plan(self._graph, lambda problem: schedules[problem.kernel])
         self._build([pair for pair in plan.kernels if pair not in self._images])
         if not self._inputs:
             written = [self._traced.inputs[position].untyped_storage() for position in plan.written]

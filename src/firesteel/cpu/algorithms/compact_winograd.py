@@ -76,6 +76,8 @@ class CompactWinograd(Winograd):
 
 
 class _CompactEmitter(WinogradEmitter):
+    schedule: CompactWinograd
+
     def first_tap(self, vector: Index) -> Index:
         """Where the filters of a vector of columns start."""
         vectors = self.conv.column.extent // self.schedule.lanes
@@ -98,16 +100,9 @@ class _CompactEmitter(WinogradEmitter):
         yield from ((at * (SIDE - 1), SIDE - 2 + at) for at in self.frame.steps(2))
 
     def multiply_line(
-        self,
-        task: Point,
-        start: Index,
-        vector: Index,
-        channels: TileRange,
-        line: Index,
-        turn: Index,
-        tile: Index,
+        self, task: Point, start: Index, vector: Index, channels: TileRange, line: Index, turn: Index, tile: Index,
         height: int,
-    ) -> None:
+    ) -> None:  # fmt: skip
         code, schedule, lanes, size = self.code, self.schedule, self.schedule.lanes, channels.most
         point = task.vector(_picked(line, _POINTS))
         first = tile * schedule.rows * self.output_pitch + line * SIDE * self.panel + vector * lanes

@@ -160,12 +160,13 @@ class _InPlaceEmitter:
         self.zero = constant(0, ELEMENTS[self.dtype], schedule.lanes)
         self.width, self.steps = schedule.extents(dot)
         self.left, self.sums, self.results = scratch["left"], scratch["sums"], scratch["results"]
+        self.is_even = dot.column.extent % (GROUP * schedule.column_parts) == 0
         self.row: Any = var("row", dot.row_count)
         self.coords = dict(zip(dot.rows, unflatten(self.row, [axis.extent for axis in dot.rows]), strict=True))
 
     def emit(self, point: Point) -> None:
         frame, schedule, lanes, column = self.frame, self.schedule, self.schedule.lanes, self.dot.column
-        vectors, blocks = ceildiv(column.extent, lanes), ceil(self.depth.extent, self.steps)
+        vectors, blocks = ceildiv(column.extent, lanes), ceil(_sizes(self.dot)[2], self.steps)
         for *batch, row_part, part in frame.tasks(schedule.task_grid(self.kernel)):
             task = point.at(dict(zip(self.dot.batch, batch, strict=True)))
             rows = TileRange.within(self.row, row_part * schedule.block, schedule.block)
@@ -175,8 +176,7 @@ class _InPlaceEmitter:
                 depth = TileRange.within(self.depth, block * self.steps, self.steps)
                 self.stage(task, rows, depth)
                 for group in frame.steps(ceil(self.width, GROUP), 0, ceildiv(count * lanes, GROUP)):
-                    length = GROUP if column.extent % (GROUP * schedule.column_parts) == 0 else None
-                    length = length or least(GROUP, count * lanes - group * GROUP)
+                    length = GROUP if self.is_even else least(GROUP, count * lanes - group * GROUP)
                     columns = TileRange(column, first + group * GROUP, length, GROUP)
                     at = group * GROUP * schedule.block if schedule.depth_parts > 1 else 0
                     for tile in frame.steps(GROUP // schedule.columns, 0, ceildiv(length, schedule.columns)):
@@ -203,8 +203,7 @@ class _InPlaceEmitter:
         """One register tile, while its share of the next tile's columns is prefetched."""
         schedule, column, (buffer, address) = self.schedule, self.dot.column, self.dot.right.args
         starts, line = range(0, self.panel, schedule.lanes), LINE_BYTES // BYTES[self.dtype]
-        is_even = column.extent % (GROUP * schedule.column_parts) == 0
-        columns = [first + i if is_even else least(first + i, column.extent - 1) for i in range(schedule.columns)]
+        columns = [first + i if self.is_even else least(first + i, column.extent - 1) for i in range(schedule.columns)]
         places = [i * schedule.block + start for i in range(schedule.columns) for start in starts]
         sums, at = [self.zero] * len(places), at + panel * self.panel
         if schedule.depth_parts > 1:

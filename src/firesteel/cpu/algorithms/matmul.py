@@ -46,6 +46,7 @@ Step = dict[Formula, Index]  # the indices of one step of a sum
 
 LARGEST_UNPACKED = 4096  # elements of a weight that is read in place
 WORTH_PACKING = 1 << 20  # multiply-adds, from which even a small weight is packed
+WORTH_SHARING = 128 << 10  # bytes of weights, which two cores fetch sooner than one
 SHORT_EPILOGUE = 12  # operations
 SMALL_BLOCK = 24  # rows
 DEPTH_BLOCK_BYTES = 256 << 10  # of the right operand, between updates of the partial sums
@@ -91,7 +92,8 @@ class Matmul(TiledContraction):
         adjacent = instruction.depth == 1 or all(stride_along(x, dot.depth[-1]) in (0, 1) for x in indices_in([left]))
         can_stage_left = isinstance(dot.depth_count, int) and height * depth * size <= BLOCK_BYTES
         depth_block = _depth_block(dot, step_bytes // instruction.depth, stage_right, rows > height)
-        large = points(kernel.axes, hints) * depth > WORTH_THREADS * lanes
+        is_streamed = packed and batch * depth * columns * size > WORTH_SHARING
+        large = is_streamed or points(kernel.axes, hints) * depth > WORTH_THREADS * lanes
         parallel = target.threads > 1 and (large or may_grow(kernel))
         schedule = cls(
             vector_axis=vector_axis,
@@ -106,7 +108,7 @@ class Matmul(TiledContraction):
             prefetch=packed and rows > height,
             parallel=parallel,
             fewest_points=ceil(WORTH_THREADS * lanes, depth) if parallel and not large else 0,
-            unroll=unroll_factor(points(kernel.axes, hints) * depth // lanes),
+            unroll=unroll_factor(points(kernel.axes, hints) * depth // lanes, vectors),
         )
         schedule = replace(
             schedule, in_registers=schedule._may_finish_in_registers(kernel) and _is_short(kernel, depth)
@@ -266,14 +268,14 @@ def _is_plain(operand: Scalar) -> bool:
 def _register_tile(target: Target, rows: Index, vectors_in_all: int, is_padded: bool) -> tuple[int, int]:
     """The rows and the vectors of a tile. Under padding, or at a symbolic end, each row needs a pointer register."""
     tallest = 8 if is_padded else 14 if isinstance(rows, int) else 12
-    tiles = [(6, 4), (8, 3), (14, 2), (14, 1)] if target.registers >= 32 else [(6, 2), (4, 3), (10, 1)]
+    tiles = [(6, 4), (8, 3), (14, 2), (5, 5), (14, 1)] if target.registers >= 32 else [(6, 2), (4, 3), (10, 1)]
     tiles = [(min(height, tallest), vectors) for height, vectors in tiles]
     count = rows if isinstance(rows, int) else 168  # a multiple of each height
     if isinstance(rows, int):
         tiles = [(ceil(rows, ceil(rows, height)), vectors) for height, vectors in tiles]
 
     def step(height: int, vectors: int) -> float:
-        return max(height * vectors, height + vectors, 8) + 0.15 * (height + vectors) if height else 0
+        return max(height * vectors, 1.2 * (height + vectors), 8) + 0.15 * (height + vectors) if height else 0
 
     def time(tile: tuple[int, int]) -> float:
         height, vectors = tile

@@ -154,7 +154,7 @@ class Winograd(TiledContraction):
     def choices(self, problem: Problem) -> Choices:
         return self.tile_choices(problem) | {"winograd": tuple(FILTER), "prefetch": BOTH}
 
-    def repaired(self, problem: Problem) -> Self:
+    def repaired(self, problem: Problem) -> Self | None:
         even = self.contraction(problem.kernel).depth[2].extent % self.unroll == 0
         return replace(self, unroll=self.unroll if even else 1).within_limits(problem)
 
