@@ -13,7 +13,6 @@ from firesteel import build
 from firesteel.backends import backend_of
 from firesteel.backends.protocol import Binding
 from firesteel.build import cache
-from firesteel.build.workers import has_spare_core, shared_pool
 from firesteel.capture.result import Capture, Untraceable
 from firesteel.driver.compilation import Compilation, Source, fits, stand_in
 from firesteel.driver.host import target_for
@@ -241,6 +240,8 @@ def _plan_and_build(
     traced: TracedVariant, choices: Schedules, ledger: Ledger, checkpoint: Callable[..., None] | None
 ) -> tuple[Plan, list[Image], Any]:
     """With the weights, if a core is free to prepare them while the workers build."""
+    from firesteel.build.workers import has_spare_core, shared_pool
+
     plan = _plan(traced.capture, traced.target, choices, ledger, checkpoint)
     try:
         with ExitStack() as stack:

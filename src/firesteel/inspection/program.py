@@ -82,11 +82,11 @@ def plan_program(
             stages["graph"] = traced.capture.lower()
         with stopwatch.stage("optimize"):
             target = (choices := Choices()).adjusted(traced.capture.fingerprint, traced.target)
-            plan = stages["plan"] = backend_of(target).plan(stages["graph"], choices, stages.__setitem__)
+            plan = backend_of(target).plan(stages["graph"], choices, stages.__setitem__)
             if not may_run(plan, traced.target):
                 traced = traced._replace(target=traced.target.without(AMX.feature))
-                target = (choices := Choices()).adjusted(traced.capture.fingerprint, traced.target)
-            plan = stages["plan"] = backend_of(target).plan(stages["graph"], choices, stages.__setitem__)
+                plan = backend_of(target.without(AMX.feature)).plan(stages["graph"], choices, stages.__setitem__)
+            stages["plan"] = plan
     steps = [(at, step) for at, step in enumerate(plan.steps) if isinstance(step, Launch | Invoke)]
     pairs = enumerate(zip(steps, stages["merging"], strict=True))
     return Program(

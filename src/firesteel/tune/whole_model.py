@@ -27,7 +27,7 @@ from firesteel.tune.trials import time_ratio
 
 Schedules: TypeAlias = Mapping[Kernel, Schedule]
 
-_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 100
+_FEWEST_TURNS, _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 5, 100
 _BAND_PERCENTS = (0, 20, 35, 60, 100)
 _CONFIRMING = 0.2  # of the time, for all the winners together
 _KERNEL_GAIN, _MODEL_GAIN = 0.99, 0.997  # the ratios that count as faster
@@ -74,7 +74,7 @@ def judge(
         winners: dict[Kernel, tuple[Schedule, float]] = {}
         after, turns, last = before, max(map(len, finalists.values())), deadline - _CONFIRMING * seconds
         for at in range(turns):
-            if at and time.monotonic() > last:
+            if at >= _FEWEST_TURNS and time.monotonic() > last:
                 break
             team = {kernel: ranked[at] for kernel, ranked in finalists.items() if at < len(ranked)}
             best = {**base, **{kernel: schedule for kernel, (schedule, _) in winners.items()}}

@@ -95,7 +95,7 @@ class _CompactEmitter(WinogradEmitter):
                             self.multiply_line(task.at({}), start, vector, channels, line, turn, tile, height)
 
     def lines(self) -> Iterator[tuple[Index, Index]]:
-        """Each with its turn. The first and the last line each take one row of taps as it is, and so get code of their own."""
+        """Each with its turn. The first and the last take one row of taps as it is, and so get code of their own."""
         yield from ((1 + at, at) for at in self.frame.steps(SIDE - 2))
         yield from ((at * (SIDE - 1), SIDE - 2 + at) for at in self.frame.steps(2))
 

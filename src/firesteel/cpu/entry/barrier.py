@@ -37,12 +37,15 @@ class Barrier:
             self.jump_if_open(opened)
             self._code.pause(self._x86)
 
+    def give_way(self, opened: str) -> None:
+        with self._code.loop(0, _YIELDS_BEFORE_SLEEPING, maybe_empty=False):
+            self.spin(_SPINS_BEFORE_YIELDING, opened)
+            self._code.c_call("sched_yield")
+
     def wait(self) -> None:
         code = self._code
         with code.when(self.is_closed()), code.block() as opened:
-            with code.loop(0, _YIELDS_BEFORE_SLEEPING, maybe_empty=False):
-                self.spin(_SPINS_BEFORE_YIELDING, opened)
-                code.c_call("sched_yield")
+            self.give_way(opened)
             with code.forever():
                 self.jump_if_open(opened)
                 code.c_call("usleep", _SLEEP_MICROSECONDS)

@@ -104,11 +104,11 @@ class _Worker:
         with code.when(self.barrier.is_closed()), code.block() as done:
             code.jump_if(self.holds(), done)  # the chain is this thread's
             self.barrier.spin(_SPINS_BEFORE_STEALING, done)
+            with code.when(code.compare("ne", code.intrinsic("umin", self.first, self.stamps), 0)):
+                self.barrier.give_way(done)  # the first share's thread reads the clock, and should not be left behind
             with code.loop(0, split.shares, maybe_empty=False) as others:  # each thief starts with its neighbour
                 victim = code.binary("urem", code.add(self.last, others.counter), split.shares)
-                # The first share's thread reads the clock, so a timed launch must not end without it.
-                with code.when(code.binary("or", code.compare("ne", victim, 0), code.compare("eq", self.stamps, 0))):
-                    self.take(launch, split, victim, stealing=True)
+                self.take(launch, split, victim, stealing=True)
                 self.report(launch, waits)
                 self.barrier.jump_if_open(done)
 
