@@ -12,8 +12,8 @@ from firesteel.build.cores import usable_cores
 from firesteel.build.workers import shared_pool
 from firesteel.driver import exclusion
 
-# While calls keep coming, the build works for a seventh of the time.
-_PAUSE_SECONDS, _WORK_SECONDS = 0.012, 0.002
+# While calls keep coming, the build works for a tenth of the time.
+_PAUSE_SECONDS, _WORK_SECONDS = 0.018, 0.002
 
 
 class Throttle:

@@ -140,7 +140,7 @@ class _Banding:
     def saving(self, chain: list[_Member], band: int) -> float:
         hints = self.hints
         turns = ceil(guess(chain[0].extent, hints), band)
-        saving = -float(LAUNCH_CYCLES * turns * len(chain) * self.target.threads)
+        added, computing, moving = float(LAUNCH_CYCLES * turns * len(chain) * self.target.threads), 0.0, 0.0
         for member in chain:
             length, extent, size = member.length(band), guess(member.extent, hints), _bytes(member.value, hints)
             sums = [node for node in walk([member.body]) if node.op in BINDERS]
@@ -150,10 +150,11 @@ class _Banding:
                     return 0
                 if len(member.group.loops) == 3 and any(len(node.bound) == 3 for node in sums):
                     length = ceil(length, 4) * 4  # Winograd's patches
-            saving -= (length * turns / extent - 1) * work * 2 / self.target.vector_bytes
+            cycles = work * 2 / self.target.vector_bytes
+            computing, added = computing + cycles, added + (length * turns / extent - 1) * cycles
             if member is not chain[0]:
-                saving += size * (self.cycles_a_byte(size) - self.cycles_a_byte(size * length // extent))
-        return saving
+                moving += size * (self.cycles_a_byte(size) - self.cycles_a_byte(size * length // extent))
+        return moving * moving / (moving + computing / 2) - added  # much arithmetic hides most of the traffic
 
     def cycles_a_byte(self, size: int) -> float:
         return 0 if size <= self.room else SHARED_CYCLES if size <= SHARED_CACHE_BYTES else MEMORY_CYCLES
