@@ -1,5 +1,7 @@
 from collections import defaultdict
 from dataclasses import replace
+from itertools import product
+from random import Random
 from unittest.mock import patch
 
 import pytest
@@ -11,6 +13,9 @@ from torch import nn
 
 import firesteel
 from firesteel.driver import pipeline
+from firesteel.ir.graph import reads_in
+from firesteel.ir.index import high, low, with_sizes
+from firesteel.ir.loop import FIRST_TURN, TURN
 from firesteel.passes import banding
 from firesteel.tune import whole_model
 from firesteel.tune.session import tune_program
@@ -97,3 +102,19 @@ def test_tuning_picks_the_size_of_bands_and_later_compiles_follow_it(monkeypatch
         tune_program(model, (x,), search_space=1, budget_seconds=0.5)
         assert_calls_match(firesteel.compile(model), model, x)
     assert [any(step.loop for step in launches(plan)) for plan in plans] == [True, False]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_kernel_reads_beyond_a_band(seed, banded, monkeypatch):
+    """Only the last layer pads, so that no guard hides a read, and the bands before it move inwards at the edges."""
+    random, looped, chains = Random(seed), banding._Banding.looped, []
+    monkeypatch.setattr(banding._Banding, "looped", lambda *args: chains.append(looped(*args)) or chains[-1])
+    layers = [nn.Conv2d(4, 32, 1)]
+    for _ in range(2):
+        size, stride, crop = random.randint(1, 3), (random.randint(1, 3), 1), random.randint(0, 2)
+        layers += [nn.ZeroPad2d((0, 0, -crop, -random.randint(0, 2))), nn.Conv2d(32, 32, size, stride)]
+    banded(nn.Sequential(*layers, nn.Conv2d(32, 4, 5, padding=2)), torch.randn(1, 4, random.randint(200, 230), 24))
+    for group in (group for chain in chains for group in chain[1:]):
+        for read, turn in product(reads_in(group.roots), range(group.loop.turns)):
+            row = with_sizes(read.args[3], {TURN: FIRST_TURN + turn}) if read.args[0].loop else None
+            assert row is None or 0 <= low(row) <= high(row) < read.args[0].shape[2]

@@ -24,7 +24,7 @@ from firesteel.passes.groups import Group
 from firesteel.passes.layout import order_of
 from firesteel.passes.placement import Place
 
-LONGEST_CHAIN = 24
+LONGEST_CHAIN, WIDEST_WINDOW = 24, 16
 FEWEST_ROWS = 300  # of a product in one band, which must pay for reading its weights again
 SHARED_CACHE_BYTES = 16 << 20
 # In cycles of one core: writing a byte and reading it back through the shared cache or memory, and one launch.
@@ -40,6 +40,7 @@ class _Member(NamedTuple):
     scale: int = 1
     below: int = 0
     above: int = 0
+    follows: tuple[Value, int, int] | None = None  # its only reader, with the step and the offset of the first row read
 
     @property
     def value(self) -> Value:
@@ -48,6 +49,9 @@ class _Member(NamedTuple):
     @property
     def extent(self) -> Index:
         return self.value.shape[self.axis]
+
+    def keeps_step_with(self, last: "_Member") -> bool:
+        return self.extent == last.extent and (self.scale, self.below, self.above) == (1, 0, 0)
 
     def length(self, band: int) -> int:
         return int(min(self.scale * (band - 1) + self.above - self.below + 1, high(self.extent)))
@@ -112,30 +116,14 @@ class _Banding:
         member = _Member(group, _inlined(group), axis)
         if any(group.loops[0] in _needed_whole(node) for node in walk([member.body]) if node.op in ANCHORS):
             return None
-        spans = set()
-        for reader in {later[reader] for reader, _ in self.reads[value]} if later else ():
-            variable = reader.group.loops[0]
-            for coord in (read.args[1 + axis] for read in reads_in([reader.body]) if read.args[0] is value):
-                step = stride_along(coord, variable)
-                if not isinstance(step, int) or step < 1 or (isinstance(coord, Formula) and coord.loads):
-                    return None
-                rest = coord - step * variable
-                if high(rest) - low(rest) > 16:
-                    return None
-                below, above = step * reader.below + low(rest), step * reader.above + high(rest)
-                spans.add((step * reader.scale, int(below), int(above)))
-        if not later or len({scale for scale, _, _ in spans}) != 1:
-            return None if later else member
-        scales, belows, aboves = zip(*spans, strict=True)
-        return member._replace(scale=scales[0], below=min(belows), above=max(aboves))
+        return _read_by(member, [later[at] for at in dict(self.reads[value])], later[max(later)]) if later else member
 
     def bands(self, chain: list[_Member]) -> set[int]:
         """A symbolic extent goes row by row, which needs no last, overlapping band."""
         extent = chain[0].extent
         if isinstance(extent, int) and all(isinstance(member.extent, int) for member in chain):
             return {ceil(extent, turns) for turns in (2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128)} - {extent}
-        alike = all(x.extent is extent and (x.scale, x.below, x.above) == (1, 0, 0) for x in chain)
-        return {1} if alike and low(extent) > 1 else set()
+        return {1} if low(extent) > 1 and all(member.keeps_step_with(chain[0]) for member in chain) else set()
 
     def saving(self, chain: list[_Member], band: int) -> float:
         hints = self.hints
@@ -168,11 +156,12 @@ class _Banding:
         for member in chain:
             value, length = member.value, member.length(band)
             # At an edge of the image the band moves inwards, as padding guards what would be read beyond it.
-            start = (
-                first
-                if member is chain[0]
-                else most(0, least(member.scale * first + member.below, member.extent - length))
-            )
+            start = member.scale * first + member.below
+            if member.follows:
+                reader, step, offset = member.follows
+                start = step * windows[reader][2] + offset
+            if not (start == first and member.extent == extent and length == band):
+                start = most(0, least(start, member.extent - length))
             shape = (*value.shape[: member.axis], length, *value.shape[member.axis + 1 :])
             order = order_of(value.shape, self.places[value].strides, self.hints)
             strides = dense_strides(shape, [*(axis for axis in range(len(shape)) if axis not in order), *order])
@@ -198,6 +187,29 @@ class _Banding:
             group.node = Write(member.value, member.value, part.shape, coords, done[body])
             group.roots = done[body], *coords
         return group
+
+
+def _read_by(member: _Member, readers: list[_Member], last: _Member) -> _Member | None:
+    """With the rows that its readers need, if each reads a short window that moves steadily along its own rows."""
+    windows = []
+    for reader in readers:
+        variable = reader.group.loops[0]
+        for coord in (read.args[1 + member.axis] for read in reads_in([reader.body]) if read.args[0] is member.value):
+            step = stride_along(coord, variable)
+            if not isinstance(step, int) or step < 1 or (isinstance(coord, Formula) and coord.loads):
+                return None
+            if high(rest := coord - step * variable) - low(rest) > WIDEST_WINDOW:
+                return None
+            windows.append((reader, step, int(low(rest)), int(high(rest))))
+    if len(scales := {step * reader.scale for reader, step, _, _ in windows}) != 1:
+        return None
+    below = min(step * reader.below + start for reader, step, start, _ in windows)
+    above = max(step * reader.above + stop for reader, step, _, stop in windows)
+    member = member._replace(scale=scales.pop(), below=below, above=above)
+    if len(readers) == 1:
+        return member._replace(follows=(readers[0].value, windows[0][1], min(start for _, _, start, _ in windows)))
+    # Bands that move inwards at an edge might do so by different amounts.
+    return member if all(reader.keeps_step_with(last) for reader in readers) else None
 
 
 def _needed_whole(anchor: Scalar) -> frozenset[Formula]:
