@@ -94,6 +94,7 @@ def test_tuning_picks_the_size_of_bands_and_later_compiles_follow_it(monkeypatch
         return defaultdict(lambda: 1.0, {None: 2.0 if any(step.loop for step in launches(program.plan)) else 1.0})
 
     monkeypatch.setenv("FIRESTEEL_DATABASE", str(tmp_path / "tuning.sqlite"))
+    monkeypatch.setattr(banding, "FEWEST_ROWS", 4)  # so that bands pay with any cache
     monkeypatch.setattr(whole_model._Example, "_profile", profile)
     model, x, plans, building = inverted_residual(2, channels=16), torch.randn(1, 16, 200, 200), [], pipeline.building
     monkeypatch.setattr(pipeline, "building", lambda plan, *rest: plans.append(plan) or building(plan, *rest))
