@@ -57,7 +57,8 @@ class Space:
 
     def crossed(self, a: CpuSchedule, b: CpuSchedule, random: Random) -> CpuSchedule:
         """The register tile comes from `a`."""
-        names = [x for x in self.choices(a) if x not in a.tile_fields and hasattr(b, x) and random.random() < 0.5]
+        shared = [x for x, values in self.choices(a).items() if type(a) is type(b) or getattr(b, x, None) in values]
+        names = [x for x in shared if x not in a.tile_fields and random.random() < 0.5]
         return replace(a, **{name: getattr(b, name) for name in names})
 
     def adopted(self, other: CpuSchedule) -> CpuSchedule:

@@ -267,10 +267,10 @@ def _is_plain(operand: Scalar) -> bool:
 
 def _register_tile(target: Target, rows: Index, vectors_in_all: int, is_padded: bool) -> tuple[int, int]:
     """The rows and the vectors of a tile. Under padding, or at a symbolic end, each row needs a pointer register."""
-    tallest = 8 if is_padded else 14 if isinstance(rows, int) else 12
+    tallest = 14 if isinstance(rows, int) and not is_padded else 8
     tiles = [(6, 4), (8, 3), (14, 2), (5, 5), (14, 1)] if target.registers >= 32 else [(6, 2), (4, 3), (10, 1)]
     tiles = [(min(height, tallest), vectors) for height, vectors in tiles]
-    count = rows if isinstance(rows, int) else 168  # a multiple of each height
+    count = rows if isinstance(rows, int) else 120  # a multiple of each height
     if isinstance(rows, int):
         tiles = [(ceil(rows, ceil(rows, height)), vectors) for height, vectors in tiles]
 
