@@ -16,6 +16,7 @@ from firesteel.ir.cost import Hints, ceil, guess, points, volume
 from firesteel.ir.dtypes import BYTES
 from firesteel.ir.graph import Call, Graph, Map, Value, Write, reads_in, unused_numbers
 from firesteel.ir.index import Formula, Index, axes_of, ceildiv, dense_strides, high, least, low, most, stride_along
+from firesteel.ir.kernel import rebuilt
 from firesteel.ir.loop import FIRST_TURN, TURN, Loop
 from firesteel.ir.node import Node, free_in, substitute, walk
 from firesteel.ir.scalar import ANCHORS, BINDERS, Scalar
@@ -85,10 +86,10 @@ class _Banding:
         self.groups, self.places, self.hints, self.target, self.room = groups, places, graph.hints, target, room
         self.numbers, self.loops = unused_numbers(graph), count(-1, -1)
         self.pinned = visible | {place.owner for value, place in places.items() if place.owner is not value}
-        self.reads: dict[Value, list[tuple[int, Scalar]]] = defaultdict(list)  # each with its group's position
+        self.readers: dict[Value, set[int]] = defaultdict(set)  # by their positions
         for at, group in enumerate(groups):
             for read in reads_in([*group.roots, *group.definitions.values()]) if isinstance(group, Group) else ():
-                self.reads[read.args[0]].append((at, read))
+                self.readers[read.args[0]].add(at)
 
     def options(self, end: int) -> Iterator[tuple[float, list[_Member], int]]:
         """The chains that end just before `end`, each from its last kernel back, with a band and the cycles saved."""
@@ -109,14 +110,13 @@ class _Banding:
             return None
         value = group.node.result
         axis = axes_of(value.shape).index(group.loops[0])
-        if later and (value in self.pinned or self.places[value].owner is not value or not self.reads[value]):
-            return None
-        if later and any(reader not in later for reader, _ in self.reads[value]):
+        readers, is_movable = self.readers[value], value not in self.pinned and self.places[value].owner is value
+        if later and not (is_movable and readers and readers <= later.keys()):
             return None
         member = _Member(group, _inlined(group), axis)
         if any(group.loops[0] in _needed_whole(node) for node in walk([member.body]) if node.op in ANCHORS):
             return None
-        return _read_by(member, [later[at] for at in dict(self.reads[value])], later[max(later)]) if later else member
+        return _read_by(member, [later[at] for at in sorted(readers)], later[max(later)]) if later else member
 
     def bands(self, chain: list[_Member]) -> set[int]:
         """A symbolic extent goes row by row, which needs no last, overlapping band."""
@@ -178,7 +178,7 @@ class _Banding:
             if node.op == "read" and args[0] in windows:
                 args[0], along, offset = windows[args[0]]
                 args[1 + along] -= offset
-            done[node] = node if all(a is b for a, b in zip(args, node.args, strict=True)) else node.rebuilt(args)
+            done[node] = rebuilt(node, args)
         group = copy(member.group)
         group.loops = tuple(x for x in (row, *group.loops[1:]) if isinstance(x, Formula))
         group.loop, group.definitions, group.node, group.roots = loop, {}, Map(part, done[body]), (done[body],)

@@ -72,17 +72,18 @@ def judge(
             return None
         # In each turn every kernel tries its next finalist against its best so far, all in one program.
         winners: dict[Kernel, tuple[Schedule, float]] = {}
-        after, turns, last = before, max(map(len, finalists.values())), deadline - _CONFIRMING * seconds
+        best, after = dict(base), before
+        turns, last = max(map(len, finalists.values())), deadline - _CONFIRMING * seconds
         for at in range(turns):
             if at >= _FEWEST_TURNS and time.monotonic() > last:
                 break
             team = {kernel: ranked[at] for kernel, ranked in finalists.items() if at < len(ranked)}
-            best = {**base, **{kernel: schedule for kernel, (schedule, _) in winners.items()}}
             rounds = example.rounds([after, example.program(best | team)], (last - time.monotonic()) / (turns - at))
             for kernel, schedule in team.items():
                 if (ratio := time_ratio([(new[kernel], old[kernel]) for old, new in rounds])) < _KERNEL_GAIN:
                     winners[kernel] = schedule, ratio * winners.get(kernel, (None, 1.0))[1]
-            after = example.program(best | {kernel: schedule for kernel, (schedule, _) in winners.items()})
+            if (improved := best | {kernel: schedule for kernel, (schedule, _) in winners.items()}) != best:
+                best, after = improved, example.program(improved)
         if not winners:
             return ModelVerdict({}, "No finalist was faster inside the model.")
         if not example.agrees(after, expected):

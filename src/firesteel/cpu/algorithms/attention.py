@@ -208,8 +208,7 @@ class _AttentionEmitter:
                     self.multiply_values(task, queries, keys, copied.start)
 
     def query_span(self, number: Index, size: int) -> TileRange:
-        query, start = self.parts.query, number * size
-        return TileRange(query, start, size if query.extent % size == 0 else least(size, query.extent - start), size)
+        return TileRange.within(self.parts.query, number * size, size)
 
     def query_blocks(self, task: Point, number: Index) -> Iterator[TileRange]:
         """A loop over the task's blocks of queries, which points `queries`, `results`, `tops` and `totals` at each."""

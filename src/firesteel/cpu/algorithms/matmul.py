@@ -313,9 +313,8 @@ class _MatmulEmitter:
                 self.left = self.staged_left(task, rows)
             for column_tile in frame.steps(self.column_tiles, columns.start, columns.start + columns.length):
                 for block in frame.steps(self.depth_blocks):
-                    size = schedule.steps_at_once(self.gemm)
-                    count = size if first.extent % size == 0 else least(size, first.extent - block * size)
-                    depth = TileRange(first, block * size, count, size)  # type: ignore[arg-type]
+                    size: Any = schedule.steps_at_once(self.gemm)
+                    depth = TileRange.within(first, block * size, size)
                     right = self.right_operand(task, column_tile, depth)
                     for tile in frame.steps(schedule.row_block, 0, rows.length):
                         self.tile(task, rows, tile, column_tile, depth, right)

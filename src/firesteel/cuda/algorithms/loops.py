@@ -51,12 +51,18 @@ class _Nest(GpuSchedule):
 
 
 @frozen
-class Tiles(_Nest):
+class _CutNest(_Nest):
+    task_axes: int = 0  # how many of the leading axes are outer
+
+    def split_axes(self, kernel: Kernel) -> tuple[Variables, Variables]:
+        return kernel.axes[: self.task_axes], kernel.axes[self.task_axes :]
+
+
+@frozen
+class Tiles(_CutNest):
     """It takes `lanes` points at once of the inner axes, and of long sums."""
 
     algorithm: ClassVar[str] = "tiles"
-
-    task_axes: int = 0  # how many axes are outer
 
     @classmethod
     def default(cls, problem: Problem) -> Self:
@@ -77,9 +83,6 @@ class Tiles(_Nest):
     def for_map(cls, problem: Problem) -> Self:
         return cls(task_axes=len(problem.kernel.axes)).sized(problem, 1, _tile(problem.kernel))
 
-    def split_axes(self, kernel: Kernel) -> tuple[Variables, Variables]:
-        return kernel.axes[: self.task_axes], kernel.axes[self.task_axes :]
-
     def frame(self, kernel: Kernel) -> BlockFrame:
         return BlockFrame(kernel, self.lanes)
 
@@ -90,12 +93,10 @@ class Tiles(_Nest):
 
 
 @frozen
-class Squares(_Nest):
+class Squares(_CutNest):
     """A transposition: a tile is contiguous one way for its loads, and the other way for its stores."""
 
     algorithm: ClassVar[str] = "squares"
-
-    task_axes: int = 0  # how many axes the rows span
 
     @classmethod
     def default(cls, problem: Problem) -> Self | None:
@@ -104,9 +105,6 @@ class Squares(_Nest):
             return None
         cut = kernel.axes.index(row) + 1
         return cls(task_axes=cut).sized(problem, _lanes(kernel.axes[cut:], WARP, problem.hints), _tile(kernel), WARP)
-
-    def split_axes(self, kernel: Kernel) -> tuple[Variables, Variables]:
-        return kernel.axes[: self.task_axes], kernel.axes[self.task_axes :]
 
     def block_grid(self, kernel: Kernel) -> Grid:
         return list(zip(self.split_axes(kernel), (self.rows, self.lanes), strict=True))
