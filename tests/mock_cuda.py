@@ -2,8 +2,12 @@
 
 The driver takes real cubins through ctypes, and runs their source in Triton's interpreter. It refuses what a real
 one would: no context, memory that is not the device's, and more shared memory than a kernel has asked for.
+
+PyTorch's side has its real hazards: streams come from a small pool, `CUDAGraph` puts the generator in capture state
+and frees cuBLAS's workspace when it is dropped, and nothing may wait for a stream that is capturing.
 """
 
+import collections
 import contextlib
 import ctypes
 import itertools
@@ -16,9 +20,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from firesteel.ir.cubin import Cubin
 from firesteel.pytorch import torch_private
-from firesteel.runtime.gpu import launcher
+from firesteel.runtime.gpu import driver as binding
 
-INVALID_VALUE, INVALID_IMAGE, INVALID_CONTEXT, NOT_FOUND = 1, 200, 201, 500
+INVALID_VALUE, INVALID_IMAGE, INVALID_CONTEXT, NOT_FOUND, ILLEGAL_ADDRESS = 1, 200, 201, 500, 700
 _NAMES = {1: b"CUDA_ERROR_INVALID_VALUE", 200: b"CUDA_ERROR_INVALID_IMAGE", 201: b"CUDA_ERROR_INVALID_CONTEXT"}
 _INT, _UNSIGNED, _POINTER = ctypes.c_int, ctypes.c_uint, ctypes.c_void_p
 _PROTOTYPES = {  # as in cuda.h
@@ -33,6 +37,13 @@ _PROTOTYPES = {  # as in cuda.h
     "cuFuncSetCacheConfig": (_POINTER, _INT),
     "cuFuncSetAttribute": (_POINTER, _INT, _INT),
     "cuLaunchKernel": (_POINTER, *[_UNSIGNED] * 7, _POINTER, _POINTER, _POINTER),
+    "cuStreamCreate": (_POINTER, _UNSIGNED),
+    "cuStreamBeginCapture_v2": (_POINTER, _INT),
+    "cuStreamEndCapture": (_POINTER, _POINTER),
+    "cuGraphInstantiateWithFlags": (_POINTER, _POINTER, ctypes.c_ulonglong),
+    "cuGraphLaunch": (_POINTER, _POINTER),
+    "cuGraphDestroy": (_POINTER,),
+    "cuGraphExecDestroy": (_POINTER,),
 }
 _HIGH = 1 << 40  # handles have more than 32 bits, which a wrong prototype would lose
 
@@ -47,7 +58,7 @@ class Driver:
 
     def __init__(self, run=lambda launch: None):
         self.cubins, self.functions, self.launches, self.run = {}, {}, [], run
-        self.thread = threading.local()
+        self.thread, self.graphs = threading.local(), {}
         self._callbacks = {name: ctypes.CFUNCTYPE(_INT, *x)(getattr(self, name)) for name, x in _PROTOTYPES.items()}
         untyped = ctypes.CFUNCTYPE(_INT)
         addresses = {name: ctypes.cast(x, _POINTER).value for name, x in self._callbacks.items()}
@@ -118,18 +129,45 @@ class Driver:
         self.launches.append(launch := SimpleNamespace(cubin=cubin, blocks=x, words=words, stream=stream or 0))
         return self.run(launch) or 0
 
+    def cuStreamCreate(self, stream, flags):
+        return _put(stream, Stream().cuda_stream) if self.context else INVALID_CONTEXT
+
+    def cuStreamBeginCapture_v2(self, stream, mode):
+        Graph().begin(_streams[stream])
+        return 0
+
+    def cuStreamEndCapture(self, stream, graph):
+        self.graphs[handle := next(_handles)] = _streams[stream].graph.end()
+        return _put(graph, handle)
+
+    def cuGraphInstantiateWithFlags(self, executable, graph, flags):
+        self.graphs[handle := next(_handles)] = self.graphs[graph]
+        return _put(executable, handle)
+
+    def cuGraphLaunch(self, executable, stream):
+        return self.graphs[executable].launch(_streams[stream or 0])
+
+    def cuGraphDestroy(self, graph):
+        del self.graphs[graph]
+        return 0
+
+    cuGraphExecDestroy = cuGraphDestroy
+
 
 _thread = threading.local()
 _handles = itertools.count(_HIGH)
 _interpreting = threading.Lock()
+_streams, _workspaces, _generator_held = {}, {}, []
+pools = collections.Counter()  # how many hold each
 replays = []  # for each, the stream and all that it had waited for
 
 
 class Stream:
     """Work is done at once. `after` has the replays that a real GPU would have finished before this stream's next."""
 
-    def __init__(self, device=None, priority=0):
-        self.cuda_stream, self.after = next(_handles), set()
+    def __init__(self, handle=None):
+        self.cuda_stream, self.after, self.graph = next(_handles) if handle is None else handle, set(), None
+        _streams[self.cuda_stream] = self
 
     def wait_event(self, event):
         self.after |= event.after
@@ -154,8 +192,7 @@ class Event:
         self.after = frozenset(stream.after)
 
 
-_default_stream = Stream()
-_default_stream.cuda_stream = 0
+_default_stream, _pooled_streams = Stream(0), itertools.cycle([Stream() for _ in range(32)])
 
 
 def current_stream(device=None):
@@ -172,40 +209,69 @@ def on_stream(stream):
 
 
 def is_capturing():
-    return getattr(current_stream(), "graph", None) is not None
+    return current_stream().graph is not None
 
 
-class CUDAGraph(TorchDispatchMode):
-    """While it captures, nothing is computed: results hold rubbish until a replay."""
+@contextlib.contextmanager
+def allocating_from(gpu, pool):
+    pools[pool] += 1
+    before, _thread.pool = getattr(_thread, "pool", None), pool
+    try:
+        yield
+    finally:
+        _thread.pool = before
 
-    def capture_begin(self, pool=None, capture_error_mode="global"):
-        assert current_stream() is not _default_stream and not is_capturing()
-        self.work, self.stream = [], current_stream()
-        self.stream.graph = self
+
+def _observe(operator):
+    if torch.Tag.nondeterministic_seeded in operator.tags and _generator_held and not is_capturing():
+        raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
+    if operator._opname == "mm" and not getattr(_thread, "replaying", False):
+        new = SimpleNamespace(pool=getattr(_thread, "pool", None), freed=False)
+        workspace = _workspaces.setdefault(current_stream(), new)
+        if is_capturing():
+            current_stream().graph.workspaces.append(workspace)
+
+
+def free_workspaces(streams=None):
+    for stream in streams or list(_workspaces):
+        if stream in _workspaces:
+            _workspaces.pop(stream).freed = True
+
+
+class Graph(TorchDispatchMode):
+    """While it captures, nothing is computed: results hold rubbish until a launch."""
+
+    def begin(self, stream):
+        assert stream is not _default_stream and stream.graph is None
+        self.work, self.workspaces, self.stream, stream.graph = [], [], stream, self
         self.__enter__()
 
-    def capture_end(self):
+    def end(self):
         self.__exit__(None, None, None)
         self.stream.graph = None
+        return self
 
-    def pool(self):
-        return id(self)
-
-    def replay(self):
-        stream = current_stream()
+    def launch(self, stream):
+        if any(x.freed and not pools[x.pool] for x in self.workspaces):
+            return ILLEGAL_ADDRESS
         replays.append(SimpleNamespace(stream=stream, after=set(stream.after)))
         stream.after.add(len(replays) - 1)
-        with torch.no_grad():
-            for work in self.work:
-                work()
+        _thread.replaying = True
+        try:
+            with torch.no_grad():
+                for work in self.work:
+                    work()
+        finally:
+            _thread.replaying = False
+        return 0
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         name, kwargs = operator._opname, kwargs or {}
         if operator.is_view or name.startswith("empty") or name == "set_":
             return operator(*args, **kwargs)
-        if operator._schema.is_mutable:
+        if operator._schema.is_mutable or name == "_assert_async":
             self.work.append(lambda: operator(*args, **kwargs))
-            return args[0]
+            return args[0] if operator._schema.returns else None
         result = operator(*args, **kwargs)
         if not (isinstance(result, torch.Tensor) and result.is_cuda):
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
@@ -213,9 +279,28 @@ class CUDAGraph(TorchDispatchMode):
         return result.fill_(77)
 
 
+class CUDAGraph:
+    graph = SimpleNamespace(stream=None)
+
+    def capture_begin(self):
+        self.graph = Graph()
+        self.graph.begin(current_stream())
+        _generator_held.append(self)
+
+    def capture_end(self):
+        _generator_held.remove(self)
+        self.graph.end()
+
+    def replay(self):
+        assert self.graph.launch(current_stream()) == 0
+
+    def __del__(self):
+        free_workspaces([self.graph.stream])
+
+
 @contextlib.contextmanager
 def capturing(graph):
-    with on_stream(Stream()):
+    with on_stream(next(_pooled_streams)):
         graph.capture_begin()
         try:
             yield
@@ -260,14 +345,20 @@ properties = SimpleNamespace(
 def pytest_configure():
     simulated_gpu.install()
     cuda, read_cubin, open_library = torch.cuda, Cubin.of, ctypes.CDLL
-    cuda.Stream, cuda.Event, cuda.CUDAGraph, cuda.graph = Stream, Event, CUDAGraph, capturing
+    cuda.Event, cuda.CUDAGraph, cuda.graph, cuda.graph_pool_handle = Event, CUDAGraph, capturing, _handles.__next__
+    cuda.Stream, cuda.ExternalStream = lambda *_: next(_pooled_streams), lambda handle, _: _streams[handle]
+    torch_private.allocating_from, torch_private.release_pool = allocating_from, lambda _, pool: pools.subtract([pool])
+    torch._C._cuda_clearCublasWorkspaces = free_workspaces
+    simulated_gpu.observers.append(_observe)
     cuda.current_stream, cuda.stream, cuda.is_current_stream_capturing = current_stream, on_stream, is_capturing
     cuda.device, cuda.device_count = lambda _: contextlib.nullcontext(), lambda: 2
     cuda.synchronize = lambda device=None: current_stream().synchronize()
     cuda.get_device_properties = lambda device=None: properties
+    tolist = torch.Tensor.tolist
+    torch.Tensor.tolist = lambda x: (x.is_cuda and current_stream().synchronize()) or tolist(x)
     torch.Tensor.record_stream = lambda *_: None
     torch_private.in_dispatch_mode = lambda: torch._C._len_torch_dispatch_stack() > is_capturing()  # ours is none
     Cubin.of = staticmethod(lambda image: driver.know(read_cubin(image)))
     ctypes.CDLL = lambda name: driver.library
-    launcher._driver()
+    binding.library()
     ctypes.CDLL = open_library

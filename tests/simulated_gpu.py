@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 aten = torch.ops.aten
 generators = [torch.Generator(), torch.Generator()]
+observers = []  # called with each operator that runs on a device
 _memory = []  # a storage that is made from an address does not own it
 _library = torch.library.Library("aten", "IMPL")
 _NO_KERNEL = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "set_", "is_set_to"}
@@ -46,6 +47,8 @@ def _device_of(operator, args, kwargs):
 def _kernel(operator):
     def run(*args, **kwargs):
         device, originals = _device_of(operator, args, kwargs), {}
+        for observer in observers:
+            observer(operator)
 
         def on_host(x):
             if isinstance(x, torch.device):

@@ -24,6 +24,16 @@ def test_float64_matches_eager(name, device):
     assert_matches_eager(function, *args)
 
 
+def test_tf32_operands_are_rounded(device):
+    x, w = torch.rand(1, 64, 8, 8, device=device), torch.rand(16, 64, 3, 3, device=device)
+    x[0, 0, 0, 0], x[0, 0, 7, 7] = float("inf"), torch.tensor(2**31 - 1, dtype=torch.int32).view(torch.float32)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        got = firesteel.compile(F.conv2d, strict=True)(x, w)
+    error = (got / F.conv2d(x.double(), w.double()) - 1)[..., 1:5, :]
+    assert error.abs().max() > 1e-5 and error.mean().abs() < 5e-5  # truncating makes each sum 7e-4 too small
+    assert got[..., 0, 0].isinf().all() and got[..., 5, 5].isnan().all()
+
+
 def test_zeros_keep_their_signs(device):
     def signs(x):
         return -x, x.trunc(), x.round(), torch.where(x > 0, -0.0, x)

@@ -70,7 +70,8 @@ def test_a_filter_is_packed_only_if_its_channels_lie_apart(device):
     ("dtype", "features", "expected"),
     [
         (torch.float16, [LIBRARIES], "products"),
-        (torch.float32, [LIBRARIES, TF32_MATMUL], "products"),
+        (torch.float32, [LIBRARIES, TF32_MATMUL], "library"),
+        (torch.float32, [TF32_MATMUL], "products"),
         (torch.float32, [LIBRARIES, TF32_CONV], "library"),
         (torch.float32, [], "products"),
         (torch.float64, [LIBRARIES], "library"),

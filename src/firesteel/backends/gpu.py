@@ -50,11 +50,13 @@ class GpuBackend:
         return any(type(x) is type(schedule) and replace(x, **sizes) == schedule for x in self.candidates(problem))
 
     def plan(self, graph: "Graph", choose: Choose | None = None, watch: Watch = lambda *_: None) -> Plan:
+        from firesteel.ir.tiling import uses_tf32
         from firesteel.passes import gpu
         from firesteel.passes.optimize import optimize
 
         watch("precision", graph := gpu.choose_precisions(graph, self.target))
-        return optimize(graph, self.target, choose or self.default, watch, whole_rows=True, adapt=gpu.adapted)
+        plan = optimize(graph, self.target, choose or self.default, watch, whole_rows=True, adapt=gpu.adapted)
+        return replace(plan, uses_tf32=any(uses_tf32(kernel) for kernel, _ in plan.kernels))
 
     def runtime_jobs(self) -> list[Job]:
         return []

@@ -8,7 +8,7 @@ from firesteel.cuda.schedule import GpuSchedule
 from firesteel.ir.cost import guess, points
 from firesteel.ir.dtypes import F32
 from firesteel.ir.schedule import Problem
-from firesteel.ir.tiling import Contraction, allows_tf32, column_axis, contraction_of, narrowest
+from firesteel.ir.tiling import Contraction, column_axis, contraction_of, narrowest
 
 WORTH_LIBRARY = 1 << 24  # multiply-adds
 
@@ -38,7 +38,7 @@ def _contraction(problem: Problem, axis: int) -> Iterator[GpuSchedule]:
 
 
 def _suits_library(problem: Problem, dot: Contraction, best: Products) -> bool:
-    """Whether the library wins: the template has no tensor cores for exact float32, and gives a sum to one block."""
+    """Whether the library wins. The template must round TF32's operands itself, and gives a sum to one block."""
     kernel, target, hints = problem
-    exact = narrowest(dot.left, dot.right)[0].dtype == F32 and not allows_tf32(dot.node)
-    return exact or (4 * guess(best.task_count(kernel), hints) < target.threads and points(dot.depth, hints) > 4096)
+    wide = narrowest(dot.left, dot.right)[0].dtype == F32
+    return wide or (4 * guess(best.task_count(kernel), hints) < target.threads and points(dot.depth, hints) > 4096)

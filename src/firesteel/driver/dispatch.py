@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Self
 
+import torch
+
 from firesteel.capture.result import Untraceable
 from firesteel.driver import exclusion, recompilation
 from firesteel.driver.compilation import Compilation
@@ -82,6 +84,10 @@ class Dispatcher(functools.partial[Any]):
     # Calls that no variant has answered
 
     def _answer(self, generation: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            reason = "a CUDA graph is being captured, and compiling would end that. Make the same call once before it"
+            announce(self._name(), reason, self._ledger, self._options.strict)
+            return self._run_in_pytorch(args, kwargs)
         call, thread = Invocation(self._callable(), args, kwargs), threading.get_ident()
         done = self._rounds.pop(thread, 0)
         if (building := self._building) is not None and building.is_over:

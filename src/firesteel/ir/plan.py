@@ -105,3 +105,4 @@ class Plan:
     recipes: tuple[EagerCall, ...]  # in order; their windows name values
     weights: tuple[tuple[int, int], ...]  # the value number and position of each input that is prepared from
     uses_amx: bool = False  # if so, a machine must pass a check before it runs the plan
+    uses_tf32: bool = False  # in some product; if so, it and eager agree less closely

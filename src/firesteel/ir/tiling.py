@@ -109,6 +109,10 @@ def allows_tf32(dot: Scalar) -> bool:
     return any(operand.op == "tf32" for operand in dot.args[:2])
 
 
+def uses_tf32(kernel: Kernel) -> bool:
+    return any(node.op == "tf32" for node in walk(kernel.expressions))
+
+
 def narrowest(*operands: Scalar) -> Sequence[Scalar]:
     """The factors of a product as they go into tensor cores: in 16 bits, if all are widened from one such type."""
     operands = tuple(operand.args[0] if operand.op == "tf32" else operand for operand in operands)

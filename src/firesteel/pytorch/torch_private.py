@@ -399,6 +399,27 @@ def tune_inductor_for_inference() -> None:
     config.freezing = config.cpp_wrapper = True
 
 
+# CUDA
+
+
+@contextmanager
+def allocating_from(gpu: int, pool: tuple[int, int]) -> Iterator[None]:
+    """This thread's new tensors take memory that stays with `pool`, until each entry is matched by `release_pool`."""
+    torch._C._cuda_beginAllocateCurrentThreadToPool(gpu, pool)
+    try:
+        yield
+    finally:
+        torch._C._cuda_endAllocateToPool(gpu, pool)
+
+
+def release_pool(gpu: int, pool: tuple[int, int]) -> None:
+    torch._C._cuda_releasePool(gpu, pool)
+
+
+def assert_on_device(holds: torch.Tensor, message: str) -> None:
+    torch._assert_async(holds, message)
+
+
 # Profiling
 
 PROFILING_SYMBOL = "_ZN5torch8profiler4impl15profilerEnabledEv"  # takes nothing, and returns one byte

@@ -12,7 +12,6 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
-from weakref import WeakSet
 
 import torch
 
@@ -20,9 +19,6 @@ from firesteel.pytorch import torch_private
 from firesteel.runtime.layout import layout, word_at
 
 _ROUNDS, _SOUGHT = 3, 8  # searches for the containers of views, and the views sought in each
-
-# The CUDA graphs that firesteel replays, which trip the wires of what they write.
-own_graphs: WeakSet[Any] = WeakSet()
 
 
 class Budget:
@@ -65,7 +61,7 @@ def exported(weights: Mapping[int, Sequence[torch.Tensor]], mappings: Collection
         elif issubclass(type(instance), torch.UntypedStorage):
             storages |= {torch_private.impl_address(instance)}.difference(mappings)
         else:
-            replayed |= instance not in own_graphs
+            replayed = True
     instances = instance = None  # references are counted below
     result = _overlapping(storages) & weights.keys()
     result.update(storage for storage, tensors in holders.items() if _is_held_natively(tensors))

@@ -14,7 +14,7 @@ from firesteel.ir import bytecode
 from firesteel.pytorch import torch_private
 from firesteel.pytorch.torch_private import dispatch_keys, empty_strided_cpu, impl_address
 
-_IMPL_WORDS, _STORAGE_WORDS, _OBJECT_WORDS = 22, 10, 13  # how far to look
+_IMPL_WORDS, _STORAGE_WORDS, _OBJECT_WORDS = 23, 10, 13  # how far to look
 
 
 class Layout(NamedTuple):

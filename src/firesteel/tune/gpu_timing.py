@@ -13,8 +13,10 @@ from firesteel.ir.image import Image
 from firesteel.ir.plan import External, Launch, Plan
 from firesteel.ir.schedule import Schedule
 from firesteel.ir.target import TF32_CONV, TF32_MATMUL
+from firesteel.ir.tiling import uses_tf32
 from firesteel.runtime.gpu.devices import Device, Gpu, gpu_at
 from firesteel.runtime.gpu.execution import Execution
+from firesteel.runtime.gpu.graphs import CudaGraph
 from firesteel.runtime.sizes import Sizes
 from firesteel.tune.harness import Bench, Timer, serve
 from firesteel.tune.trials import Trial
@@ -27,7 +29,6 @@ def main(descriptor: int, name: str) -> None:
     place = torch.device(name)
     if place.type == "cuda":
         torch.cuda.set_device(place)
-        torch.cuda.set_stream(torch.cuda.Stream(place))  # the default stream cannot be captured
     serve(descriptor, partial(GpuBench, gpu_at(place) if place.type == "cuda" else Device(place)))
 
 
@@ -50,7 +51,7 @@ class GpuBench(Bench):
     def _timer(self, schedule: Schedule, image: Image) -> Timer:
         launches = self._launches
         run, _ = self._launching(schedule, image, launches)
-        timed = _Replay(run).seconds if isinstance(self._device, Gpu) else partial(_wall_seconds, run)
+        timed = _Replay(run, self._device).seconds if isinstance(self._device, Gpu) else partial(_wall_seconds, run)
 
         def timer() -> float:
             with self._time_limit():
@@ -73,22 +74,17 @@ class GpuBench(Bench):
 
 
 class _Replay:
-    """Launches as one CUDA graph, as a model's are, so that Python's time between them does not count.
+    """Launches as one CUDA graph, as a model's are, so that Python's time between them does not count."""
 
-    They must have run once on this stream already, since cuBLAS and cuDNN cannot start up inside a capture.
-    """
-
-    def __init__(self, run: Callable[[], object]) -> None:
+    def __init__(self, run: Callable[[], object], gpu: Gpu) -> None:
         self._run = run  # it holds the tensors whose addresses the graph has
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, stream=torch.cuda.current_stream()):
-            run()
+        self._graph, self._stream = CudaGraph(gpu.place, run, uses_libraries=True), gpu.stream().cuda_stream
 
     def seconds(self) -> float:
         begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        self._graph.replay()  # keeps the GPU busy while the rest is queued
+        self._graph.launch(self._stream)  # keeps the GPU busy while the rest is queued
         begin.record()
-        self._graph.replay()
+        self._graph.launch(self._stream)
         end.record()
         end.synchronize()
         return max(begin.elapsed_time(end) / 1e3, 1e-7)
@@ -101,8 +97,8 @@ def _wall_seconds(run: Callable[[], object]) -> float:
 
 
 def _tolerance(trial: Trial) -> float:
-    kernel, target = trial.kernel, trial.target
+    kernel = trial.kernel
     if kernel.anchor is None:
         return 0.0
-    tf32 = target.has(TF32_MATMUL) or target.has(TF32_CONV)
+    tf32 = uses_tf32(kernel)
     return max(_PRODUCT_TOLERANCES.get(F16 if tf32 and dtype == F32 else dtype, 0.0) for dtype in kernel.buffers)

@@ -1,5 +1,7 @@
 """What only a mock of a GPU can be made to do, or show. `test_mocked.py` runs these."""
 
+import gc
+
 import mock_cuda
 import pytest
 import torch
@@ -9,6 +11,7 @@ from firesteel.driver import host, pipeline
 from firesteel.driver.options import Options
 from firesteel.errors import BuildError, FallbackWarning, UnsupportedError
 from firesteel.ir.target import LIBRARIES, TF32_CONV
+from firesteel.runtime.gpu import execution
 
 
 @pytest.fixture
@@ -49,21 +52,42 @@ def test_replays_on_two_streams_are_ordered(x):
 
 
 def test_a_failed_capture_leaves_direct_launches_and_a_note(x, monkeypatch):
-    end = mock_cuda.CUDAGraph.capture_end
+    run = execution.Execution.run
 
-    def fail(graph):
-        end(graph)
-        raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
+    def fail(*args):
+        if mock_cuda.is_capturing():
+            raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
+        return run(*args)
 
-    monkeypatch.setattr(mock_cuda.CUDAGraph, "capture_end", fail)
+    monkeypatch.setattr(execution.Execution, "run", fail)
     fast = firesteel.compile(double)
     assert [fast(x).tolist() for _ in range(3)] == [double(x).tolist()] * 3
     assert "launched one by one" in fast.report().notes[0] and not fast.report().eager_calls
 
 
 def test_a_graph_that_replays_wrongly_falls_back(x, monkeypatch):
-    monkeypatch.setattr(mock_cuda.CUDAGraph, "replay", lambda graph: None)
+    monkeypatch.setattr(mock_cuda.Graph, "launch", lambda *_: 0)
     assert_falls_back(x + 1000, "first use on the GPU, output 0")
+
+
+def test_a_bad_index_in_the_callers_graph_ends_its_replay(x):
+    fast, at, graph = firesteel.compile(lambda x, at: x[at]), torch.tensor([1, 2]).cuda(), torch.cuda.CUDAGraph()
+    fast(x, at)
+    with torch.cuda.graph(graph):
+        fast(x, at)
+    at.fill_(64)
+    with pytest.raises(RuntimeError, match="A check failed"):
+        graph.replay()
+
+
+def test_a_dropped_program_releases_its_graph_and_its_pool(x):
+    gc.collect()
+    before = len(mock_cuda.driver.graphs), mock_cuda.pools.total()
+    fast = firesteel.compile(double)
+    fast(x)
+    assert (len(mock_cuda.driver.graphs), mock_cuda.pools.total()) == (before[0] + 1, before[1] + 1)
+    del fast
+    assert (len(mock_cuda.driver.graphs), mock_cuda.pools.total()) == before
 
 
 def test_a_failed_launch_falls_back(x, monkeypatch):

@@ -9,13 +9,14 @@ from mock_cuda import Driver
 from firesteel.errors import LaunchError
 from firesteel.ir.cubin import Cubin
 from firesteel.ir.index import symbol
+from firesteel.runtime.gpu import driver as binding
 from firesteel.runtime.gpu import launcher
 
 ADDRESSES, STREAM = [0x7F00_0000_0000, 0x7F00_0000_0200], 0x5600_0000_0010
 
 
 def forget():
-    for remembered in (launcher._driver, launcher._primary_context, launcher._loaded):
+    for remembered in (binding.library, binding.primary_context, launcher._loaded):
         remembered.cache_clear()
 
 

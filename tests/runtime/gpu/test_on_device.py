@@ -266,6 +266,67 @@ def test_a_call_can_be_part_of_the_callers_graph():
     assert_close(y, model(x) + 1)
 
 
+def test_an_index_check_can_be_part_of_the_callers_graph():
+    fast, table = firesteel.compile(lambda table, at: table[at] * 2, strict=True), randn(10, 16)
+    at, graph = torch.tensor([1, 9]).cuda(), torch.cuda.CUDAGraph()
+    fast(table, at)
+    with torch.cuda.graph(graph):
+        y = fast(table, at)
+    at.copy_(torch.tensor([3, 4]))
+    graph.replay()
+    assert_close(y, table[3:5] * 2)
+
+
+def test_a_first_call_inside_the_callers_graph_runs_in_pytorch():
+    fast, x, graph = firesteel.compile(rows), randn(8, 32), torch.cuda.CUDAGraph()
+    rows(x)
+    with pytest.warns(FallbackWarning, match="a CUDA graph is being captured"), torch.cuda.graph(graph):
+        y = fast(x)
+    graph.replay()
+    assert_close(y, rows(x))
+    assert_close(fast(x), rows(x))
+    assert (fast.report().variants, fast.report().eager_calls) == (1, 1)
+
+
+def test_a_capture_leaves_other_threads_their_streams_and_random_numbers(monkeypatch):
+    run, captures = execution.Execution.run, []
+
+    def draw():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return torch.cuda.is_current_stream_capturing(), torch.rand(4, device="cuda").cpu().max().item() < 1
+
+    def run_beside_a_thread(*args):
+        if torch.cuda.is_current_stream_capturing():
+            with ThreadPoolExecutor(1) as pool:
+                captures.append({pool.submit(draw).result() for _ in range(40)})
+        return run(*args)
+
+    monkeypatch.setattr(execution.Execution, "run", run_beside_a_thread)
+    fast, x = firesteel.compile(rows), randn(8, 32)
+    assert_close(fast(x), rows(x))
+    assert captures == [{(False, True)}] and fast.report().notes == ()
+
+
+def test_a_graph_outlives_other_graphs_and_cublas_workspaces():
+    a, b = randn(64, 1 << 13) / 90, randn(1 << 13, 64)  # cuBLAS splits so long a sum, in its workspace
+    first, second = (firesteel.compile(lambda a, b: (a @ b).relu()) for _ in range(2))
+    for fast in (first, second):
+        fast(a, b)
+        assert fast.report().library_calls
+    del first, fast
+    torch._C._cuda_clearCublasWorkspaces()  # as Inductor does around each of its captures
+    torch.cuda.empty_cache()
+    assert_close(second(a, b), (a @ b).relu(), 1e-3)
+
+
+def test_the_first_use_allows_for_tf32_only_where_it_is_used():
+    x = randn(1, 16, 8, 8)
+    programs = firesteel.compile(lambda x: x * 2), firesteel.compile(nn.Conv2d(16, 16, 3).cuda())
+    for fast in programs:
+        fast(x)
+    assert [getattr(x, "_firesteel", x)._variants[0].variant._tolerance for x in programs] == [1e-3, 2e-2]
+
+
 def test_a_graph_from_inference_mode_works_outside_it():
     fast, x = firesteel.compile(rows), randn(8, 32)
     with torch.inference_mode():
@@ -389,7 +450,7 @@ def test_a_dropped_program_frees_its_graphs_with_no_collection():
     fast(x)
     variant = fast._firesteel._variants[0].variant
     kept = [*variant._replays._graphs.values(), *variant._replays._copies.values()]
-    watched = [weakref.ref(x) for x in (variant, kept[0].graph, kept[1], *variant.weights.sets)]
+    watched = [weakref.ref(x) for x in (variant, kept[0], kept[1], *variant.weights.sets)]
     gc.disable()
     try:
         del fast, variant, kept

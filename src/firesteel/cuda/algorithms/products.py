@@ -1,6 +1,7 @@
 """Contractions on tensor cores. A convolution is one too: its rows are pixels, and it gathers each tap in place."""
 
 from itertools import product
+from math import nan
 from typing import ClassVar, Self
 
 from firesteel.cuda.code import Tile
@@ -12,6 +13,7 @@ from firesteel.ir import dtypes, scalar
 from firesteel.ir.cost import ceil, guess
 from firesteel.ir.cubin import ALIGNMENT
 from firesteel.ir.dtypes import F32, HALVES
+from firesteel.ir.elementary.floats import bits
 from firesteel.ir.frozen import frozen
 from firesteel.ir.index import dense_strides, offset_of, stride_along
 from firesteel.ir.kernel import Kernel, Packing, stores_reading
@@ -111,6 +113,13 @@ def factor(frame: BlockFrame, operand: Scalar, kept: BlockRange, summed: BlockRa
     return frame.over(kept | summed, operand, scalar.const(0, operand.dtype), summed.limits)
 
 
+def _rounded_to_tf32(x: Scalar) -> Scalar:
+    """Tensor cores drop the last 13 bits, so every product would be too small. The carry could unmake a NaN."""
+    return scalar.where(scalar.isnan(x), nan, scalar.bitcast(bits(x) + (1 << 12), F32))
+
+
 def dot(frame: BlockFrame, a: Tile, b: Tile, total: Tile, tf32: bool) -> Tile:
+    if tf32 and a.dtype == F32:
+        a, b = (frame.value(_rounded_to_tf32(frame.held(x))) for x in (a, b))
     precision = f', input_precision="{"tf32" if tf32 else "ieee"}"' if a.dtype == F32 else ""
     return frame.code.pure(f"tl.dot({a}, {b}, {total}{precision})", F32, a, b, total, shape=total.shape)

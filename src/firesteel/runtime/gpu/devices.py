@@ -54,8 +54,7 @@ class Device:
 class Gpu(Device):
     def __init__(self, place: torch.device) -> None:
         super().__init__(place)
-        # CUDA graphs take turns, since those captured on one stream share cuBLAS's workspace.
-        self.capture_stream = torch.cuda.Stream(place)
+        # CUDA graphs take turns, since they share cuBLAS's workspace.
         self._turn, self._turn_ended = threading.RLock(), torch.cuda.Event()
 
     def load(self, cubin: Cubin) -> Kernel:
@@ -95,13 +94,13 @@ class Gpu(Device):
         return restore
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def turn(self) -> Iterator[int]:
         """What is queued inside runs after what was queued in every earlier turn, on whatever stream."""
         with self._turn:
             stream = self.stream()
             stream.wait_event(self._turn_ended)  # no wait, while it has never been recorded
             try:
-                yield
+                yield stream.cuda_stream
             finally:
                 self._turn_ended.record(stream)
 

@@ -9,7 +9,7 @@ from firesteel.ir.calls import EagerCall, Failure
 from firesteel.ir.cubin import ALIGNMENT, Cubin
 from firesteel.ir.loop import FIRST_TURN, TURN
 from firesteel.ir.plan import Allocate, Invoke, Launch, Owned, Plan, Scratch, Status, Step, runs_of
-from firesteel.pytorch import eager
+from firesteel.pytorch import eager, torch_private
 from firesteel.runtime.gpu.devices import Device, Place, flat_at
 from firesteel.runtime.sizes import Sizes
 
@@ -38,6 +38,7 @@ class Execution:
         # An operator may wait for the GPU, or do anything at all. With no operator and no written argument,
         # the steps can go on past a failed check, since kernels clamp their indices.
         self.needs_host = bool(calls or (failures and plan.written))
+        self.uses_libraries = any(cubin.library for cubin in cubins)
 
     def run(self, given: Tensors, sizes: Sizes) -> Tensors:
         """`given` has the external and prepared buffers, aligned and on the device. The result adds the outputs'."""
@@ -86,6 +87,9 @@ class Execution:
             self._read(tensors[STATUS], sizes)
 
     def _read(self, status: torch.Tensor, sizes: Sizes, restore_rng: Callable[[], object] | None = None) -> None:
+        if self._device.is_capturing() and all(failure.exception for failure in self._failures):
+            # The host cannot look into the caller's CUDA graph, so a replay ends as eager's would.
+            return torch_private.assert_on_device(~status[:, 0].any(), "A check failed, such as that of an index.")
         for failure, (failed, detail) in zip(self._failures, status.tolist(), strict=True):
             if failed:
                 if restore_rng and failure.exception is None:  # another variant will draw the same numbers

@@ -1,8 +1,8 @@
 """Running a kernel's source in Triton's interpreter, on CPU tensors.
 
 Some parts of the interpreter get stand-ins. Its `fma` rounds twice, which the elementary functions do not survive,
-and it has no `libdevice`. It truncates to bfloat16, and multiplies tiles of those as integers. It would also call a
-reduction's combiner once for each element, where these call it on whole slices.
+and it has no `libdevice`. It truncates to bfloat16, and multiplies tiles of those as integers. It keeps the bits that
+TF32 drops. It would also call a reduction's combiner once for each element, where these call it on whole slices.
 """
 
 import ctypes
@@ -52,8 +52,10 @@ def _cast(x: Any, goal: Any) -> Any:
     return TensorHandle(np.where(np.isnan(x.data), 0x7FC0, nearest_even).astype(np.uint16), tl.bfloat16)
 
 
-def _dot(a: Any, b: Any, *rest: Any) -> Any:
-    return InterpreterBuilder.create_dot(interpreter_builder, _widened(a), _widened(b), *rest)
+def _dot(a: Any, b: Any, total: Any, precision: Any, *rest: Any) -> Any:
+    if a.dtype == tl.float32 and precision.name == "TF32":
+        a, b = (TensorHandle((x.data.view(np.int32) & -1 << 13).view(np.float32), tl.float32) for x in (a, b))
+    return InterpreterBuilder.create_dot(interpreter_builder, _widened(a), _widened(b), total, precision, *rest)
 
 
 def _tensor(data: Any, dtype: Any, is_block: bool = True) -> Any:

@@ -2,8 +2,7 @@
 
 import threading
 from collections.abc import Callable, Collection
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -12,18 +11,13 @@ from firesteel.ir.plan import Owned, Plan
 from firesteel.pytorch.torch_private import read_address
 from firesteel.runtime.gpu.devices import Gpu
 from firesteel.runtime.gpu.execution import STATUS, Execution, Tensors
+from firesteel.runtime.gpu.graphs import CudaGraph
 from firesteel.runtime.gpu.staging import Inputs, Staging
-from firesteel.runtime.holders import own_graphs
 from firesteel.runtime.packing import span_of
 from firesteel.runtime.sizes import Sizes
 
 _GRAPHS_KEPT = 32  # Dynamo calls one variant with the weights of each of a model's equal layers
 _CAPTURES_ALLOWED = 128  # beyond this, the addresses change too often for a graph to pay
-
-
-class _Captured(NamedTuple):
-    graph: Any
-    outputs: Tensors
 
 
 class Replays:
@@ -46,7 +40,7 @@ class Replays:
         self._outputs = {x.source for x in plan.outputs if isinstance(plan.buffers[x.source], Owned)} | {STATUS}
         self._copies: dict[int, torch.Tensor] = {}
         self._streams: set[Any] = set()
-        self._graphs: dict[tuple[int, ...], _Captured] = {}
+        self._graphs: dict[tuple[int, ...], CudaGraph[Tensors]] = {}
         self._captures = 0
         self._thread = threading.local()
 
@@ -60,7 +54,7 @@ class Replays:
         )
         if key not in self._graphs and not self._is_due(key):
             return None
-        with gpu.turn():
+        with gpu.turn() as stream:
             if missing := copied - self._copies.keys():
                 with torch.inference_mode(False):
                     self._copies |= staging.copies(inputs, missing)
@@ -72,12 +66,12 @@ class Replays:
                 return None
             for first, copy in copies.items():
                 copy.copy_(staging.span(inputs, first))
-            captured.graph.replay()
+            captured.launch(stream)
             staging.copy_back(inputs, copies)
-            return {number: _copy_of(x) for number, x in captured.outputs.items()}
+            return {number: _copy_of(x) for number, x in captured.result.items()}
 
     def _is_due(self, key: tuple[int, ...]) -> bool:
-        """Whether this thread has already run `key` directly. cuBLAS and cuDNN cannot start up inside a capture."""
+        """Whether this thread has already run `key` directly."""
         seen: set[tuple[int, ...]] = vars(self._thread).setdefault("seen", set())
         if key in seen:
             return self._captures < _CAPTURES_ALLOWED
@@ -86,30 +80,23 @@ class Replays:
         seen.add(key)
         return False
 
-    def _capture(self, key: tuple[int, ...], given: Tensors) -> _Captured | None:
-        """`torch.cuda.graph` would also wait for the whole device and empty the allocator's cache."""
+    def _capture(self, key: tuple[int, ...], given: Tensors) -> CudaGraph[Tensors] | None:
+        def work() -> Tensors:
+            tensors = self._execution.run(given, Sizes())
+            return {number: tensors[number] for number in self._outputs & tensors.keys()}
+
         self._captures += 1
-        pool = next((kept.graph.pool() for kept in self._graphs.values()), None)
+        beside = next(iter(self._graphs.values()), None)
         try:
-            with torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(self._gpu.capture_stream):
-                own_graphs.add(graph := torch.cuda.CUDAGraph())
-                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-                try:
-                    tensors = self._execution.run(given, Sizes())
-                except BaseException:
-                    with suppress(RuntimeError):
-                        graph.capture_end()
-                    raise
-                graph.capture_end()
+            with torch.inference_mode(False), torch.no_grad():
+                made = CudaGraph(self._gpu.place, work, self._execution.uses_libraries, beside)
         except Exception as error:
             self._captures = _CAPTURES_ALLOWED
             self._note(f"Kernels are launched one by one, as capturing a CUDA graph raised {first_line(error)}")
             return None
         if len(self._graphs) >= _GRAPHS_KEPT:
             del self._graphs[next(iter(self._graphs))]
-        self._graphs[key] = made = _Captured(
-            graph, {number: tensors[number] for number in self._outputs & tensors.keys()}
-        )
+        self._graphs[key] = made
         return made
 
 

@@ -10,7 +10,7 @@ from firesteel.ir.cubin import Cubin
 from firesteel.ir.index import Formula
 from firesteel.ir.plan import Launch, Plan
 from firesteel.ir.signature import Signature
-from firesteel.ir.target import INTERPRETED, TF32_CONV, TF32_MATMUL
+from firesteel.ir.target import INTERPRETED
 from firesteel.pytorch import eager, torch_private
 from firesteel.runtime.gpu import comparison
 from firesteel.runtime.gpu.devices import Device, Gpu, gpu_at
@@ -65,7 +65,7 @@ class GpuVariant:
         # Captured by the caller's CUDA graphs, which may be replayed at any time.
         self._captured: set[GpuPreparedSet] = set()
         used = {dtype for cubin in cubins for dtype in cubin.buffers}
-        self._tolerance = comparison.tolerance_for(used, target.has(TF32_MATMUL) or target.has(TF32_CONV))
+        self._tolerance = comparison.tolerance_for(used, plan.uses_tf32)
         self._replays: Replays | None = None
         launches = any(isinstance(step, Launch) and step.tasks != 0 for step in plan.steps)
         symbolic = any(isinstance(size, Formula) for spec in specs for size in (*spec.shape, *spec.strides))
@@ -95,13 +95,16 @@ class GpuVariant:
             return self.on_miss(*args, **kwargs)
         with torch_private.no_torch_function():
             match = self.matcher.match(args, kwargs)
+        capturing = match is not None and self._is_capturing()
+        if capturing and match is not None and not self.weights.are_prepared(match.inputs):
+            match = None  # preparing them would wait for the GPU
         if match is None or (recording := self._begin_recording(match)) is False:
             return self.on_miss(*args, **kwargs)
         written = [match.inputs[position] for position in self._plan.written]
         if not torch.is_inference_mode_enabled() and any(x.is_inference() for x in written):
             refuse_inference_write()
         try:
-            if (referee := self.referee) is not None and not self._is_capturing():
+            if (referee := self.referee) is not None and not capturing:
                 return self._refereed(referee, match, recording, args, kwargs)
             outputs = self._answer(match)
         except Stopped as stopped:

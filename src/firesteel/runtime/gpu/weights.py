@@ -59,6 +59,10 @@ class GpuWeights:
                 return prepared
         return self.prepare(inputs)
 
+    def are_prepared(self, inputs: Sequence[torch.Tensor]) -> bool:
+        impls = [torch_private.impl_address(inputs[position]) for position in self.positions]
+        return any(prepared.is_for(impls) for prepared in self.sets)
+
     def prepare(self, inputs: Sequence[torch.Tensor]) -> GpuPreparedSet:
         with weights.preparing():
             earlier = self.sets
