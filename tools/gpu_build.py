@@ -15,6 +15,7 @@ import torch
 from firesteel.backends import backend_of
 from firesteel.bench.models import ModelError, load_model
 from firesteel.bench.suite import expand_groups
+from firesteel.capture.assembly import with_weights_in_place
 from firesteel.capture.trace import capture
 from firesteel.cli import BadInput
 from firesteel.cli.output import print_table
@@ -52,7 +53,8 @@ def faults(built: Built) -> list[str]:
 
 def _plan(target: Target, model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Plan:
     with torch.no_grad(), compile_settings():
-        return backend_of(target).plan(capture(model, args, kwargs, symbolic=lambda *_: False, strict=True).lower())
+        traced = capture(model, args, kwargs, symbolic=lambda *_: False, strict=True)
+        return backend_of(target).plan(with_weights_in_place(traced).lower())
 
 
 def _build(plan: Plan, target: Target) -> Built:

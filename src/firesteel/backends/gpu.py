@@ -54,7 +54,7 @@ class GpuBackend:
         from firesteel.passes import gpu
         from firesteel.passes.optimize import optimize
 
-        watch("precision", graph := gpu.choose_precisions(graph, self.target))
+        watch("precision", graph := gpu.stage_filters(gpu.choose_precisions(graph, self.target)))
         plan = optimize(graph, self.target, choose or self.default, watch, whole_rows=True, adapt=gpu.adapted)
         return replace(plan, uses_tf32=any(uses_tf32(kernel) for kernel, _ in plan.kernels))
 

@@ -110,7 +110,8 @@ class Assembly:
         defers = outline.repeats_errors and bool(written)  # a call that fails must have written nothing
         if defers:
             last_guard = max([value.number for value in graph.required] + [x.last for x in calls], default=-1)
-        lower = Lowering(graph, recorder.flow.makers, nodes, ends, calls, precomputed, last_guard, windows)
+        flow = recorder.flow
+        lower = Lowering(graph, flow.applications, flow.makers, nodes, ends, calls, precomputed, last_guard, windows)
         numbers = tuple(handle.number for handle in outputs)
         default_dtype = dtype_name(torch.get_default_dtype())
         record = Record(specs, tuple(recorder.steps), numbers, tuple(graph.hints.items()), default_dtype)
@@ -118,7 +119,7 @@ class Assembly:
         fallbacks = tuple(Fallback(x.operator.family, x.place, f"it {self._why_no_kernel(x)}") for x in calls)
         fingerprint = record.fingerprint() + "+" * defers
         return Capture(
-            signature, tuple(self.tensors), fingerprint, lower, fallbacks, record, device=recorder.flow.examples.device
+            signature, tuple(self.tensors), fingerprint, lower, fallbacks, record, device=flow.examples.device
         )
 
     def _window(self, handle: Handle, position: int | None, nodes: list[Input]) -> Window:
@@ -135,3 +136,10 @@ class Assembly:
         if isinstance(fault, builder.Decline) and str(fault):
             reason += f": {fault}"
         return f"has no kernel{reason}"
+
+
+def with_weights_in_place(capture: Capture) -> Capture:
+    """Each call reads the weights on the program's device anew, so nothing has to watch them."""
+    assert isinstance(capture.lower, Lowering)
+    near = {at for at, spec in enumerate(capture.signature.inputs) if torch.device(spec.device) == capture.device}
+    return replace(capture, lower=capture.lower.with_variable(near), fingerprint=capture.fingerprint + " in place")

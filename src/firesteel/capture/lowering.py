@@ -1,9 +1,10 @@
 """From a finished recording to its graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from firesteel.capture.application import Application
+from firesteel.capture.constants import find_precomputed
 from firesteel.capture.examples import recipes_for
 from firesteel.ir import dtypes
 from firesteel.ir.calls import EagerCall, Window, map_windows
@@ -30,6 +31,7 @@ class Lowering:
     """All that is needed to build the graph. It holds no tensor."""
 
     builder: GraphBuilder
+    applications: Sequence[Application]
     makers: Mapping[Value, Application]
     inputs: Sequence[Input]
     written: Mapping[Value, Value]  # what each written input holds in the end
@@ -47,6 +49,14 @@ class Lowering:
             finally:
                 current.reset(token)
         return self.graph
+
+    def with_variable(self, positions: Collection[int]) -> "Lowering":
+        """Nothing is prepared from the inputs at `positions`, unless that spares the calls an operator of PyTorch."""
+        inputs = [replace(node, weight=False) if node.position in positions else node for node in self.inputs]
+        precomputed = find_precomputed(self.applications, [node.result for node in inputs if node.weight])
+        if sum(x.is_call for x in precomputed) < sum(x.is_call for x in self.precomputed):
+            return self
+        return replace(self, inputs=inputs, precomputed=precomputed)
 
     def _build(self) -> Graph:
         nodes, read = self._live_nodes()

@@ -9,7 +9,7 @@ from firesteel.ir.scalar import FUNCTIONS, Scalar
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 _SYMBOLS |= {"lt": "<", "le": "<=", "eq": "==", "div": "//", "rem": "%"}
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and", "sub": "xor"}
-_CALLS = {"where": "tl.where", "fma": "fma", "floor": "tl.floor", "ceil": "tl.ceil"}
+_CALLS = {"where": "tl.where", "fma": "fma", "floor": "tl.floor", "ceil": "tl.ceil", "rsqrt": "libdevice.rsqrt"}
 _EXTREME = "tl.{}imum({}, {}, propagate_nan=tl.PropagateNan.ALL)"
 # The combining function of each reduction or scan. A module defines only those that it uses.
 COMBINING = {"add": "a + b", "mul": "a * b"} | {name: _EXTREME.format(name, "a", "b") for name in ("min", "max")}
@@ -22,6 +22,8 @@ def expanded(node: Scalar) -> Scalar | None:
         return elementary.expand(op, node.args)
     if op == "tf32":
         return x
+    if op == "div" and x is scalar.const(1, F32) and node.args[1].op == "sqrt":
+        return scalar.make("rsqrt", F32, node.args[1].args[0])  # one instruction, and the one that eager uses
     if op == "copysign":
         return scalar.bitcast(bits(abs(x)) | sign_bit(node.args[1]), x.dtype)
     if op == "trunc":

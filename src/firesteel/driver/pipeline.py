@@ -85,6 +85,7 @@ def trace_variant(
         expected = _gpu_among(args, kwargs)
         target = None if expected is None and options.target == CUDA else target_for(options, expected)
         early_entry = _start_workers_if_new(program, target) if target else None
+        from firesteel.capture.assembly import with_weights_in_place
         from firesteel.capture.trace import capture
         from firesteel.runtime.gpu.settings import thread_settings
         from firesteel.runtime.matching import current_modes
@@ -93,9 +94,11 @@ def trace_variant(
             program, args, kwargs, symbolic=symbolic, weights=weights, strict=options.strict,
             are_sizes=trusted, changing=changing, outcomes=outcomes,
         )  # fmt: skip
-        assert captured.record is not None
         if target is None or captured.device != (expected or CPU):
             target, early_entry = target_for(options, captured.device), None
+        if target.is_gpu and not options.freeze:  # a GPU has arithmetic to spare, and a check would have to wait for it
+            captured = with_weights_in_place(captured)
+        assert captured.record is not None
         specs, supplied, sizes = captured.signature.inputs, captured.signature.supplied(), dict(captured.record.hints)
         inputs = tuple(
             stand_in(spec, sizes, type(x) is torch.nn.Parameter) if at in supplied and not spec.weight else x

@@ -45,13 +45,14 @@ def _sources(axes: Sequence[FilterAxis], position: Sequence[Index], taps: Sequen
 
 
 def _channel_sums(
-    x: Array, groups: int, width: Index, positions: Sequence[Index], taps: Sequence[int], left: Reader, right: Reader
-) -> Reader:
-    """For each of `width` filters a group, the sum over taps and the group's channels of `left * right`.
+    x: Array, depth: Index, groups: int, width: Index, positions: Sequence[Index], taps: Sequence[int], left: Reader,
+    right: Reader,
+) -> Reader:  # fmt: skip
+    """For each of `width` filters a group, the sum over taps and a group's `depth` channels of `left * right`.
 
     They are called as `left(n, channel, position, taps)` and `right(group, filter, c, position, taps)`.
     """
-    batch, depth = x.shape[0], x.shape[1] // groups
+    batch = x.shape[0]
 
     def factors(n: Index, g: Index, o: Index, position: Shape, k: Shape) -> tuple[Scalar, Scalar]:
         return left(n, g * depth + k[-1], position, k[:-1]), right(g, o, k[-1], position, k[:-1])
@@ -90,19 +91,25 @@ def forward_sums(x: Array, w: Array, axes: Sequence[FilterAxis], groups: int, si
     if groups > 1 and _is_narrow(w.shape[1], width):
         w = _channels_innermost(w)
     elif builder.hint(w.shape[1]) < FEW_CHANNELS and prod(taps) > 1:
-        given = axes
+        given, channels = axes, x.shape[1]
+        multiple = 4 if builder.on_gpu() and groups == 1 else 1  # a GPU's loads are quick only if wide and aligned
 
         def body(n: Index, c: Index, *position: Index) -> Scalar:
-            return padded(x, (n, c, *(at - axis.padding for at, axis in zip(position, given, strict=True))), rank)
+            inner = padded(x, (n, c, *(at - axis.padding for at, axis in zip(position, given, strict=True))), rank)
+            return scalar.guard(scalar.inside(c, channels), inner, 0)
 
         reach = [(size - 1) * axis.stride + axis.span for size, axis in zip(sizes, axes, strict=True)]
-        source = compute((*x.shape[:2], *reach), dtypes.widened(x.dtype), body, innermost=1, stored=True)
+        shape = (x.shape[0], (channels + multiple - 1) // multiple * multiple, *reach)
+        source = compute(shape, dtypes.widened(x.dtype), body, innermost=1, stored=True)
         axes, guarded = [axis._replace(padding=0) for axis in axes], 0
 
     def left(n: Index, channel: Index, position: Shape, k: Shape) -> Scalar:
         return _widely_padded(source, (n, channel, *_sources(axes, position, k)), guarded)
 
-    return _channel_sums(x, groups, width, sizes, taps, left, lambda g, o, c, _, k: w.at(g * width + o, c, *k))
+    def right(g: Index, o: Index, c: Index, _: Shape, k: Shape) -> Scalar:
+        return scalar.guard(scalar.inside(c, w.shape[1]), w.at(g * width + o, c, *k), 0)
+
+    return _channel_sums(x, source.shape[1] // groups, groups, width, sizes, taps, left, right)
 
 
 def _widely_padded(x: Array, coords: Sequence[Index], rank: int) -> Scalar:
@@ -168,7 +175,7 @@ def _phase_sums(x: Array, w: Array, phases: Sequence[Phases], groups: int, sizes
         return w.at(g * depth + c, o, *(p.first + phase + j * p.period for p, phase, j in steps))
 
     positions = [p.number for p in phases] + [p.steps(size) for p, size in zip(phases, sizes, strict=True)]
-    return _channel_sums(x, groups, w.shape[1], positions, [p.taps for p in phases], left, right)
+    return _channel_sums(x, depth, groups, w.shape[1], positions, [p.taps for p in phases], left, right)
 
 
 def transposed_sums(x: Array, w: Array, axes: Sequence[FilterAxis], groups: int, sizes: Shape) -> Reader:

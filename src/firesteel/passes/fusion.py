@@ -5,12 +5,14 @@ kernel that makes it, by the time the value is reached.
 """
 
 from firesteel.ir.cost import enclosing, points, volume
+from firesteel.ir.dtypes import F32, HALVES
 from firesteel.ir.graph import (
     Call,
     Check,
     Concat,
     Graph,
     GraphNode,
+    Input,
     Map,
     Value,
     Write,
@@ -53,6 +55,13 @@ class _Fusion:
             sources = (read.args[0] for read in facts.reads if read.args[0] in self.epilogues)
             if facts.bound or any(self.size(source) == self.size(value) for source in sources):
                 self.epilogues.add(value)
+        # Vectors that follow cheaply from inputs, as a batch norm's scale does. A tile computes its part of one once.
+        self.vectors: set[Value] = set()
+        given = {node.result for node in graph.nodes if isinstance(node, Input)}
+        for value, facts in self.facts.items() if whole_rows else ():
+            simple = not facts.bound and facts.cost <= 3 * CHEAP and sum(size != 1 for size in value.shape) <= 1
+            if simple and all(read.args[0] in given or read.args[0] in self.vectors for read in facts.reads):
+                self.vectors.add(value)
 
     def size(self, value: Value) -> int:
         return volume(value.shape, self.hints)
@@ -122,6 +131,8 @@ class _Fusion:
             return False
         if not facts.reads and not facts.bound and facts.cost <= CHEAP:
             return True
+        if node.result in self.vectors and len(uses) <= 2:
+            return True
         (group, read), sites = next(iter(uses.items()))
         if facts.anchor is not None:
             return len(uses) == 1 and sites == [Site(PLAIN, group.loops)] and self.suits_anchor(node, group, read)
@@ -138,6 +149,8 @@ class _Fusion:
             and self.in_row(facts, uses)
         ):
             return True
+        if node.result.dtype in HALVES and (group.anchored or group.reduces) and self.rounds_an_anchor(facts):
+            return False  # the anchor would be stored instead, in twice the bytes
         if node.result in self.epilogues:
             return once and not roles & {LEFT, ANCHORED}
         cheap = facts.cost <= CHEAP and len(uses) <= MOST_COPIES
@@ -148,6 +161,10 @@ class _Fusion:
         if len(uses) > 1:
             return cheap and len(facts.reads) <= 1
         return once or cheap or work * facts.cost <= NEGLIGIBLE
+
+    def rounds_an_anchor(self, facts: Facts) -> bool:
+        sources = [self.facts.get(read.args[0]) for read in facts.reads if read.dtype == F32]
+        return any(source and source.anchor is not None for source in sources)
 
     def in_row(self, facts: Facts, uses: Uses) -> bool:
         """Whether the value lies between two reductions of one kernel, as a softmax's exponentials do."""

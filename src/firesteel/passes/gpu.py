@@ -4,19 +4,32 @@ from dataclasses import replace
 from typing import Any
 
 from firesteel.ir import dtypes, scalar
+from firesteel.ir.cost import points
 from firesteel.ir.cubin import ALIGNMENT
 from firesteel.ir.decomposition import rank_of
 from firesteel.ir.dtypes import F32, HALVES
-from firesteel.ir.graph import Graph, GraphNode, Map, Value, operands_of
-from firesteel.ir.index import Index, exact_quotient, indirect, terms
+from firesteel.ir.graph import Graph, GraphNode, Input, Map, Precomputed, Value, operands_of, unused_numbers
+from firesteel.ir.index import (
+    Formula,
+    Index,
+    axes_of,
+    dense_strides,
+    exact_quotient,
+    indirect,
+    offset_of,
+    stride_along,
+    terms,
+)
 from firesteel.ir.kernel import Kernel, rebuilt, stores_reading, transformed
-from firesteel.ir.node import Node, walk
+from firesteel.ir.node import Node, substitute, walk
 from firesteel.ir.scalar import Scalar
 from firesteel.ir.target import TF32_CONV, TF32_MATMUL, Target
 from firesteel.ir.tiling import narrowest, running_axis
 from firesteel.passes.canonical import shifted, with_symbols
 from firesteel.passes.layout import visible_values
 from firesteel.passes.lowering import Argument
+
+_ROWS_WORTH_A_COPY = 32
 
 
 def choose_precisions(graph: Graph, target: Target) -> Graph:
@@ -47,6 +60,32 @@ def _with_precisions(body: Scalar, narrowed: dict[Value, Value], tf32: bool) -> 
             args[0] = scalar.tf32(args[0])
         done[node] = rebuilt(node, args)
     return done.get(body, body)
+
+
+def stage_filters(graph: Graph) -> Graph:
+    """Copy a convolution's filters to where their channels are adjacent, so that tiles of them load in wide runs."""
+    numbers = unused_numbers(graph)
+    nodes: list[GraphNode] = []
+    constant = {x.result for x in graph.nodes if isinstance(x, Precomputed) or (isinstance(x, Input) and x.weight)}
+    for node in graph.nodes:
+        if isinstance(node, Map) and node.body.op == "dot" and len(node.body.bound) > 1:
+            left, right = node.body.args[:2]
+            (narrow,), depth = narrowest(right), node.body.bound
+            kept = [x for x in axes_of(node.result.shape) if x in right.free]
+            rows = points(left.free.difference(right.free, depth), graph.hints)
+            is_plain = narrow.op == "read" and (narrow.args[0] in constant or _stride(narrow, depth[-1]) == 1)
+            if not is_plain and rows >= _ROWS_WORTH_A_COPY and not any(x.symbolic for x in (*kept, *depth)):
+                shape = tuple(x.extent for x in (*kept, *depth))
+                copy = Value(next(numbers), narrow.dtype, shape, dense_strides(shape), node.result.origin)
+                moved = substitute(narrow, dict(zip((*kept, *depth), axes_of(shape), strict=True)))
+                nodes.append(Map(copy := replace(copy, loop=node.result.loop), moved, len(shape) - 1, stored=True))
+                node = replace(node, body=scalar.dot(left, copy.read((*kept, *depth)).to(right.dtype), *depth))
+        nodes.append(node)
+    return replace(graph, nodes=tuple(nodes))
+
+
+def _stride(read: Scalar, variable: Formula) -> Index | None:
+    return stride_along(offset_of(read.args[1:], read.args[0].strides), variable)
 
 
 def adapted(kernel: Kernel, arguments: list[Argument]) -> tuple[Kernel, list[Argument]]:

@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 
 from firesteel.cuda.code import Tile
 from firesteel.cuda.frame import LANES, ROWS, BlockFrame, BlockRange
-from firesteel.cuda.grid import SMALLEST_DOT, WARP, count_of, covering, turns
+from firesteel.cuda.grid import SMALLEST_DOT, WARP, Variables, count_of, covering, turns
 from firesteel.cuda.schedule import GpuSchedule, Grid
 from firesteel.cuda.stores import emit_stores
 from firesteel.ir import dtypes, scalar
@@ -15,7 +15,7 @@ from firesteel.ir.cubin import ALIGNMENT
 from firesteel.ir.dtypes import F32, HALVES
 from firesteel.ir.elementary.floats import bits
 from firesteel.ir.frozen import frozen
-from firesteel.ir.index import dense_strides, offset_of, stride_along
+from firesteel.ir.index import Index, dense_strides, offset_of, stride_along, unflatten
 from firesteel.ir.kernel import Kernel, Packing, stores_reading
 from firesteel.ir.node import rewrite, walk
 from firesteel.ir.scalar import Scalar
@@ -41,10 +41,12 @@ class Products(GpuSchedule):
         size, on_cores = dtypes.BYTES[left.dtype], left.dtype in HALVES or allows_tf32(dot.node)
         weight = weight_load(kernel, dot)
         packed = weight is not None and all(stride_along(weight.args[1], x) != 1 for x in (dot.depth[-1], dot.column))
+        run = dot.depth[-1].extent
+        runs = dot.depth[-1:] if isinstance(run, int) and run >= SMALLEST_DOT else dot.depth
         widest = 256 if on_cores else 64
         heights, widths, depths = (
             [n for n in (16, 32, 64, 128, 256) if n <= max(SMALLEST_DOT, covering(count_of(group), most))]
-            for group, most in ((dot.rows, widest), ((dot.column,), widest), (dot.depth, 64 if on_cores else 16))
+            for group, most in ((dot.rows, widest), ((dot.column,), widest), (runs, widest if on_cores else 16))
         )
         # A non-contiguous operand is fetched element by element, and each address takes registers.
         loads = [x for x in walk([left, right]) if x.op == "load" and x.free and not (packed and x is weight)]
@@ -52,7 +54,7 @@ class Products(GpuSchedule):
         options = []
         for rows, lanes, depth in product(heights, widths, depths):
             for warps in {max(4, rows * lanes // (WARP * most)) for most in (SUMS_A_THREAD, 2 * SUMS_A_THREAD)}:
-                steps = guess(turns(dot.depth, depth), hints)
+                steps = guess(_steps(dot, depth), hints)
                 stages = max(1, min(3 if depth * size >= 128 else 4, steps))
                 schedule = cls(rows, lanes, warps, stages, axis, depth_block=depth, packed=packed)
                 if warps <= 8 and stages * (rows + lanes) * depth * size <= target.l1_bytes * 7 // 8:
@@ -82,19 +84,36 @@ class Products(GpuSchedule):
         batch, rows, columns = frame.own_spans(self.block_grid(kernel))
         left, right = narrowest(contraction.left, _packed(kernel, contraction) if self.packed else contraction.right)
         total = [zeros(frame, rows | columns)]
-        for turn in frame.steps(turns(contraction.depth, self.depth_block), total):
-            across, down = (frame.span(contraction.depth, self.depth_block, axis, turn) for axis in (LANES, ROWS))
+        taps, run = _split_depth(contraction, self.depth_block)
+        for turn in frame.steps(_steps(contraction, self.depth_block), total):
+            at_tap, part = unflatten(turn, [count_of(taps), turns(run, self.depth_block)])
+            tap = frame.span(taps, 1, ROWS, at_tap)
+            across, down = (tap | frame.span(run, self.depth_block, axis, part) for axis in (LANES, ROWS))
             a, b = factor(frame, left, batch | rows, across), factor(frame, right, batch | columns, down)
             total[0] = dot(frame, a, b, total[0], allows_tf32(contraction.node))
         emit_stores(frame, batch | rows | columns, stores_reading(kernel, frame.held(total[0])))
 
 
+def _split_depth(dot: Contraction, block: int) -> tuple[Variables, Variables]:
+    """The axes of the sum that are fixed in a tile, and those that it spans. One that spans several has gaps."""
+    run = dot.depth[-1].extent
+    is_long = isinstance(run, int) and 4 * run >= 3 * ceil(run, block) * block
+    return (dot.depth[:-1], dot.depth[-1:]) if is_long else ((), dot.depth)
+
+
+def _steps(dot: Contraction, block: int) -> Index:
+    taps, run = _split_depth(dot, block)
+    return count_of(taps) * turns(run, block)
+
+
 def _comes_in_runs(load: Scalar, dot: Contraction) -> bool:
-    """Whether `load` reads 16 aligned bytes at a time, along the sum or across it."""
+    """Whether `load` reads at least 8 aligned bytes at a time, along the sum or across it."""
     strides = {variable: stride_along(load.args[1], variable) for variable in load.free}
     along = [x for x in (*dot.rows[-1:], dot.depth[-1], dot.column) if strides.get(x) == 1][-1:]
     steps = [x.extent if x in along else stride for x, stride in strides.items()]
-    return bool(along) and all(isinstance(n, int) and n * dtypes.BYTES[load.dtype] % ALIGNMENT == 0 for n in steps)
+    return bool(along) and all(
+        isinstance(n, int) and n * dtypes.BYTES[load.dtype] % (ALIGNMENT // 2) == 0 for n in steps
+    )
 
 
 def _packed(kernel: Kernel, contraction: Contraction) -> Scalar:

@@ -70,6 +70,9 @@ def _elementwise(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
 
 
 class _CLibrary:
+    def rsqrt(self, x: Any) -> Any:
+        return _elementwise(lambda a: 1 / np.sqrt(a), [x])
+
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def call(*operands: Any) -> Any:
             function = ctypes.CDLL("libm.so.6")[name]
