@@ -38,7 +38,8 @@ def compiled(cubin: Cubin, capability: int, stages: int) -> Cubin:
     types = [*map(_pointer_to, cubin.buffers), *["i64"] * len(cubin.symbols)]
     aligned = {(at,): [["tt.divisibility", ALIGNMENT]] for at in range(len(cubin.buffers))}
     source = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), {}, aligned)
-    # Triton's own cache would only hold a second copy, and hide what ptxas reports.
+    # Triton's own cache would only hold a second copy, and hide what ptxas reports. Its key hashes all of Triton.
+    triton.compiler.compiler.get_cache_key = lambda *_, **__: FUNCTION
     with tempfile.TemporaryDirectory() as triton.knobs.cache.dir, redirect_stdout(io.StringIO()) as log:
         triton.knobs.nvidia.dump_ptxas_log = True
         options = _OPTIONS | {"num_warps": cubin.warps, "num_stages": stages}
