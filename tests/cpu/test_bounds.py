@@ -91,3 +91,22 @@ def test_short_rows_of_a_long_formula_run_as_one_axis(target, dtype):
     args[1] = args[1].expand(700, 9).contiguous()
     assert algorithms(plan_of(formula, *args, target=target)) == ["flattened"]
     assert_stays_inside(formula, [args], target=target)
+
+
+@on_each_target
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.uint8])
+def test_lanes_at_a_wide_stride_stop_at_the_tail(target, dynamic, dtype):
+    def ends(x):
+        first, last = x[:, 0].double(), x[:, -1].float()
+        return (first.exp() * first.sin()).float(), last.tanh() * last.cos(), (last * 2).exp2().sum()
+
+    shapes = [(37, 7), (2, 2), (16, 3), (65, 40)] if dynamic else [(37, 7)]
+    assert_stays_inside(ends, [(whole(*shape).abs().to(dtype),) for shape in shapes], dynamic=dynamic, target=target)
+
+
+@on_each_target
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_column_sums_mask_only_their_last_strip(target, dynamic):
+    shapes = [(700, 1000), (650, 1024), (900, 963)]
+    assert_stays_inside(lambda x: x.sum(0), [(whole(*shape),) for shape in shapes], dynamic=dynamic, target=target)

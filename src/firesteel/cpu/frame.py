@@ -13,6 +13,7 @@ from firesteel.cpu.code import Code, Reg, constant
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Formula, Index, high, least, most, never_negative, product, var
 from firesteel.ir.kernel import Kernel
+from firesteel.ir.node import walk
 from firesteel.ir.target import Target
 
 UNBOUNDED = 1 << 48
@@ -25,7 +26,7 @@ class Frame:
         self.code = code = Code("kernel", ("i64", "i64", "ptr"))
         self.target, code.hides_masks = target, target.triple.startswith("x86")
         # Masking every turn of a loop halves its code, but masked loads come from memory at half the speed.
-        self.is_small = prod(axis.high + 1 for axis in kernel.axes) <= SMALL_KERNEL
+        self.is_small = _most_points(kernel) <= SMALL_KERNEL
         begin, end, arguments = code.parameters
 
         def argument(at: int, element: str) -> Reg:
@@ -111,6 +112,12 @@ class Frame:
         extent = grid[len(outer)]
         for at in [0] if extent == 1 else self.steps(extent, *self.share(grid, outer)):
             yield from self.tasks(grid, (*outer, at))
+
+
+def _most_points(kernel: Kernel) -> float:
+    """Of the axes, times the terms of a reduction that runs within the innermost one."""
+    inside = [x.bound for x in walk(kernel.expressions) if x.op == "reduce" and not x.free.isdisjoint(kernel.axes[-1:])]
+    return max(prod(axis.high + 1 for axis in (*kernel.axes, *bound)) for bound in [(), *inside])
 
 
 def scaled(code: Code, x: Reg, scale: int) -> Reg:

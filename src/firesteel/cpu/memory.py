@@ -7,13 +7,14 @@ from firesteel.cpu.arithmetic import IN_MEMORY, any_lane, from_memory, resize, t
 from firesteel.cpu.code import Code, Reg, bytes_of, constant, constants
 from firesteel.cpu.frame import scaled
 from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Index, high, linear, low, terms
+from firesteel.ir.index import Index, high, linear, low, stride_along, terms
 from firesteel.ir.lanes import is_mostly_local, lane_offsets, split_by_lane
 
 if TYPE_CHECKING:
     from firesteel.cpu.point import Point
 
 MOST_ZERO_BYTES = 32 << 10
+MOST_SINGLE_LOADS = 16  # lanes
 NEAR = 4096  # elements; loads this near to each other share one choice between memory and zeros
 
 
@@ -103,6 +104,8 @@ def load(point: "Point", buffer: int, dtype: DType, address: Index) -> Reg:
         pointer = pointer_to(point, buffer, element, shared + run.start, point.guard, len(run.sources))
         x = code.load(pointer, element, len(run.sources), run.mask(code, mask), fixed)
         x = code.shuffle(x, x, run.picks)
+    elif (stride := _even_stride(point, varying)) is not None:
+        x = _load_singly(point, pointer_to(point, buffer, element, shared), element, stride, fixed)
     else:
         pointer, offsets = pointer_to(point, buffer, element, shared), point.lane_integer(varying)
         mask = conjoin(code, mask, point.guard and code.splat(point.guard, lanes))
@@ -111,6 +114,23 @@ def load(point: "Point", buffer: int, dtype: DType, address: Index) -> Reg:
         else:
             x = code.load(code.offset(pointer, element, offsets), element, lanes, mask, fixed)
     return from_memory(code, x, dtype)
+
+
+def _even_stride(point: "Point", varying: Index) -> Index | None:
+    """The distance between lanes, if it is even and they may be loaded one by one."""
+    if point.lane is None or point.guard or point.lane_guard or point.lanes > MOST_SINGLE_LOADS:
+        return None
+    return stride_along(varying, point.lane)
+
+
+def _load_singly(point: "Point", pointer: Reg, element: str, stride: Index, fixed: bool) -> Reg:
+    """Many processors take several times as long over a gather. A lane past the tail loads the first one's element."""
+    code, tail = point.code, point.tail
+    steps = [point.integer(stride * at) for at in range(point.lanes)]
+    if tail:
+        steps[1:] = [code.select(code.lane(tail, at), steps[at], 0) for at in range(1, point.lanes)]
+    x = code.vector([code.load(code.offset(pointer, element, step), element, fixed=fixed) for step in steps])
+    return code.select(tail, x, 0) if tail else x
 
 
 def _kept_masked(point: "Point", x: Reg) -> Reg:

@@ -18,6 +18,7 @@ from firesteel.ir.scalar import BINDERS
 from firesteel.ir.schedule import Problem
 
 WORTH_INTERLEAVING = 50_000  # instructions
+CACHED_TERMS = 1 << 20  # the widest strips of columns pay only where the terms come from main memory
 
 
 @frozen
@@ -61,7 +62,9 @@ def _interleaving(problem: Problem, axis: Formula, lanes: int) -> int:
         tall = all(axis in node.free and points(node.bound, hints) >= 64 for node in binders)
         if not tall or any(access_cost(load.args[1], axis, lanes) > 1 for load in loads):
             return 1
-        factors = tuple(f for f in (8, 4, 2, 1) if f == 1 or points(kernel.axes, hints) >= f * lanes * target.threads)
+        results = points(kernel.axes, hints)
+        is_large = any(results * points(node.bound, hints) > CACHED_TERMS for node in binders)
+        factors = tuple(f for f in (8, 4, 2, 1)[not is_large :] if f == 1 or results >= f * lanes * target.threads)
     elif sum(map(operations, nodes)) < 12 * len(loads) + 12:
         return 1
     size = planned_size(axis, hints)
