@@ -43,6 +43,7 @@ PROGRAMS = {
     "softmax": lambda: (lambda x: x.softmax(1), torch.randn(9, 50, 7)),
     "logarithm": lambda: (torch.log, torch.rand(30, 70)),
     "transposing": lambda: (lambda x: x.t().contiguous(), torch.randn(70, 90)),
+    "resizing": lambda: (nn.Upsample(scale_factor=2, mode="bilinear"), torch.randn(1, 3, 37, 60)),
     "lookup": lambda: (nn.Embedding(50, 40), torch.randint(50, (3, 11))),
 }
 

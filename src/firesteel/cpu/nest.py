@@ -8,7 +8,7 @@ from firesteel.cpu.point import Point
 from firesteel.cpu.schedule import WORTH_THREADS, Choices, CpuSchedule, grown, may_grow
 from firesteel.ir.cost import ceil, enclosing, points, volume
 from firesteel.ir.frozen import frozen
-from firesteel.ir.index import Formula, Index, ceildiv, least
+from firesteel.ir.index import Formula, Index, ceildiv, least, most
 from firesteel.ir.kernel import Kernel
 from firesteel.ir.lanes import access_cost, across_lanes, fitted, lanes_for, planned_size, step_cost
 from firesteel.ir.node import walk
@@ -34,11 +34,13 @@ class LoopNest(CpuSchedule):
     def spread(self, problem: Problem, work: float) -> Self:
         """With enough loops in tasks, if `work` instructions are worth threads or may come to be."""
         (kernel, target, hints), schedule = problem, self
-        large = work >= WORTH_THREADS * (1 if not kernel.symbols else 0.25)
+        planned = volume((planned_size(axis, hints) for axis in kernel.axes), hints)
+        # `work` is that of the planned sizes. With several symbolic axes, the example's may be far less.
+        is_tiny = 16 * work * points(kernel.axes, hints) < planned * WORTH_THREADS
+        large = work >= WORTH_THREADS * (1 if not kernel.symbols else 0.25) and not is_tiny
         if target.threads == 1 or not (large or may_grow(kernel)):
             return schedule
-        sizes = (planned_size(axis, hints) for axis in kernel.axes)
-        fewest = 0 if large else int(WORTH_THREADS * volume(sizes, hints) / work)
+        fewest = 0 if large else int(WORTH_THREADS * planned / work)
         larger, sequential = grown(kernel, hints, fewest), {*kernel.ordered, running_axis(kernel)}
         for count, axis in enumerate(loop_order(kernel) if self.anchor else kernel.axes, 1):
             if axis in sequential:
@@ -62,25 +64,37 @@ class LoopNest(CpuSchedule):
 
     def points(self, point: Point, kernel: Kernel, axes: Sequence[Formula]) -> Iterator[Point]:
         """The loops over `axes`, of which the first few cover only this call's tasks."""
+        return (only for (only,) in self.stacks(point, kernel, axes, None))
+
+    def stacks(
+        self, point: Point, kernel: Kernel, axes: Sequence[Formula], row: Formula | None
+    ) -> Iterator[list[Point]]:
+        """As `points`, with all the points of a step along `row` together. Any that are left over come singly."""
         frame, grid = point.frame, self.task_grid(kernel)
         vector = kernel.axes[self.vector_axis] if self.vector_axis >= 0 else None
 
-        def nest(outer: Point, counters: tuple[Index, ...]) -> Iterator[Point]:
+        def nest(outer: Point, counters: tuple[Index, ...], rows: int) -> Iterator[list[Point]]:
             if len(counters) == len(axes):
-                yield outer
+                yield [outer, *(outer.at({row: outer.bindings[row] + at}) for at in range(1, rows) if row is not None)]
                 return
             axis = axes[len(counters)]
             step = self.step(kernel, axis)
-            span = frame.share(grid, counters) if len(counters) < len(grid) else ()
+            count, whole = ceildiv(axis.extent, step), axis.extent // step
+            first, stop = frame.share(grid, counters) if len(counters) < len(grid) else (0, count)
             if axis is vector:
-                for inner in outer.sweep(axis, step, *span):
-                    yield from nest(inner, (*counters, inner.bindings[axis] // step))
-                return
-            for at in frame.steps(ceildiv(axis.extent, step), *span):
-                start = at * step if axis.extent % step == 0 else least(at * step, axis.extent - step)
-                yield from nest(outer.at({axis: start}), (*counters, at))
+                for inner in outer.sweep(axis, step, first, stop):
+                    yield from nest(inner, (*counters, inner.bindings[axis] // step), rows)
+            elif axis is row and count != whole:
+                for at in frame.steps(whole, first, least(stop, whole)) if whole != 0 else ():
+                    yield from nest(outer.at({axis: at * step}), (*counters, at), step)
+                for at in frame.steps(axis.extent, most(first, whole) * step, least(stop * step, axis.extent)):
+                    yield from nest(outer.at({axis: at}), (*counters, whole), 1)
+            else:
+                for at in frame.steps(count, first, stop):
+                    start = at * step if axis.extent % step == 0 else least(at * step, axis.extent - step)
+                    yield from nest(outer.at({axis: start}), (*counters, at), step if axis is row else rows)
 
-        return nest(point, ())
+        return nest(point, (), 1)
 
 
 def best_vector_axis(problem: Problem) -> tuple[float, int, int]:

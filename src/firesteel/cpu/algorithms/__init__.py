@@ -9,6 +9,7 @@ from firesteel.cpu.algorithms.loops import Loops
 from firesteel.cpu.algorithms.matmul import Matmul
 from firesteel.cpu.algorithms.scan import Scan
 from firesteel.cpu.algorithms.sort import Sort
+from firesteel.cpu.algorithms.stacked import Stacked
 from firesteel.cpu.algorithms.transposing import Transposing
 from firesteel.cpu.algorithms.window import SlidingWindow
 from firesteel.cpu.algorithms.winograd import Winograd
@@ -27,5 +28,6 @@ ALGORITHMS: tuple[type[CpuSchedule], ...] = (
     Transposing,
     SlidingWindow,
     Flattened,
+    Stacked,
     Loops,
 )

@@ -1,13 +1,14 @@
-"""A running total. The scanned axis is innermost, and the total waits in scratch memory for the stores to read it.
+"""A running total. The scanned axis is innermost, and the stores read the total from a register or from scratch memory.
 
 Floats are added and multiplied in eager's order. Any other total is exact in any grouping, so its own axis may go
 across the lanes.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
-from firesteel.cpu.arithmetic import combine
+from firesteel.cpu.arithmetic import IN_MEMORY, combine
+from firesteel.cpu.memory import pointer_to
 from firesteel.cpu.nest import LoopNest, best_vector_axis, instructions
 from firesteel.cpu.point import Point
 from firesteel.cpu.schedule import Blocks
@@ -17,14 +18,16 @@ from firesteel.ir import scalar
 from firesteel.ir.cost import points
 from firesteel.ir.dtypes import FLOATS
 from firesteel.ir.frozen import frozen
-from firesteel.ir.index import Formula
-from firesteel.ir.kernel import Kernel, stores_reading
-from firesteel.ir.lanes import fitted, lanes_for, step_cost
+from firesteel.ir.index import Formula, Index, stride_along
+from firesteel.ir.kernel import Kernel, Store, stores_reading
+from firesteel.ir.lanes import fitted, lanes_for, planned_size, step_cost
 from firesteel.ir.node import walk
+from firesteel.ir.scalar import BINDERS, Scalar
 from firesteel.ir.schedule import Problem
 from firesteel.ir.tiling import loop_order, running_axis
 
 LONG_ROW = 32  # the processor overlaps shorter rows by itself
+BYTES_AHEAD = 512  # of a prefetch
 
 
 @frozen
@@ -56,19 +59,24 @@ class Scan(LoopNest):
         combiner, body, _, variable = node.args
         vector = kernel.axes[self.vector_axis] if self.vector_axis >= 0 else None
         address = 0 if vector is None else vector % self.lanes
-        stores = stores_reading(kernel, scalar.load(buffer, node.dtype, address))
-        for line in self.points(point, kernel, outer):
+        total = scalar.load(buffer, node.dtype, address)
+        stores, streams = stores_reading(kernel, total), _streams(kernel, along)
+        is_in_memory = _needs_memory(stores, total)
+        for rows in self.stacks(point, kernel, outer, outer[-1] if self.rows > 1 else None):
             if vector is along:
-                self._emit_by_vectors(line, kernel, along, buffer)
+                self._emit_by_vectors(rows[0], kernel, along, buffer)
                 continue
-            rows = [line, *(line.at({outer[-1]: line.bindings[outer[-1]] + row}) for row in range(1, self.rows))]
-            totals = [line.vector(scalar.identity(combiner, node.dtype))] * self.rows
+            totals = [rows[0].vector(scalar.identity(combiner, node.dtype))] * len(rows)
             for at in point.frame.steps(along.extent, carried=totals):
                 for i, row in enumerate(rows):
                     inner = row.at({along: at, variable: at})
                     totals[i] = combine(point.code, combiner, node.dtype, totals[i], inner.value(body))
-                    inner.store(buffer, address, totals[i])
-                    emit_stores(inner, stores)
+                    if is_in_memory:
+                        inner.store(buffer, address, totals[i])
+                    emit_stores(inner.knowing(total, totals[i]), stores)
+                    for stream, place in streams if len(rows) > 1 else ():
+                        pointer = pointer_to(inner, stream, IN_MEMORY[kernel.buffers[stream]], inner.bound(place))
+                        point.code.prefetch(point.code.offset(pointer, "i8", BYTES_AHEAD), 1)
 
     def _emit_by_vectors(self, line: Point, kernel: Kernel, along: Formula, buffer: int) -> None:
         """Each lane takes in the one 1, 2, 4, ... places before it, and then the last total of the vector before."""
@@ -88,6 +96,22 @@ class Scan(LoopNest):
             emit_stores(inner, stores_reading(kernel, scalar.load(buffer, node.dtype, along % lanes)))
 
 
+def _needs_memory(stores: Sequence[Store], total: Scalar) -> bool:
+    """Whether `total` is read in an index, a guard or a reduction, which do not see the value in its register."""
+    nodes = walk([part for store in stores for part in (store.value, store.when, store.address)])
+    return total in walk([x for x in nodes if x.op in BINDERS or x.op in ("guard", "indirect")])
+
+
+def _streams(kernel: Kernel, along: Formula) -> list[tuple[int, Index]]:
+    """A buffer and an address for each that a row walks through. The processor prefetches several rows badly."""
+    assert kernel.anchor is not None
+    _, body, _, variable = kernel.anchor.args
+    loads = [node.args for node in walk([body], lambda node: node.op not in BINDERS) if node.op == "load"]
+    places = [(*load, variable) for load in loads] + [(store.buffer, store.address, along) for store in kernel.stores]
+    plain = [(buffer, at) for buffer, at, axis in places if stride_along(at, axis) == 1 and not at.loads]
+    return list(dict(plain).items())
+
+
 def _along_the_lanes(problem: Problem, along: Formula) -> list[tuple[float, int, int]]:
     """As `best_vector_axis`, for the scanned axis itself, if it can go across the lanes."""
     (kernel, target, hints), node = problem, problem.kernel.anchor
@@ -105,5 +129,6 @@ def _rows_together(problem: Problem) -> int:
     *outer, along = loop_order(kernel)
     if not outer or kernel.ordered or along.high < LONG_ROW:
         return 1
-    most = points(outer, hints) // target.threads
-    return next(rows for rows in (4, 3, 2, 1) if rows == 1 or (rows <= most and outer[-1].extent % rows == 0))
+    size = planned_size(outer[-1], hints)
+    most = min(4, size, max(1, points(outer[:-1], hints) * size // target.threads))
+    return min(range(most, 0, -1), key=lambda rows: size // rows + size % rows)
