@@ -5,10 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 from support import assert_calls_match
+from variants import MISS, variant_of
 
 import firesteel
 from firesteel.backends import backend_of
 from firesteel.capture.trace import capture
+from firesteel.ir.cost import guess
 from firesteel.ir.index import symbol
 from firesteel.ir.target import TARGETS
 
@@ -101,6 +103,32 @@ def test_a_branch_on_a_number_cannot_pass_for_plans_without_end():
         for n in range(1, 20):
             fast(torch.ones(200_000), torch.tensor(n))
     assert fast.report().replans == 1
+
+
+def test_a_tiny_example_with_several_symbolic_axes_leaves_threads_to_larger_calls():
+    def program(x):
+        return (x[:, 1:, 0] - x[:, :-1, 0]) / x[:, 1:, 1] + x[:, 1:, 2]
+
+    graph = capture(program, (torch.randn(6, 11, 3).double(),), {}, symbolic=lambda *_: True, strict=True).lower()
+    ((kernel, schedule),) = backend_of(replace(TARGETS["avx512"], threads=2)).plan(graph).kernels
+    assert guess(schedule.uses_threads(kernel), graph.hints) == 0
+    assert guess(schedule.uses_threads(kernel), dict.fromkeys(graph.hints, 500)) > 0
+
+
+def test_sizes_that_are_kept_between_calls_follow_each_symbol():
+    def program(x, y):
+        torch._check(x.size(1) < 9)
+        return (x - x.mean(0)).sum(1)[1:], torch.cat([y, x.flatten()]).cumsum(0)
+
+    def call(rows, columns, length):
+        return torch.randn(rows, columns), torch.randn(length)
+
+    function = variant_of(program, *call(3, 4, 5), dynamic=True).function
+    for sizes in ((3, 4, 5), (3, 4, 5), (6, 4, 5), (6, 7, 5), (6, 7, 2), (7, 6, 2), (3, 4, 5)):
+        assert_calls_match(function, program, *call(*sizes))
+        assert_calls_match(function, program, *call(*sizes))
+        if sizes[0] == 6:
+            assert function(*call(6, 10, 5)) is function(*call(6, 10, 5)) is MISS
 
 
 def test_attention_over_symbolic_sizes_is_tiled_and_may_use_threads():

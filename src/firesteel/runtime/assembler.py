@@ -4,17 +4,23 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from time import CLOCK_MONOTONIC
-from typing import Any
+from typing import Any, NamedTuple
 
 from firesteel.ir import bytecode
 from firesteel.ir.bytecode import Op
-from firesteel.ir.index import Index
+from firesteel.ir.index import Formula, Index
 from firesteel.ir.scalar import Scalar
 from firesteel.runtime.native import function_address
 from firesteel.runtime.table import Table
 
 BYTE, C_INT, WHOLE = 0xFF, 0xFFFFFFFF, -1
 _JUMP_WORDS = 5
+
+
+class _KeptSizes(NamedTuple):
+    start: int  # of the jumps to `arithmetic`, one for each symbol
+    last: dict[int, int]  # for each symbol's slot, that of its value in the last call: at first 0, which no symbol is
+    arithmetic: "array[int]"
 
 
 class Assembler(Table):
@@ -25,8 +31,11 @@ class Assembler(Table):
         self.kept: list[Any] = []  # the objects whose addresses the program holds
         self._owned: list[int] = []
         self.ignored = self.slot()
+        self._kept_sizes: _KeptSizes | None = None
 
     def finish(self) -> "array[int]":
+        if self._kept_sizes:
+            self._write_arithmetic(self._kept_sizes)
         self.words[bytecode.OWNED] = len(self.words)
         self.emit(len(self._owned), *self._owned)
         return self.words
@@ -76,6 +85,35 @@ class Assembler(Table):
             return self.compute(Op.ADD, self._scaled(parts[0], -1), self.number(-1))
         return self._fold({"and": Op.LEAST, "or": Op.MOST}[condition.op], parts)
 
+    # Sizes that a frame keeps between calls
+
+    def keep_sizes(self) -> None:
+        """From here on, sizes are worked out only if a symbol differs from the frame's last call. All are bound."""
+        if self.symbols:
+            start, last = len(self.words), {slot: self.slot() for slot in self.symbols.values()}
+            for slot, before in last.items():
+                self.emit(Op.JUMP, slot, before, _JUMP_WORDS, 0)
+            self._kept_sizes = _KeptSizes(start, last, array("q"))
+
+    def _evaluate(self, x: Formula) -> int:
+        if self._kept_sizes is None:
+            return super()._evaluate(x)
+        words, self.words = self.words, self._kept_sizes.arithmetic
+        try:
+            return super()._evaluate(x)
+        finally:
+            self.words = words
+
+    def _write_arithmetic(self, kept: _KeptSizes) -> None:
+        """It lies after the program. None of it can fail, so a frame never has the sizes of two calls."""
+        end = kept.start + len(kept.last) * _JUMP_WORDS
+        for jump in range(kept.start, end, _JUMP_WORDS):
+            self.words[jump + 4] = len(self.words) - jump
+        self.words += kept.arithmetic
+        for slot, before in kept.last.items():
+            self.emit(Op.ADD, before, slot, self.zero)
+        self.jump_back(end)
+
     # Control
 
     def require(self, a: int, b: int) -> None:
@@ -98,7 +136,7 @@ class Assembler(Table):
         self.emit(Op.JUMP, a, b, _JUMP_WORDS, _JUMP_WORDS)
         yield
         self.words[start + (4 if equal else 3)] = len(self.words) - start
-        while len(self._computed) > known:
+        while self._kept_sizes is None and len(self._computed) > known:
             self._computed.popitem()
 
     # Objects

@@ -76,6 +76,7 @@ class Inputs:
                 code.symbols.setdefault(value, slot)
         for slot in code.symbols.values():
             code.require_at_least(slot, code.number(SMALLEST_SYMBOL))
+        code.keep_sizes()
         for slot, value, along in self._pending:
             if along == 1 or (expected := code.size(value)) == slot:
                 continue
