@@ -18,7 +18,7 @@ from firesteel.ir.scalar import BINDERS
 from firesteel.ir.schedule import Problem
 
 WORTH_INTERLEAVING = 50_000  # instructions
-CACHED_TERMS = 1 << 20  # the widest strips of columns pay only where the terms come from main memory
+CACHED_BYTES = 4 << 20  # the widest strips of columns pay only in a sum that reads more
 
 
 @frozen
@@ -63,7 +63,8 @@ def _interleaving(problem: Problem, axis: Formula, lanes: int) -> int:
         if not tall or any(access_cost(load.args[1], axis, lanes) > 1 for load in loads):
             return 1
         results = points(kernel.axes, hints)
-        is_large = any(results * points(node.bound, hints) > CACHED_TERMS for node in binders)
+        terms = results * max(points(node.bound, hints) for node in binders)
+        is_large = terms * target.vector_bytes // lanes > CACHED_BYTES
         factors = tuple(f for f in (8, 4, 2, 1)[not is_large :] if f == 1 or results >= f * lanes * target.threads)
     elif sum(map(operations, nodes)) < 12 * len(loads) + 12:
         return 1
