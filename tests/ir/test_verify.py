@@ -52,7 +52,7 @@ def test_every_job_of_a_real_program_passes(name, dynamic, monkeypatch, tmp_path
     class Planned(BaseException):
         pass
 
-    def submit(jobs, names):
+    def submit(jobs, names, begun=None):
         if not any(job.kernel for job in jobs):
             return real_submit(jobs, names)
         for job in jobs:

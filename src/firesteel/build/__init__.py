@@ -7,12 +7,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from firesteel.build.batch import Batch, build, submit
+    from firesteel.build.batch import Batch, HeadStart, build, submit
     from firesteel.build.workers import start_workers
 
-__all__ = ["Batch", "build", "start_workers", "submit"]
+__all__ = ["Batch", "HeadStart", "build", "start_workers", "submit"]
 
-_HOMES = {"Batch": "batch", "build": "batch", "submit": "batch", "start_workers": "workers"}
+_HOMES = {"Batch": "batch", "HeadStart": "batch", "build": "batch", "submit": "batch", "start_workers": "workers"}
 
 
 def __getattr__(name: str) -> Any:

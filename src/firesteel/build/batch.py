@@ -27,33 +27,60 @@ def build(jobs: Sequence[Job], names: Sequence[str], progress: Progress | None =
     return submit(jobs, names).result(progress)
 
 
-def submit(jobs: Sequence[Job], names: Sequence[str]) -> "Batch":
-    """Start to build, and return at once."""
-    return Batch(jobs, names)
+def submit(jobs: Sequence[Job], names: Sequence[str], begun: "HeadStart | None" = None) -> "Batch":
+    """Start to build, and return at once. The batch takes over those of its jobs that are `begun`."""
+    return Batch(jobs, names, begun or HeadStart())
+
+
+class HeadStart:
+    """Jobs that go to the workers one by one, while the list that they will be part of is still being made."""
+
+    def __init__(self) -> None:
+        self.texts: dict[Job, str] = {}
+        self.images: dict[str, Image] = {}
+        self._pool, self._tasks = shared_pool(), dict[str, BuildTask]()
+
+    def add(self, job: Job) -> None:
+        if job in self.texts or _server_for(job):  # a server is asked once, for all
+            return
+        text = self.texts[job] = serial.dumps(job)
+        if image := _cached(text):
+            self.images[text] = image
+        elif self._pool is shared_pool():
+            (self._tasks[text],) = self._pool.submit([text])
+
+    def hand_over(self, texts: Sequence[str]) -> list[BuildTask]:
+        return [self._tasks.pop(x) for x in texts if x in self._tasks] if self._pool is shared_pool() else []
+
+    def close(self) -> None:
+        """Stop the jobs that no batch has taken over."""
+        if tasks := self.hand_over(list(self._tasks)):
+            self._pool.withdraw(tasks)
 
 
 class Batch:
     """Jobs being built. `misses` is how many distinct ones the cache did not have."""
 
-    def __init__(self, jobs: Sequence[Job], names: Sequence[str]) -> None:
+    def __init__(self, jobs: Sequence[Job], names: Sequence[str], begun: HeadStart) -> None:
         self._started = time.monotonic()
-        self._texts = [serial.dumps(job) for job in jobs]
+        self._texts = [begun.texts.get(job) or serial.dumps(job) for job in jobs]
         self._names = dict(zip(self._texts, names, strict=True))
-        self._images = {text: image for text in self._names if (image := _cached(text))}
+        self._images = {text: image for text in self._names if (image := begun.images.get(text) or _cached(text))}
         self.misses = len(self._names) - len(self._images)
         self._request: Request | None = None
-        if self.misses and not jobs[0].target.is_gpu and (server := os.environ.get("FIRESTEEL_SERVER")):
+        if self.misses and (server := _server_for(jobs[0])):
             from firesteel.build import remote
 
             self._request = remote.ask(server, self._missing())
-        self._queue()
+        self._queue(begun.hand_over(self._missing()))
 
     def _missing(self) -> list[str]:
         return [text for text in self._names if text not in self._images]
 
-    def _queue(self) -> None:
-        self._pool = shared_pool()
-        self._tasks = sorted(self._pool.submit([] if self._request else self._missing()))
+    def _queue(self, begun: Sequence[BuildTask] = ()) -> None:
+        self._pool, queued = shared_pool(), {task.job for task in begun}
+        others = [] if self._request else [text for text in self._missing() if text not in queued]
+        self._tasks = sorted([*begun, *self._pool.submit(others)])
 
     def result(self, progress: Progress | None = None) -> list[Image]:
         """Wait for the images, and put the new ones in the cache. With no `progress`, a terminal gets a bar."""
@@ -103,6 +130,10 @@ class Batch:
             raise BuildError(f"Could not build {self._names[task.job]}: {task.error}".rstrip())
         self._images[task.job] = task.image
         cache.store(cache.key_of("image", task.job), cache.pack([task.image]))
+
+
+def _server_for(job: Job) -> str | None:
+    return None if job.target.is_gpu else os.environ.get("FIRESTEEL_SERVER")
 
 
 def _cached(text: str) -> Image | None:

@@ -39,7 +39,23 @@ def compile_settings(collect: bool = False) -> Iterator[None]:
             if not _limits:
                 sys.setrecursionlimit(limit)
         if pausing:
-            gc.enable()
+            _resume_collecting()
+
+
+def _resume_collecting() -> None:
+    """Compiling's survivors go straight to the oldest generation.
+
+    Aging one step at a time, they would set off a collection of the whole heap, which takes as long as a trace.
+    """
+    try:
+        gc.collect(0)
+        if not gc.get_freeze_count():  # what the user has frozen must stay so
+            try:
+                gc.freeze()
+            finally:
+                gc.unfreeze()
+    finally:
+        gc.enable()
 
 
 def on_a_large_stack(function: Callable[[], T]) -> T:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -142,9 +142,8 @@ def _build_variant(
         plan, images, weights = _plan_and_build(traced, choices, ledger, checkpoint)
         with ledger.stage("cache"):
             cache.store(key, code := _pack(plan, images))
-    if not may_run(plan, target):
-        traced = traced._replace(target=target.without(AMX.feature), early_entry=None)
-        return _build_variant(traced, options, ledger, checkpoint)
+    if retry := fallback_for(plan, traced):
+        return _build_variant(retry, options, ledger, checkpoint)
     if checkpoint:
         checkpoint()
     assert capture.record is not None
@@ -173,6 +172,13 @@ def may_run(plan: Plan, target: Target) -> bool:
     from firesteel.driver.amx_check import amx_works
 
     return amx_works(target)
+
+
+def fallback_for(plan: Plan, traced: TracedVariant) -> TracedVariant | None:
+    """What to plan instead, if this plan may not run."""
+    if may_run(plan, traced.target):
+        return None
+    return traced._replace(target=traced.target.without(AMX.feature), early_entry=None)
 
 
 def _gradients(source: Source, plan: Plan, grad_mode: bool, ledger: Ledger) -> "Gradients":
@@ -242,11 +248,12 @@ def _plan_and_build(
     """With the weights, if a core is free to prepare them while the workers build."""
     from firesteel.build.workers import has_spare_core, shared_pool
 
-    plan = _plan(traced.capture, traced.target, choices, ledger, checkpoint)
     try:
         with ExitStack() as stack:
+            begun = stack.enter_context(closing(build.HeadStart()))
+            plan = _plan(traced.capture, traced.target, choices, begun, ledger, checkpoint)
             with ledger.stage("build"):
-                images = stack.enter_context(building(plan, traced.target, traced.early_entry))
+                images = stack.enter_context(building(plan, traced.target, traced.early_entry, begun))
             with ledger.stage("prepare"):
                 is_ready = _are_as_traced(plan, traced.capture) and has_spare_core()
                 weights = backend_of(traced.target).prepare(plan, traced.capture.inputs) if is_ready else None
@@ -268,24 +275,33 @@ def _packed_elements(plan: Plan) -> int:
 
 
 def _plan(
-    traced: Capture, target: Target, choices: Schedules, ledger: Ledger, checkpoint: Callable[..., None] | None
-) -> Plan:
+    traced: Capture, target: Target, choices: Schedules, begun: "build.HeadStart", ledger: Ledger,
+    checkpoint: Callable[..., None] | None,
+) -> Plan:  # fmt: skip
+    """Each kernel goes to the workers as soon as it has a schedule."""
+
+    def choose(problem: Problem) -> Schedule:
+        begun.add(Job(target, problem.kernel, schedule := choices(problem)))
+        return schedule
+
     with ledger.stage("lower"):
         graph = traced.lower()
         build.start_workers(large=len(graph.nodes) > _LARGE_GRAPH)
     if checkpoint:
         checkpoint()
     with ledger.stage("optimize"):
-        return backend_of(choices.adjusted(traced.fingerprint, target)).plan(graph, choices)
+        return backend_of(choices.adjusted(traced.fingerprint, target)).plan(graph, choose)
 
 
 @contextmanager
-def building(plan: Plan, target: Target, entry: "build.Batch | None" = None) -> Iterator[Callable[..., list[Image]]]:
+def building(
+    plan: Plan, target: Target, entry: "build.Batch | None" = None, begun: "build.HeadStart | None" = None
+) -> Iterator[Callable[..., list[Image]]]:
     """Starts the workers, and yields a function that waits for the images: the runtime's, then the kernels'."""
     origins = {step.kernel: step.origin for step in plan.steps if isinstance(step, Launch) and step.origin}
     names = [f"kernel {at} ({origins[at]})" if at in origins else f"kernel {at}" for at in range(len(plan.kernels))]
     batches = [entry or _submit_runtime(target)]
-    batches.append(build.submit([Job(target, kernel, schedule) for kernel, schedule in plan.kernels], names))
+    batches.append(build.submit([Job(target, kernel, schedule) for kernel, schedule in plan.kernels], names, begun))
     try:
         yield lambda progress=None: [image for batch in batches for image in batch.result(progress)]
     finally:

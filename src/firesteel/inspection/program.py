@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 from firesteel.backends import backend_of
 from firesteel.driver.interpreter import compile_settings
 from firesteel.driver.options import Options
-from firesteel.driver.pipeline import TracedVariant, building, may_run, trace_variant
+from firesteel.driver.pipeline import TracedVariant, building, fallback_for, trace_variant
 from firesteel.driver.report import Ledger
 from firesteel.ir.graph import Call
 from firesteel.ir.plan import Invoke, Launch, Plan
-from firesteel.ir.target import AMX
 from firesteel.passes.lowering import Lowered
 from firesteel.runtime.variant import Span, Variant
 from firesteel.runtime.weights import Weights
@@ -81,17 +80,20 @@ def plan_program(
         with stopwatch.stage("lower"):
             stages["graph"] = traced.capture.lower()
         with stopwatch.stage("optimize"):
-            target = (choices := Choices()).adjusted(traced.capture.fingerprint, traced.target)
-            plan = backend_of(target).plan(stages["graph"], choices, stages.__setitem__)
-            if not may_run(plan, traced.target):
-                traced = traced._replace(target=traced.target.without(AMX.feature))
-                plan = backend_of(target.without(AMX.feature)).plan(stages["graph"], choices, stages.__setitem__)
+            plan = _plan(traced, stages)
+            if retry := fallback_for(plan, traced):
+                traced, plan = retry, _plan(retry, stages)
             stages["plan"] = plan
     steps = [(at, step) for at, step in enumerate(plan.steps) if isinstance(step, Launch | Invoke)]
     pairs = enumerate(zip(steps, stages["merging"], strict=True))
     return Program(
         traced, stages, plan, [ProgramPart(number, *step, source) for number, (step, source) in pairs], stopwatch
     )
+
+
+def _plan(traced: TracedVariant, stages: dict[str, Any]) -> Plan:
+    target = (choices := Choices()).adjusted(traced.capture.fingerprint, traced.target)
+    return backend_of(target).plan(stages["graph"], choices, stages.__setitem__)
 
 
 def timed_variant(program: Program, options: Options) -> Variant:

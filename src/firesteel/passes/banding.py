@@ -113,7 +113,7 @@ class _Banding:
         readers, is_movable = self.readers[value], value not in self.pinned and self.places[value].owner is value
         if later and not (is_movable and readers and readers <= later.keys()):
             return None
-        member = _Member(group, _inlined(group), axis)
+        member = _Member(group, group.resolved()[0], axis)
         if any(group.loops[0] in _needed_whole(node) for node in walk([member.body]) if node.op in ANCHORS):
             return None
         return _read_by(member, [later[at] for at in sorted(readers)], later[max(later)]) if later else member
@@ -218,17 +218,3 @@ def _needed_whole(anchor: Scalar) -> frozenset[Formula]:
         return free_in(anchor.position)
     left, right = anchor.args[:2]
     return right.free - left.free if anchor.op == "dot" else anchor.free - right.free
-
-
-def _inlined(group: Group) -> Scalar:
-    done: dict[Node, Any] = {}
-
-    def resolve(node: Any) -> Any:
-        if not isinstance(node, Node) or not node.loads:
-            return node
-        if node not in done:
-            definition = group.definitions.get(node)  # type: ignore[call-overload]
-            done[node] = node.rebuilt([resolve(x) for x in node.args]) if definition is None else resolve(definition)
-        return done[node]
-
-    return resolve(group.roots[0])  # type: ignore[no-any-return]

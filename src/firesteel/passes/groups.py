@@ -1,11 +1,12 @@
 """A group: one stored result, with the values that are computed on the way to it. It becomes a kernel."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from firesteel.ir.cost import enclosing, operations
 from firesteel.ir.graph import Check, Map, Write
 from firesteel.ir.index import Formula, Index, axes_of, var
+from firesteel.ir.kernel import rebuilt
 from firesteel.ir.node import Node, rewrite, walk
 from firesteel.ir.scalar import ANCHORS, BINDERS, Scalar
 
@@ -70,6 +71,22 @@ class Group:
         self.parts.append(node.result)
         (self.definitions[read],) = self.adopt([node.body], facts, mapping)
         return self.definitions[read]
+
+    def resolved(self, stored: Callable[[Node, list[Any]], Any] = rebuilt) -> list[Any]:
+        """The roots with each inlined read spelled out, and `stored(read, its operands)` for each other read."""
+        done: dict[Node, Any] = {}
+        return [self._resolve(root, stored, done) for root in self.roots]
+
+    def _resolve(self, node: Any, stored: Callable[[Node, list[Any]], Any], done: dict[Node, Any]) -> Any:
+        if not isinstance(node, Node) or not node.loads:
+            return node
+        if node not in done:
+            if node in self.definitions:
+                done[node] = self._resolve(self.definitions[node], stored, done)  # type: ignore[index]
+            else:
+                args = [self._resolve(arg, stored, done) for arg in node.args]
+                done[node] = stored(node, args) if node.op == "read" else node.rebuilt(args)
+        return done[node]
 
 
 def _may_hold_variables(node: Node) -> bool:

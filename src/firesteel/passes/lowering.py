@@ -1,5 +1,6 @@
 """From a group, which reads values at coordinates, to a kernel, which loads from buffers at addresses."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from firesteel.ir import scalar
@@ -10,6 +11,7 @@ from firesteel.ir.index import Formula, Index, axes_of, offset_of
 from firesteel.ir.kernel import Kernel, Store
 from firesteel.ir.loop import Loop
 from firesteel.ir.node import Node
+from firesteel.ir.scalar import Scalar
 from firesteel.passes.groups import Group
 from firesteel.passes.placement import Place
 from firesteel.passes.writes import colliding_axes
@@ -28,27 +30,16 @@ class Lowered(NamedTuple):
 
 def lower(group: Group, places: dict[Value, Place], weights: set[Value]) -> Lowered:
     numbers: dict[Argument, int] = {}
-    done: dict[Node, Any] = {}
 
-    def locate(value: Value, coords: Any) -> tuple[int, Index]:
+    def locate(value: Value, coords: Sequence[Index]) -> tuple[int, Index]:
         owner, offset, strides = places[value]
-        address = offset_of([resolve(coord) for coord in coords], strides)
-        return numbers.setdefault((owner, offset), len(numbers)), address
+        return numbers.setdefault((owner, offset), len(numbers)), offset_of(coords, strides)
 
-    def resolve(node: Any) -> Any:
-        if not isinstance(node, Node) or not node.loads:
-            return node
-        if node not in done:
-            if node in group.definitions:
-                done[node] = resolve(group.definitions[node])  # type: ignore[index]
-            elif node.op == "read":
-                buffer, address = locate(node.args[0], node.args[1:])
-                done[node] = scalar.load(buffer, node.dtype, address)
-            else:
-                done[node] = node.rebuilt([resolve(arg) for arg in node.args])
-        return done[node]
+    def load(read: Node, args: list[Any]) -> Scalar:
+        buffer, address = locate(args[0], args[1:])
+        return scalar.load(buffer, read.dtype, address)
 
-    node, roots = group.node, [resolve(root) for root in group.roots]
+    node, roots = group.node, group.resolved(load)
     ordered: tuple[Formula, ...] = ()
     if isinstance(node, Check):
         status = numbers.setdefault((None, 0), len(numbers))
@@ -58,7 +49,7 @@ def lower(group: Group, places: dict[Value, Place], weights: set[Value]) -> Lowe
     elif isinstance(node, Map):
         stores = [Store(*locate(node.result, axes_of(node.result.shape)), roots[0])]
     else:
-        stores = [Store(*locate(node.result, group.roots[1:]), roots[0], node.combiner)]
+        stores = [Store(*locate(node.result, roots[1:]), roots[0], node.combiner)]
         ordered = colliding_axes(node)
     buffers = tuple(I64 if owner is None else owner.dtype for owner, _ in numbers)
     constant = tuple(number for (owner, _), number in numbers.items() if owner in weights)
