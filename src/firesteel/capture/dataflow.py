@@ -24,8 +24,8 @@ class Dataflow:
         self.applications.append(application)
         if self.builder.hints and not application.symbolic:
             arrays = application.operands + [x for x in application.results if x is not None]
-            sizes = (size for x in arrays for size in (*x.shape, *x.strides, x.offset))
-            application.symbolic = any(type(size) is Formula for size in sizes)
+            sizes = [size for x in arrays for size in (*x.shape, *x.strides, x.offset)]
+            application.symbolic = Formula in map(type, sizes)
         if all(x.value in self.depends for x in application.operands):
             depends = self.dependence(application)
             for value in application.made():

@@ -1,7 +1,7 @@
 """The tensors of a program as the recorder knows them: views of shared, changing memory."""
 
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import ref
 
 import torch
 
@@ -54,22 +54,24 @@ class Memory:
     def __init__(self) -> None:
         self.count = 0  # of handles
         self.changes: list[int] = []  # the owner of each cell that was written, and -1 for a draw or an effect
-        self._cells: WeakValueDictionary[int, Cell] = WeakValueDictionary()  # by value; not those of unwritten inputs
+        self._cells: dict[int, ref[Cell]] = {}  # by value; not those of unwritten inputs
 
     def handle(self, view: Array, cell: Cell | None = None, device: torch.device = CPU) -> Handle:
         if cell is None:
-            cell = self._cells[view.value.number] = Cell(view.value, self.count, device)
+            cell = Cell(view.value, self.count, device)
+            self._cells[view.value.number] = ref(cell)
         self.count += 1
         return Handle(self.count - 1, cell, view)
 
     def write(self, cell: Cell, value: Value) -> None:
         cell.value = value
-        self._cells[value.number] = cell
+        self._cells[value.number] = ref(cell)
         self.changes.append(cell.owner)
 
     def is_live(self, number: int) -> bool:
         """Whether a tensor of the program still holds the value with this number."""
-        return (cell := self._cells.get(number)) is not None and cell.value.number == number
+        cell = self._cells[number]() if number in self._cells else None
+        return cell is not None and cell.value.number == number
 
 
 def number_of(x: Any) -> int | None:

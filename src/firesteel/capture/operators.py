@@ -13,6 +13,7 @@ _STATISTICS_WRITERS = frozenset(
     {"aten.batch_norm", "aten.native_batch_norm", "aten.instance_norm", "aten.batch_norm_update_stats"}
     | {"aten.cudnn_batch_norm", "aten.batch_norm_gather_stats", "aten.batch_norm_gather_stats_with_counts"}
 )
+_NESTS = (tuple, list)
 
 
 class Operator:
@@ -92,11 +93,19 @@ def functional_form(operator: Operator) -> Operator | None:
 
 def leaves(tree: Any) -> list[Any]:
     """The contents of nested tuples and lists, in order."""
-    if type(tree) not in (tuple, list):
+    if type(tree) not in _NESTS:
         return [tree]
-    return [leaf for part in tree for leaf in leaves(part)]
+    found = []
+    for part in tree:
+        if type(part) in _NESTS:
+            found += leaves(part)
+        else:
+            found.append(part)
+    return found
 
 
 def map_leaves(change: Any, tree: Any) -> Any:
     """`tree` with each leaf changed, and tuples for its lists."""
-    return tuple([map_leaves(change, part) for part in tree]) if type(tree) in (tuple, list) else change(tree)
+    if type(tree) not in _NESTS:
+        return change(tree)
+    return tuple([map_leaves(change, part) if type(part) in _NESTS else change(part) for part in tree])

@@ -22,18 +22,22 @@ recorded_stack: ContextVar[str | None] = ContextVar("recorded_stack", default=No
 
 @cache
 def _user_file(path: str) -> str | None:
+    """The name of a file of the user's. It is empty for one of the commands', and None for any other."""
+    if path.startswith(_COMMANDS):
+        return ""
     standard = path.startswith(_STANDARD) and "-packages" not in path
     return None if standard or path.startswith(_LIBRARIES) else os.path.basename(path)
 
 
 def is_users(frame: FrameType) -> bool:
     """Whether the code is neither Python's, PyTorch's nor firesteel's."""
-    return _user_file(frame.f_code.co_filename) is not None
+    return bool(_user_file(frame.f_code.co_filename))
 
 
 def user_line() -> str:
     """Such as "model.py:41, in Head.forward"."""
-    for path, line, function in reversed(_FRAME.findall(recorded_stack.get() or "")):
+    stack = recorded_stack.get()
+    for path, line, function in reversed(_FRAME.findall(stack)) if stack else ():
         if name := _user_file(path):
             return f"{name}:{line}, in {function}"
     return line_of(sys._getframe(1))
@@ -41,9 +45,9 @@ def user_line() -> str:
 
 def line_of(frame: FrameType | None) -> str:
     """The user's line that `frame` is at, or was called from."""
-    while frame is not None and not frame.f_code.co_filename.startswith(_COMMANDS):
+    while frame is not None:
         code = frame.f_code
         if name := _user_file(code.co_filename):
             return f"{name}:{frame.f_lineno}, in {code.co_qualname}"
-        frame = frame.f_back
+        frame = frame.f_back if name is None else None
     return UNKNOWN

@@ -28,7 +28,8 @@ def try_rule(
     try:
         if written and operator.writes == operator.names[:1]:
             return _update(flow, rule, application, written[0]), None
-        builder.require(len({handle.cell for handle in written}) == len(written), "the written operands overlap")
+        if written:
+            builder.require(len({handle.cell for handle in written}) == len(written), "the written operands overlap")
         flow.builder.assigned.clear()
         result = _run(flow, rule, application, written)
     except (Untraceable, RecursionError):

@@ -265,9 +265,9 @@ class _Trace:
 
     def _release_leaks(self) -> None:
         """Give the example's contents to each traced tensor that leaked to a place that no effect rewrites."""
-        if self.tracer.alive:
+        if self.tracer.alive():
             gc.collect(0)  # nothing has been collected since the trace began, and computing an example is slow
-        for tensor in list(self.tracer.alive.values()):
+        for tensor in self.tracer.alive():
             with suppress(Exception), torch_private.plain_eager():  # the call itself raises any error
                 real = self.recorder.example(tensor.handle).detach().to(tensor.handle.cell.device)
                 torch_private.become(tensor, real.clone() if tensor.handle.cell.source is None else real)

@@ -3,7 +3,7 @@
 import builtins
 from collections.abc import Callable, Sequence
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import ref
 
 import torch
 
@@ -62,7 +62,7 @@ class Tracer(torch_private.DispatchMode):
         self.assembly, self.recorder = assembly, assembly.recorder
         self.symbols = Symbols(self.recorder.builder.hints)
         self.held: dict[int, Handle] = {}  # by the id of each real tensor, which the assembly keeps alive
-        self.alive: WeakValueDictionary[int, Traced] = WeakValueDictionary()
+        self._made: list[ref[Traced]] = []
         self.padded = PaddedBatches()
         self.casting: list[list[str]] = []  # for each composite being opened: device types that autocast its parts
         self.grad_mode = torch.is_grad_enabled()  # the caller's
@@ -118,13 +118,16 @@ class Tracer(torch_private.DispatchMode):
     def tensor(self, handle: Handle) -> Traced:
         view = handle.view
         shape, strides, offset = view.shape, view.strides, view.offset
-        if self.recorder.builder.hints:
+        if self.recorder.builder.hints and Formula in map(type, (*shape, *strides, offset)):
             shape, strides, offset = map_leaves(self.size, (shape, strides, offset))
         dtype = getattr(torch, view.dtype)
         tensor = torch_private.tensor_without_data(Traced, dtype, shape, strides, offset, handle.cell.device)
         tensor.handle, tensor.tracer = handle, self
-        self.alive[id(tensor)] = tensor
+        self._made.append(ref(tensor))
         return tensor
+
+    def alive(self) -> list[Traced]:
+        return [tensor for made in self._made if (tensor := made()) is not None]
 
     def size(self, size: Index) -> Any:
         return SymNode(self.recorder, int, size).wrapped() if type(size) is Formula else size

@@ -5,6 +5,7 @@ import struct
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 
 from firesteel.ir.frozen import frozen
 
@@ -41,9 +42,10 @@ class Reg:
         return self.element in ("half", "float", "double")
 
     def __str__(self) -> str:
-        return f"{self.type} {self.text}"
+        return f"{type_of(self.element, self.lanes)} {self.text}"
 
 
+@cache
 def type_of(element: str, lanes: int) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
@@ -52,6 +54,7 @@ def bytes_of(element: str) -> int:
     return max(1, _BITS[element] // 8)
 
 
+@cache
 def _suffix(element: str, lanes: int) -> str:
     return ("" if lanes == 1 else f"v{lanes}") + _SUFFIXES.get(element, element)
 
@@ -95,6 +98,7 @@ class Code:
         self._scopes = [_Scope("entry")]
         self._allocations: list[str] = []
         self._globals: dict[str, None] = {}
+        self._intrinsics: set[str] = set()
         self._constants: set[str] = set()
         self.hides_masks = False
         self._count = self._zeros = 0
@@ -128,7 +132,7 @@ class Code:
 
     def outermost(self, depth: int) -> int:
         """How far out something that needs the scope at `depth` may move. It never leaves a branch."""
-        at = self.depth
+        at = len(self._scopes) - 1
         while at > depth and not self._scopes[at].conditional:
             at -= 1
         return at
@@ -145,14 +149,18 @@ class Code:
 
     def pure(self, element: str, lanes: int, text: str, *operands: Reg) -> Reg:
         """An instruction whose result depends on its operands alone."""
-        result = self.recall(text)
-        if result is None:
-            depth = self.outermost(max((operand.depth for operand in operands), default=0))
-            result = Reg(self._fresh("%v"), element, lanes, depth)
-            self._scopes[depth].lines.append(f"{result.text} = {text}")
-            self._scopes[depth].known[text] = result
-            if all(map(self._is_constant, operands)):
-                self._constants.add(result.text)
+        if (result := self.recall(text)) is not None:
+            return result
+        depth, is_constant = 0, True
+        for operand in operands:
+            if operand.depth > depth:
+                depth = operand.depth
+            is_constant = is_constant and self._is_constant(operand)
+        scope = self._scopes[depth := self.outermost(depth)]
+        result = scope.known[text] = Reg(self._fresh("%v"), element, lanes, depth)
+        scope.lines.append(f"{result.text} = {text}")
+        if is_constant:
+            self._constants.add(result.text)
         return result
 
     def _is_constant(self, x: Reg) -> bool:
@@ -234,8 +242,10 @@ class Code:
         return self.pure(x.element, lanes, text, first)
 
     def alike(self, *operands: Reg | float) -> list[Reg]:
-        regs = [x for x in operands if isinstance(x, Reg)]
-        lanes, element = max(x.lanes for x in regs), regs[0].element
+        lanes, element = 1, ""
+        for x in operands:
+            if isinstance(x, Reg):
+                lanes, element = x.lanes if x.lanes > lanes else lanes, element or x.element
         return [self.splat(x if isinstance(x, Reg) else constant(x, element), lanes) for x in operands]
 
     def binary(self, instruction: str, a: Reg | float, b: Reg | float) -> Reg:
@@ -257,7 +267,9 @@ class Code:
         return self.pure(element, x.lanes, f"{instruction} {x} to {type_of(element, x.lanes)}", x)
 
     def _declared(self, name: str, returns: str, operands: Sequence[Reg]) -> str:
-        self._globals[f"declare {returns} @llvm.{name}({', '.join(x.type for x in operands)})"] = None
+        if name not in self._intrinsics:
+            self._intrinsics.add(name)
+            self._globals[f"declare {returns} @llvm.{name}({', '.join(x.type for x in operands)})"] = None
         return f"call {returns} @llvm.{name}({', '.join(map(str, operands))})"
 
     def intrinsic(self, name: str, *operands: Reg | float) -> Reg:
@@ -312,11 +324,11 @@ class Code:
         return Reg("@zeros", "ptr")
 
     def offset(self, pointer: Reg, element: str, count: Reg | int) -> Reg:
-        if count == 0:
-            return pointer
-        step = constant(count) if isinstance(count, int) else count
-        text = f"getelementptr {element}, {pointer}, {step}"
-        return self.pure("ptr", max(pointer.lanes, step.lanes), text, pointer, step)
+        if isinstance(count, Reg):
+            text = f"getelementptr {element}, {pointer}, {count}"
+            return self.pure("ptr", max(pointer.lanes, count.lanes), text, pointer, count)
+        text = f"getelementptr {element}, {pointer}, i64 {count:d}"
+        return self.pure("ptr", pointer.lanes, text, pointer) if count else pointer
 
     def opaque(self, x: Reg) -> Reg:
         """The same bits, of which LLVM then knows nothing. It makes no instruction."""

@@ -33,8 +33,8 @@ def pointer_to(
     """
     code, pointer = point.code, point.frame.pointers[buffer]
     scales, start = terms(address)
-    key = (pointer, element, *scales.items())
-    shareable = valid is None and not any(term.loads for term in scales)
+    key = (pointer.text, element, *scales.items())
+    shareable = valid is None and (isinstance(address, int) or not address.loads)
     if shareable and (known := code.recall(key)):
         return code.offset(known, element, start)
     steps = sorted(((scaled(code, point.integer(term), c), (term, c)) for term, c in scales.items()), key=_depth)

@@ -4,7 +4,6 @@ A vectorised variable is bound to `start + lane`. Whatever does not depend on `l
 """
 
 from collections.abc import Iterator, Sequence
-from copy import copy
 
 from firesteel.cpu import memory
 from firesteel.cpu.arithmetic import ELEMENTS, any_lane, call_library, operate, resize
@@ -34,7 +33,8 @@ class Point:
         self.bound = substituter({})
 
     def at(self, bindings: dict[Formula, Index]) -> "Point":
-        child = copy(self)
+        child = object.__new__(type(self))
+        child.__dict__ = self.__dict__.copy()  # `copy` takes five times as long
         child.bindings = self.bindings | bindings
         child._parent, child._depth, child._values = self, self.code.depth, {}
         if bindings:

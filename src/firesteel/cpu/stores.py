@@ -18,7 +18,7 @@ def emit_stores(point: Point, stores: Sequence[Store]) -> None:
     values = [point.value(store.value) for store in stores]
     done = _store_interleaved(point, stores, values)
     for store, condition, value in zip(stores, conditions, values, strict=True):
-        if store in done:
+        if done and store in done:
             continue
         dtype = store.value.dtype
         if store.combiner is not None:

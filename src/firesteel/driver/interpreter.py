@@ -14,6 +14,7 @@ from firesteel.forks import CHANGING_LIMITS
 T = TypeVar("T")
 
 _RECURSION_LIMIT = 20_000  # expressions are rewritten recursively
+_MANY_OBJECTS = 20_000
 _SMALL_STACK_BYTES, _LARGE_STACK_BYTES = 4 << 20, 16 << 20
 
 _limits: dict[object, int] = {}  # for each compilation under way, the recursion limit from before the first
@@ -27,35 +28,34 @@ def compile_settings(collect: bool = False) -> Iterator[None]:
     """
     pausing, mine = gc.isenabled() and not collect, object()
     if pausing:
+        gc.collect(1)  # so that the user's recent garbage does not grow old with the compile's objects
         gc.disable()
     with CHANGING_LIMITS:
         _limits[mine] = next(iter(_limits.values()), sys.getrecursionlimit())
         sys.setrecursionlimit(max(_limits[mine], _RECURSION_LIMIT))
     try:
         yield
+        if pausing:
+            _skip_young_collections()
     finally:
         with CHANGING_LIMITS:
             limit = _limits.pop(mine)
             if not _limits:
                 sys.setrecursionlimit(limit)
         if pausing:
-            _resume_collecting()
+            gc.enable()
 
 
-def _resume_collecting() -> None:
-    """Compiling's survivors go straight to the oldest generation.
+def _skip_young_collections() -> None:
+    """Move a large compile's objects straight to the oldest generation.
 
-    Aging one step at a time, they would set off a collection of the whole heap, which takes as long as a trace.
+    They live on, so looking them over would be in vain, and would soon set off a collection of the whole heap.
     """
-    try:
-        gc.collect(0)
-        if not gc.get_freeze_count():  # what the user has frozen must stay so
-            try:
-                gc.freeze()
-            finally:
-                gc.unfreeze()
-    finally:
-        gc.enable()
+    if gc.get_count()[0] > _MANY_OBJECTS and not gc.get_freeze_count():  # what the user has frozen must stay so
+        try:
+            gc.freeze()
+        finally:
+            gc.unfreeze()
 
 
 def on_a_large_stack(function: Callable[[], T]) -> T:

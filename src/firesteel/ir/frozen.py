@@ -11,11 +11,17 @@ from typing import Any, TypeVar, dataclass_transform
 T = TypeVar("T")
 
 
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
+def distinct(cls: type[T]) -> type[T]:
+    """A dataclass with slots whose instances equal only themselves."""
+    cls.__doc__ = cls.__doc__ or cls.__name__  # or `dataclass` would make one, by inspecting the signature
+    return dataclass(cls, slots=True, eq=False, repr=False)  # type: ignore[call-overload,no-any-return]
+
+
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def frozen(cls: type[T]) -> type[T]:
     """A dataclass with slots that compares, hashes and prints by its fields."""
-    cls.__doc__ = cls.__doc__ or cls.__name__  # or `dataclass` would make one, by inspecting the signature
-    made: Any = dataclass(cls, slots=True, eq=False, repr=False)  # type: ignore[call-overload]
+    made: Any = distinct(cls)
     names = [x.name for x in fields(made)]
     key = attrgetter("__class__", "__class__", *(x.name for x in fields(made) if x.compare))  # two make it a tuple
 

@@ -7,14 +7,14 @@ from typing import TypeAlias
 
 from firesteel.ir.calls import EagerCall, Failure, Window
 from firesteel.ir.dtypes import DType
-from firesteel.ir.frozen import frozen
+from firesteel.ir.frozen import distinct, frozen
 from firesteel.ir.index import Formula, Index, Shape, axes_of
 from firesteel.ir.loop import Loop
 from firesteel.ir.node import walk
 from firesteel.ir.scalar import Scalar, make
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@distinct
 class Value:
     """An array. `strides` are eager's; a value that no one outside sees may be stored otherwise."""
 

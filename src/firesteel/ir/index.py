@@ -7,6 +7,7 @@ expressions are the same one; `<` and its kin build a condition, which is a `Sca
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from math import gcd, inf
+from operator import attrgetter
 from typing import Any, TypeAlias
 from zlib import crc32
 
@@ -51,21 +52,19 @@ class Formula(Node):
         return self.args[1]
 
     def __add__(self, other: "Index") -> "Index":
-        if type(other) is int and self.op == "sum" and len(self.args) > 3:  # the commonest case needs no sorting
-            return intern(Formula, "sum", "index", (self.args[0] + other, *self.args[1:]))
-        return linear(((self, 1), (other, 1))) if _is_index(other) else NotImplemented
+        return _add(self, other, 1) if isinstance(other, _INDEX) else NotImplemented
 
     def __sub__(self, other: "Index") -> "Index":
-        return linear(((self, 1), (other, -1))) if _is_index(other) else NotImplemented
+        return _add(self, other, -1) if isinstance(other, _INDEX) else NotImplemented
 
     def __rsub__(self, other: int) -> "Index":
-        return linear(((self, -1),), other) if _is_index(other) else NotImplemented
+        return linear(((self, -1),), other) if isinstance(other, _INDEX) else NotImplemented
 
     def __neg__(self) -> "Index":
-        return linear(((self, -1),))
+        return _multiply(self, -1)
 
     def __mul__(self, other: "Index") -> "Index":
-        return _multiply(self, other) if _is_index(other) else NotImplemented
+        return _multiply(self, other) if isinstance(other, _INDEX) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -113,10 +112,8 @@ class Formula(Node):
 
 Index: TypeAlias = int | Formula
 Shape: TypeAlias = tuple[Index, ...]
-
-
-def _is_index(x: object) -> bool:
-    return isinstance(x, (int, Formula))
+_INDEX = (int, Formula)
+_RANK = attrgetter("rank")
 
 
 def _rank(arg: object) -> int:
@@ -136,6 +133,11 @@ def var(name: str, extent: Index) -> Index:
 
 def axes_of(shape: Sequence[Index]) -> Shape:
     """The standard loop variables over `shape`."""
+    return _axes_of(tuple(shape))
+
+
+@lru_cache(REMEMBERED)
+def _axes_of(shape: Shape) -> Shape:
     return tuple(var(f"i{axis}", extent) for axis, extent in enumerate(shape))
 
 
@@ -211,7 +213,7 @@ def linear(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Index:
         else:
             scales[part] = scales.get(part, 0) + scale
     flat: list[Any] = [constant]
-    for term in sorted(scales, key=_rank) if len(scales) > 1 else scales:
+    for term in sorted(scales, key=_RANK) if len(scales) > 1 else scales:
         if scales[term]:
             flat += (term, scales[term])
     if len(flat) == 1:
@@ -228,17 +230,20 @@ def factors(term: Formula) -> tuple[Formula, ...]:
 def _monomial(parts: Sequence[Formula]) -> Index:
     if len(parts) < 2:
         return parts[0] if parts else 1
-    return _make("product", *sorted(parts, key=_rank))
-
-
-def _multiply(a: Formula, b: Index) -> Index:
-    if isinstance(b, int):
-        return a if b == 1 else linear(((a, b),))
-    return _expand(a, b)
+    return _make("product", *sorted(parts, key=_RANK))
 
 
 @lru_cache(REMEMBERED)
-def _expand(a: Formula, b: Formula) -> Index:
+def _add(a: Formula, b: Index, sign: int) -> Index:
+    if isinstance(b, int) and a.op == "sum" and len(a.args) > 3:  # the commonest case needs no sorting
+        return intern(Formula, "sum", "index", (a.args[0] + sign * b, *a.args[1:]))
+    return linear(((a, 1), (b, sign)))
+
+
+@lru_cache(REMEMBERED)
+def _multiply(a: Formula, b: Index) -> Index:
+    if isinstance(b, int):
+        return a if b == 1 else linear(((a, b),))
     (left, p), (right, q) = terms(a), terms(b)
     parts = [(_monomial(factors(s) + factors(t)), c * d) for s, c in left.items() for t, d in right.items()]
     parts += [(s, c * q) for s, c in left.items()] + [(t, d * p) for t, d in right.items()]
@@ -254,6 +259,11 @@ def product(sizes: Iterable[Index]) -> Index:
 
 def offset_of(coords: Sequence[Index], strides: Sequence[Index], start: Index = 0) -> Index:
     """The flat position of `coords`. Quotients and remainders that belong together are rejoined."""
+    return _offset_of(tuple(coords), tuple(strides), start)
+
+
+@lru_cache(REMEMBERED)
+def _offset_of(coords: Shape, strides: Shape, start: Index) -> Index:
     parts = [(c, s) if isinstance(s, int) else (c * s, 1) for c, s in zip(coords, strides, strict=True)]
     return rejoin(linear([*parts, (start, 1)]))
 
@@ -296,6 +306,11 @@ def unflatten(flat: Index, shape: Sequence[Index]) -> Shape:
 
 def dense_strides(shape: Sequence[Index], order: Sequence[int] | None = None) -> Shape:
     """Strides with no gaps. `order` lists the axes from the outermost in; row-major by default."""
+    return _dense_strides(tuple(shape), None if order is None else tuple(order))
+
+
+@lru_cache(REMEMBERED)
+def _dense_strides(shape: Shape, order: tuple[int, ...] | None) -> Shape:
     strides: list[Index] = [1] * len(shape)
     step: Index = 1
     for axis in reversed(range(len(shape)) if order is None else order):
@@ -439,6 +454,11 @@ def floordiv(a: Index, b: Index) -> Index:
             return a // b
         if b <= 1:
             return a if b == 1 else floordiv(-a, -b) if b else 0
+    return _quotient(a, b)
+
+
+@lru_cache(REMEMBERED)
+def _quotient(a: Index, b: Index) -> Index:
     whole, rest = _split(a, b)
     if _within(rest, b):
         return whole
@@ -458,6 +478,11 @@ def mod(a: Index, b: Index) -> Index:
             return a % b
         if b <= 1:
             return -mod(-a, -b) if b < 0 else 0
+    return _remainder(a, b)
+
+
+@lru_cache(REMEMBERED)
+def _remainder(a: Index, b: Index) -> Index:
     rest = _split(a, b)[1]
     if _within(rest, b):
         return rest
@@ -493,6 +518,11 @@ def stride_along(x: Index, variable: Index) -> Index | None:
     """How far `x` moves when `variable` grows by one, or None if that is not the same everywhere."""
     if variable not in free_in(x):
         return 0
+    return _stride_along(x, variable)
+
+
+@lru_cache(REMEMBERED)
+def _stride_along(x: Formula, variable: Formula) -> Index | None:
     stride: Index = 0
     for term, c in terms(x)[0].items():
         if term is variable:

@@ -33,6 +33,7 @@ def planned_size(axis: Formula, hints: Hints | None) -> int:
     return max(size, min(4 * size, TYPICAL_SIZE))
 
 
+@lru_cache(maxsize=256)
 def split_by_lane(address: Index, lane: Formula) -> tuple[Index, Index]:
     """The part of `address` that all lanes share, and the rest."""
     varying = linear((term, scale) for term, scale in terms(address)[0].items() if lane in term.free)

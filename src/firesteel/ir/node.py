@@ -1,8 +1,10 @@
 """The interned, immutable node that index and scalar expressions are made of."""
 
+from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Callable, Iterable
+from operator import is_
 from typing import Any, TypeVar
-from weakref import WeakValueDictionary
+from weakref import ref
 
 from firesteel.forks import INTERNING
 
@@ -44,36 +46,56 @@ class Node:
 
 
 N = TypeVar("N", bound=Node)
-_interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+
+
+class _Interned(ref):  # type: ignore[type-arg]
+    __slots__ = ("key",)
+
+    key: tuple[Any, ...]
+
+
+# A `WeakValueDictionary` would do, but its methods are Python, and took a tenth of a compile.
+_interned: dict[tuple[Any, ...], _Interned] = {}
+
+
+def _forget(dead: _Interned, table: object = _interned, remove: Any = _remove_dead_weakref) -> None:
+    remove(table, dead.key)  # the defaults outlive the module's globals at exit
 
 
 def intern(kind: type[N], op: str, dtype: str, args: tuple[Any, ...]) -> N:
     key = (op, dtype, args)
-    node = _interned.get(key)
-    if node is None:
-        node = kind()
-        node.op, node.dtype, node.args = op, dtype, args
-        node.finish()
-        with INTERNING:
-            node = _interned.setdefault(key, node)
-    return node
+    if (known := _interned.get(key)) is not None and (node := known()) is not None:
+        return node
+    node = kind()
+    node.op, node.dtype, node.args = op, dtype, args
+    node.finish()
+    mine = _Interned(node, _forget)
+    mine.key = key
+    with INTERNING:
+        if (first := _interned.setdefault(key, mine)()) is None:
+            _interned[key] = mine
+    return node if first is None else first
 
 
 def walk(roots: Iterable[Any], enter: Callable[[Any], bool] | None = None) -> list[Any]:
     """Each node under `roots` once, operands first. Nodes that `enter` rejects are left out."""
     order: list[Node] = []
     seen: set[Node] = set()
-    # Each entry is a node, and its operands that are still to be visited.
-    stack: list[tuple[Any, Any]] = [(None, iter(roots))]
-    while stack:
-        for arg in stack[-1][1]:
+    stack: list[tuple[Any, Any]] = []  # the nodes above, each with its operands that are still to be visited
+    node: Any = None
+    operands = iter(roots)
+    while True:
+        for arg in operands:
             if isinstance(arg, Node) and arg not in seen and (enter is None or enter(arg)):
                 seen.add(arg)
-                stack.append((arg, iter(arg.args)))
+                stack.append((node, operands))
+                node, operands = arg, iter(arg.args)
                 break
         else:
-            order.append(stack.pop()[0])
-    return order[:-1]
+            if not stack:
+                return order
+            order.append(node)
+            node, operands = stack.pop()
 
 
 def rewrite(root: Any, done: dict[Any, Any], enter: Callable[[Any], bool]) -> Any:
@@ -84,8 +106,8 @@ def rewrite(root: Any, done: dict[Any, Any], enter: Callable[[Any], bool]) -> An
     if result is None:
         if not enter(root):
             return root
-        args = [rewrite(arg, done, enter) for arg in root.args]
-        same = all(new is old for new, old in zip(args, root.args, strict=True))
+        args = [rewrite(arg, done, enter) if isinstance(arg, Node) else arg for arg in root.args]
+        same = all(map(is_, args, root.args))
         result = done[root] = root if same else root.rebuilt(args)
     return result
 

@@ -170,7 +170,7 @@ def parts_of(patterns: Iterable[Pattern]) -> Iterator[Pattern]:
 
 def is_fixed(guard: Guard) -> bool:
     """Whether the guard concerns only objects that are the same in every call."""
-    return type(guard.expected) in _CONSTANTS and all(type(x) in _CONSTANTS for x in guard.operands)
+    return type(guard.expected) in _CONSTANTS and _CONSTANTS.issuperset(map(type, guard.operands))
 
 
-_CONSTANTS = (Same, Plain)
+_CONSTANTS = frozenset({Same, Plain})

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from firesteel.ir import scalar
 from firesteel.ir.calls import Window
 from firesteel.ir.dtypes import DType
-from firesteel.ir.frozen import frozen
+from firesteel.ir.frozen import distinct, frozen
 from firesteel.ir.graph import Value
 from firesteel.ir.index import Index, Shape, product
 from firesteel.ir.scalar import Scalar
@@ -15,7 +15,7 @@ from firesteel.ir.scalar import Scalar
 Locate: TypeAlias = Callable[[Shape], Sequence[Index]]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@distinct
 class Array:
     value: Value
     dtype: DType

@@ -196,7 +196,7 @@ class Matcher:
     def _guarded(self, match: Match, guards: Sequence[Guard]) -> Iterator[Difference]:
         for guard in guards:
             try:
-                operands = [match.operand(x) for x in guard.operands]
+                operands = [x.value if type(x) in (Same, Plain) else match.operand(x) for x in guard.operands]  # type: ignore[union-attr]
             except LookupError:
                 continue
             try:

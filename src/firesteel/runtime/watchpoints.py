@@ -144,6 +144,9 @@ class Watchpoints:
             group.lookup = array("q", [id(group.guards[0].operands[0].value), len(group.guards), *entries])
         if is_dict or matching_values(group.guards) is None:
             inside[0] = inside[0][0], _NEVER
+        if len(inside) == 1 and not beyond:  # nearly every group
+            sections[0].append((inside[0], group))
+            return
         for section, words in zip(sections, _by_section(inside, beyond), strict=True):
             section += [(word, group) for word in words]
 

@@ -18,7 +18,8 @@ _FUNCTION = 0 if sys.version_info < (3, 12) else 2
 _TOP = 8
 _TAGGED = sys.version_info >= (3, 14)  # the top is then an address, and a reference's low bits are flags
 _VARIABLES = 10 if _TAGGED else 9
-_KEEPS_TOP = _TAGGED or sys.version_info < (3, 12)  # otherwise it is in a register, and is worked out from the code
+_COUNTS_TOP = sys.version_info < (3, 12)
+_KEEPS_TOP = _TAGGED or _COUNTS_TOP  # otherwise it is in a register, and is worked out from the code
 _LAST_OF_BLOCK = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
 
 _words, _counts = ADDRESS_SPACE.cast("q"), ADDRESS_SPACE.cast("i")
@@ -90,7 +91,8 @@ class Stack:
         return _read(self._data + _VARIABLES + number)
 
     def peek(self, depth: int = 1) -> Any:
-        index = self._end() - depth
+        data = self._data  # Python 3.11's `_end` is written out, as half of all instructions come here
+        index = (data + _VARIABLES + _counts[2 * (data + _TOP)] if _COUNTS_TOP else self._end()) - depth
         return _objects[index] if not _TAGGED and _words[index] else _read(index)
 
     def top(self, count: int) -> list[Any]:
