@@ -1,7 +1,7 @@
 """The graph: a list of nodes in program order, each defining values that never change."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import count
 from typing import TypeAlias
 

@@ -1,7 +1,6 @@
 """What a rule sees of a tensor: a view, with eager's strides, of one version of its contents."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from firesteel.ir import scalar
