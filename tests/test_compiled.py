@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import firesteel
+from firesteel.driver.interpreter import compile_settings
 from firesteel.driver.recompilation import VARIANT_LIMIT
 
 pytestmark = pytest.mark.filterwarnings("error::firesteel.FallbackWarning")
@@ -195,6 +196,19 @@ def test_programs_own_error_reaches_the_caller_and_restores_the_interpreter():
     with pytest.raises(KeyError, match="mine"):
         firesteel.compile(f)(torch.randn(8))
     assert gc.isenabled() and sys.getrecursionlimit() == limit
+
+
+@pytest.mark.parametrize("user_freezes", [False, True])
+def test_a_large_compile_leaves_no_work_for_the_young_collections(user_freezes, request):
+    if user_freezes:
+        gc.freeze()
+        request.addfinalizer(gc.unfreeze)
+    elif gc.get_freeze_count():
+        pytest.skip("this Python starts with frozen objects")
+    with compile_settings():
+        made = [[] for _ in range(50_000)]
+    assert bool(gc.get_freeze_count()) == user_freezes and gc.isenabled()
+    assert user_freezes or not any(x is made for young in (0, 1) for x in gc.get_objects(young))
 
 
 def test_training_flag_and_default_dtype_select_variants():

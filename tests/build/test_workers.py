@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from firesteel import BuildError
-from firesteel.build import batch, build, cache, start_workers, submit, workers
+from firesteel.build import HeadStart, batch, build, cache, start_workers, submit, workers
 from firesteel.driver.host import resolve_target
 from firesteel.ir.image import Job
 from firesteel.runtime.loader import load
@@ -105,6 +105,19 @@ def test_equal_jobs_are_built_once_and_the_biggest_first(bench):
     bench.pool()
     assert built(job(1), job(2, "return" + " " * 50), job(1)) == [1, 2, 1]
     assert [number for _, number in bench.attempts()] == [2, 1]
+
+
+def test_a_batch_takes_over_jobs_that_had_a_head_start_and_the_rest_are_stopped(bench):
+    bench.pool()
+    begun = HeadStart()
+    begun.add(job(1))
+    eventually(lambda: len(bench.attempts()) == 1)
+    begun.add(job(2, "hang"))
+    eventually(lambda: len(bench.attempts()) == 2)
+    wanted = submit([job(3), job(1)], ["third", "first"], begun)
+    begun.close()
+    assert results(wanted.result()) == [3, 1]
+    assert [number for _, number in bench.attempts()] == [1, 2, 3]
 
 
 def test_the_cache_spares_workers_and_a_damaged_entry_is_rebuilt(bench, tmp_path):
