@@ -18,7 +18,7 @@ from typing import Any
 _CHANNEL = 0
 _SET_PARENT_DEATH_SIGNAL = 1
 _SPARE_BYTES = 8 << 20
-_PAUSE_SECONDS = 0.02
+_PAUSE_SECONDS = 0.1
 _WARM_UP = "define void @f(ptr %p) nounwind {\nstore <4 x float> splat (float 1.0), ptr %p, align 4\nret void\n}"
 
 
