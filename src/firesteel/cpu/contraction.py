@@ -6,11 +6,13 @@ from typing import Any, ClassVar, Self
 
 from firesteel.cpu.point import Point
 from firesteel.cpu.schedule import BOTH, SCRATCH_BYTES, Choices, CpuSchedule
-from firesteel.cpu.tiles import TileRange, even_part, most_rows
+from firesteel.cpu.stores import emit_stores
+from firesteel.cpu.tiles import TileRange, even_part, most_rows, panel_vectors
+from firesteel.ir import scalar
 from firesteel.ir.cost import ceil, guess, points, volume
 from firesteel.ir.frozen import frozen
-from firesteel.ir.index import Index, ceildiv, product
-from firesteel.ir.kernel import Kernel
+from firesteel.ir.index import Index, ceildiv, least, product, unflatten
+from firesteel.ir.kernel import Kernel, stores_reading
 from firesteel.ir.lanes import fitted
 from firesteel.ir.schedule import Problem
 from firesteel.ir.tiling import Contraction, contraction_of
@@ -66,6 +68,21 @@ class TiledContraction(CpuSchedule):
                 count = stop - start
                 spans.append(TileRange(gemm.column, frame.named(start, tiles), frame.named(count, most + 1), most))
             yield point.at(dict(zip(gemm.batch, batch, strict=True))), spans[0], spans[1]
+
+    @staticmethod
+    def row_at(point: Point, dot: Contraction, row: Index) -> Point:
+        return point.at(dict(zip(dot.rows, unflatten(row, [axis.extent for axis in dot.rows]), strict=True)))
+
+    def finish_tile(self, task: Point, kernel: Kernel, first: Index, column_tile: Index, sums: int, at: Index) -> None:
+        """The epilogue of the tile whose rows start at `first`, and whose results lie in buffer `sums` from `at`."""
+        dot, frame, height = self.contraction(kernel), task.frame, self.rows
+        count = height if dot.row_count % height == 0 else least(height, dot.row_count - first)
+        for i in frame.steps(height, 0, count):
+            row = self.row_at(task, dot, frame.named(first + i, dot.row_count) if len(dot.rows) > 1 else first + i)
+            result = scalar.load(sums, dot.node.dtype, at + i * self.panel + dot.column % self.panel)
+            stores = stores_reading(kernel, result)
+            for point in panel_vectors(row, dot.column, column_tile, self.lanes, self.vectors):
+                emit_stores(point, stores)
 
     # Searching
 

@@ -13,6 +13,7 @@ from firesteel.cpu.reductions import emit_reduction
 from firesteel.ir import elementary
 from firesteel.ir.index import Formula, Index, ceildiv, least, most, never_negative, stride_along, var
 from firesteel.ir.node import free_in, substituter, walk
+from firesteel.ir.quantized import QuantizedWeight
 from firesteel.ir.scalar import BINDERS, FUNCTIONS, Scalar, conjuncts, const
 
 _NARROW = 1 << 30  # indices within this are computed in 32 bits
@@ -174,6 +175,8 @@ class Point:
             return self._reduced(node)
         if op in FUNCTIONS:
             return self.value(elementary.expand(op, args))
+        if op == "dequantized":
+            return self.value(QuantizedWeight(*args).expanded())
         if op == "libm":
             rare, quick, *operands = map(self.value, args[1:])
             return call_library(self.code, args[0], rare, quick, operands)

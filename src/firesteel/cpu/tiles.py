@@ -111,6 +111,11 @@ def unroll_factor(products: int, vectors: int = 2) -> int:
     return 1 if products <= WORTH_THREADS else 4 if vectors > 1 else 16
 
 
+def streams_for(vectors: int, threads: int, most: int) -> int:
+    """How many vectors of columns to read at once: enough to keep memory busy, and so that the threads get the same."""
+    return min(range(most, most // 2 - 1, -1), key=lambda each: ceil(ceil(vectors, each), threads) * each)
+
+
 def most_rows(target: Target, vectors: int) -> int:
     """Of a register tile. Beside the sums, a step holds one row of the right operand and one number of the left."""
     return max(1, (target.registers - 1 - vectors) // vectors)

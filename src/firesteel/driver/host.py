@@ -11,7 +11,7 @@ import torch
 from firesteel.capture.result import Untraceable
 from firesteel.driver.options import Options
 from firesteel.errors import UnsupportedError
-from firesteel.ir.target import AMX, CUDA, INTERPRETED, LIBRARIES, TARGETS, Target, gpu_target
+from firesteel.ir.target import AMX, CUDA, INTERPRETED, LIBRARIES, SDOT, TARGETS, VNNI, Target, gpu_target
 from firesteel.runtime.permission import request_tiles
 
 _AVX2 = ("avx2", "fma3", "f16c", "bmi", "bmi2", "lzcnt")
@@ -20,6 +20,7 @@ _NEEDS = {  # best first, in PyTorch's spelling
     "avx2": _AVX2,
     "neon": ("neon",),
 }
+_INTEGER_DOTS = {"avx512": (VNNI[0], "avx512_vnni"), "avx2": (VNNI[1], "avx_vnni"), "neon": (SDOT, "dot")}
 _OLDEST_GPU, _OLDEST_TRITON = 80, (3, 6)
 _INTERPRETED_BLOCKS = 4  # the count that schedules aim for: a small tile takes as long to interpret as a large one
 
@@ -27,6 +28,8 @@ _INTERPRETED_BLOCKS = 4  # the count that schedules aim for: a small tile takes 
 def target_for(options: Options, device: torch.device | None = None) -> Target:
     """`device` is where the program's tensors are, if that is known."""
     on_gpu = device is not None and device.type == CUDA
+    if options.quantize and (on_gpu or options.target == CUDA):
+        raise UnsupportedError(f"quantize={options.quantize!r} is for CPUs, and this program runs on a GPU.")
     if on_gpu and options.target not in (None, CUDA):
         raise Untraceable(f"target={options.target!r} is a CPU, and the tensors are on {device}")
     if options.target == CUDA:
@@ -36,7 +39,15 @@ def target_for(options: Options, device: torch.device | None = None) -> Target:
             return resolve_gpu(device, libraries=not options.strict)
         except UnsupportedError as error:  # nobody asked for Triton, so the call goes on without it
             raise Untraceable(" ".join(str(error).split()).rstrip(".")) from None
-    return replace(resolve_target(options.target, torch.get_num_threads()), winograd=options.winograd)
+    target = replace(resolve_target(options.target, torch.get_num_threads()), winograd=options.winograd)
+    return _with_integer_dots(target) if options.quantize else target
+
+
+def _with_integer_dots(target: Target) -> Target:
+    """Only quantised programs name the feature, so the others share their code and tuning with CPUs that lack it."""
+    feature, name = _INTEGER_DOTS[target.name]
+    features = target.features, feature * bool(torch.cpu.get_capabilities().get(name))
+    return replace(target, features=",".join(filter(None, features)))
 
 
 def resolve_target(name: str | None, threads: int) -> Target:

@@ -17,6 +17,7 @@ class Options:
     winograd: bool = True  # whether 3x3 convolutions may use Winograd's algorithm
     search_space: int = 0  # 0: no measuring; 1: tens of trials a kernel; 2: a guided search
     background: bool = False  # calls run in PyTorch until a thread has built their code
+    quantize: str | None = None  # "int8" or "int4": how to store the weights of matrix products and embeddings
 
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
@@ -27,6 +28,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "winograd": (True, False),
     "search_space": (0, 1, 2),
     "background": (True, False),
+    "quantize": (None, "int8", "int4"),
 }
 _SPELLINGS = {"1": True, "true": True, "0": False, "false": False, "none": None}
 

@@ -98,6 +98,8 @@ def trace_variant(
             target, early_entry = target_for(options, captured.device), None
         if target.is_gpu and not options.freeze:  # a GPU has arithmetic to spare, and a check would have to wait for it
             captured = with_weights_in_place(captured)
+        if options.quantize:
+            captured = _quantized(captured, int(options.quantize.removeprefix("int")))
         assert captured.record is not None
         specs, supplied, sizes = captured.signature.inputs, captured.signature.supplied(), dict(captured.record.hints)
         inputs = tuple(
@@ -110,6 +112,14 @@ def trace_variant(
         return TracedVariant(
             replace(captured, inputs=inputs), modes, target, schedules, trusted, early_entry, example, beside_gpu
         )
+
+
+def _quantized(capture: Capture, bits: int) -> Capture:
+    from firesteel.passes.quantization import quantize_weights
+
+    unquantized = capture.lower
+    lower = functools.cache(lambda: quantize_weights(unquantized(), bits))
+    return replace(capture, lower=lower, fingerprint=f"{capture.fingerprint} in {bits} bits")
 
 
 def _gpu_among(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> torch.device | None:

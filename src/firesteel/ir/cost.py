@@ -8,7 +8,7 @@ from firesteel.ir.scalar import FUNCTIONS
 
 Hints = Mapping[Formula, int]
 
-_OPERATIONS = dict.fromkeys(FUNCTIONS, 16) | dict.fromkeys(("div", "rem", "sqrt"), 5)
+_OPERATIONS = dict.fromkeys(FUNCTIONS, 16) | dict.fromkeys(("div", "rem", "sqrt"), 5) | {"dequantized": 300}
 _OPERATIONS |= dict.fromkeys(("const", "read", "load", "tf32"), 0)
 
 

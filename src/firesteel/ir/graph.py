@@ -125,6 +125,12 @@ def overwritten_by(node: GraphNode) -> tuple[tuple[Value, Value], ...]:
     return node.written if isinstance(node, Call) else ()
 
 
+def constant_values(graph: Graph) -> set[Value]:
+    """The weights, and what is computed from them ahead of the calls."""
+    constant = {x.result for x in graph.nodes if isinstance(x, Precomputed) or (isinstance(x, Input) and x.weight)}
+    return constant - {old for node in graph.nodes for old, _ in overwritten_by(node)}
+
+
 def domain_of(node: Map | Write | Check) -> Shape:
     return node.shape if isinstance(node, Write) else node.result.shape
 

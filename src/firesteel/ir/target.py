@@ -30,6 +30,7 @@ class Dot:
 FMA = Dot("fma", "", None, 1, 1)
 AMX = Dot("tdpbf16ps", "+amx-bf16", BF16, 32, 16, rows=16)
 DOTS = {dot.name: dot for dot in (FMA, Dot("dpbf16ps", "+avx512bf16", BF16, 2, 2, fewest_lanes=4), AMX)}
+VNNI, SDOT = ("+avx512vnni", "+avxvnni"), "+dotprod"  # the features for dot products of bytes
 AMX_MODEL = "+amx-model"  # a feature that only tests add: ordinary code stands in for the tile instructions
 
 
@@ -70,8 +71,8 @@ TARGETS = {
     "avx2": Target("avx2", _X86, "x86-64-v3", "", 32, 16, l2_bytes=512 << 10),
     "neon": Target("neon", "aarch64-unknown-linux-gnu", "generic", "+neon", 16, 32, l1_bytes=64 << 10),
 }
-# What `host.py` may add to a row. A compile server accepts these and no others.
-OPTIONAL_FEATURES = {"avx512": ("+avx512bf16", "+amx-bf16", "+avx512bf16,+amx-bf16")}
+# What `host.py` may add to a row, in this order. A compile server accepts these and no others.
+OPTIONAL_FEATURES = {"avx512": ("+avx512bf16", "+amx-bf16", VNNI[0]), "avx2": (VNNI[1],), "neon": (SDOT,)}
 _INTEL = ("skylake", "alderlake", "skylake-avx512", "icelake-server", "sapphirerapids")
 TUNINGS = {_X86: (*_INTEL, "znver1", "znver2", "znver4", "znver5")}
 

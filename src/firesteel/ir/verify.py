@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import is_dataclass
 from functools import cache
+from itertools import product
 from math import inf
 from types import UnionType
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
@@ -37,6 +38,7 @@ _SCHEDULE_RANGES: dict[str, Collection[Any]] = {  # these multiply the size of t
     "rows": range(1, 1025),
     "vectors": range(1, 65),
     "winograd": range(7),
+    "streams": range(1, 17),
     "unroll": range(1, 17),
     "instruction": DOTS,
 }
@@ -79,6 +81,8 @@ _KINDS: dict[str, Callable[[Any, str], bool]] = {
     "as_wide": lambda x, dtype: isinstance(x, Scalar) and BYTES[x.dtype] == BYTES[dtype],
     "literal": _is_literal,
     "integer": lambda x, _: _is_integer(x),
+    "load": lambda x, _: isinstance(x, Scalar) and x.op == "load",
+    "bits": lambda x, _: type(x) is int and x in (4, 8),
     "flag": lambda x, _: type(x) is int and x in (0, 1),
     "index": lambda x, _: _is_index(x),
     "extent": lambda x, _: isinstance(x, Formula) or (_is_integer(x) and x >= 0),
@@ -121,6 +125,7 @@ FORMS: dict[str, _Form] = {
     "not": _Form(_BITS, "same"),
     **dict.fromkeys((*ROUNDINGS, "sqrt"), _Form(_REALS, "same")),
     **{name: _Form(_REALS, "same " * count) for name, count in (FUNCTIONS | {"copysign": 2, "fma": 3}).items()},
+    "dequantized": _Form({F32}, "load load bits divisor index index"),
     "reduce": _Form(COMPUTABLE, "combiner same", "loop"),
     "dot": _Form(_REALS, "same same", "loop"),
     "attention": _Form(_REALS, "same same index same loop"),
@@ -253,7 +258,8 @@ def _check_target(target: Target) -> None:
     _require(target.name in TARGETS, f"Target.name is none of {', '.join(TARGETS)}")
     model = TARGETS[target.name]
     known: dict[str, Collection[Any]] = {field: (getattr(model, field),) for field in _MACHINE_FIELDS}
-    known["features"] = (model.features, *OPTIONAL_FEATURES.get(target.name, ()))
+    choices = product(*([x, ""] for x in OPTIONAL_FEATURES[target.name]))
+    known["features"] = [",".join(filter(None, (model.features, *chosen))) for chosen in choices]
     known["tune"] = (model.tune, *TUNINGS.get(model.triple, ()))
     _check_settings(target, known)
 

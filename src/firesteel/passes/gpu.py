@@ -8,7 +8,7 @@ from firesteel.ir.cost import points
 from firesteel.ir.cubin import ALIGNMENT
 from firesteel.ir.decomposition import rank_of
 from firesteel.ir.dtypes import F32, HALVES
-from firesteel.ir.graph import Graph, GraphNode, Input, Map, Precomputed, Value, operands_of, unused_numbers
+from firesteel.ir.graph import Graph, GraphNode, Map, Value, constant_values, operands_of, unused_numbers
 from firesteel.ir.index import (
     Formula,
     Index,
@@ -64,9 +64,8 @@ def _with_precisions(body: Scalar, narrowed: dict[Value, Value], tf32: bool) -> 
 
 def stage_filters(graph: Graph) -> Graph:
     """Copy a convolution's filters to where their channels are adjacent, so that tiles of them load in wide runs."""
-    numbers = unused_numbers(graph)
+    numbers, constant = unused_numbers(graph), constant_values(graph)
     nodes: list[GraphNode] = []
-    constant = {x.result for x in graph.nodes if isinstance(x, Precomputed) or (isinstance(x, Input) and x.weight)}
     for node in graph.nodes:
         if isinstance(node, Map) and node.body.op == "dot" and len(node.body.bound) > 1:
             left, right = node.body.args[:2]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from firesteel.ir.graph import Call, Graph, Input, Precomputed, Value, overwritten_by
+from firesteel.ir.graph import Call, Graph, Input, constant_values
 from firesteel.ir.kernel import Kernel
 from firesteel.ir.loop import with_turn
 from firesteel.ir.node import walk
@@ -39,7 +39,7 @@ def optimize(
     """`watch` gets each stage's name and result. `adapt` is the backend's last change to each kernel."""
     graph = replace(graph, hints=with_turn(graph.hints))
     watch("writes", graph := isolate_writes(graph))
-    weights = _constant_values(graph)
+    weights = constant_values(graph)
     watch("splitting", graph := split_reductions(graph, target, weights))
     visible = visible_values(graph)
     places = place_values(graph, choose_layouts(graph, visible), visible)
@@ -68,11 +68,6 @@ def optimize(
     work = [step if isinstance(step, Call) else scheduled(step) for step in kernels]
     watch("schedules", work)
     return make_plan(graph, work, places, visible)
-
-
-def _constant_values(graph: Graph) -> set[Value]:
-    constant = {n.result for n in graph.nodes if isinstance(n, Precomputed) or (isinstance(n, Input) and n.weight)}
-    return constant - {old for node in graph.nodes for old, _ in overwritten_by(node)}
 
 
 def _reusable(kernel: Kernel) -> tuple[tuple[int, int], ...]:

@@ -7,6 +7,8 @@ from firesteel.cpu.algorithms.flattened import Flattened
 from firesteel.cpu.algorithms.in_place import InPlace
 from firesteel.cpu.algorithms.loops import Loops
 from firesteel.cpu.algorithms.matmul import Matmul
+from firesteel.cpu.algorithms.matvec import Matvec
+from firesteel.cpu.algorithms.quantized import Quantized
 from firesteel.cpu.algorithms.scan import Scan
 from firesteel.cpu.algorithms.sort import Sort
 from firesteel.cpu.algorithms.stacked import Stacked
@@ -17,6 +19,8 @@ from firesteel.cpu.schedule import CpuSchedule
 
 # A kernel goes to the first that has a default for it.
 ALGORITHMS: tuple[type[CpuSchedule], ...] = (
+    Quantized,
+    Matvec,
     Amx,
     CompactWinograd,
     Winograd,

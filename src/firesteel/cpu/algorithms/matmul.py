@@ -23,7 +23,6 @@ from firesteel.cpu.tiles import (
     copy_block,
     flat,
     get,
-    panel_vectors,
     prefetch_share,
     put,
     tile_heights,
@@ -33,8 +32,8 @@ from firesteel.cpu.tiles import (
 from firesteel.ir import dtypes, scalar
 from firesteel.ir.cost import ceil, divisors, guess, operations, points
 from firesteel.ir.frozen import frozen
-from firesteel.ir.index import Formula, Index, ceildiv, high, least, product, stride_along, unflatten, var
-from firesteel.ir.kernel import Kernel, Packing, indices_in, stores_reading, walk_as_one
+from firesteel.ir.index import Formula, Index, ceildiv, high, least, product, stride_along, var
+from firesteel.ir.kernel import Kernel, Packing, indices_in, walk_as_one
 from firesteel.ir.lanes import fitted
 from firesteel.ir.node import walk
 from firesteel.ir.scalar import BINDERS, Scalar, const
@@ -319,10 +318,6 @@ class _MatmulEmitter:
                     for tile in frame.steps(schedule.row_block, 0, rows.length):
                         self.tile(task, rows, tile, column_tile, depth, right)
 
-    def row_at(self, point: Point, row: Index) -> Point:
-        coords = unflatten(row, [axis.extent for axis in self.gemm.rows])
-        return point.at(dict(zip(self.gemm.rows, coords, strict=True)))
-
     def staged_left(self, task: Point, rows: TileRange) -> Scalar:
         gemm, first = self.gemm, rows.start * self.schedule.rows
         *outer, inner = gemm.depth
@@ -331,7 +326,7 @@ class _MatmulEmitter:
         buffer = self.scratch["left"]
         count = least(rows.length * self.schedule.rows, gemm.row_count - first)
         for row in self.frame.steps(self.block_rows, 0, count):
-            line = self.row_at(task, self.frame.named(first + row, gemm.row_count))
+            line = self.schedule.row_at(task, self.gemm, self.frame.named(first + row, gemm.row_count))
             for taps in line.nest(outer):
                 for point in taps.sweep(inner, lanes):
                     point.store(buffer, row * pitch + flat(gemm.depth), point.value(self.source))
@@ -377,10 +372,10 @@ class _MatmulEmitter:
         if self.schedule.in_registers:
             return
         if self.depth_blocks == 1:
-            self.finish(task, first, column_tile, sums)
+            self.schedule.finish_tile(task, self.kernel, first, column_tile, self.sums, sums)
         else:
             with code.when(task.nonnegative(depth.start + depth.most - depth.variable.extent)):
-                self.finish(task, first, column_tile, sums)
+                self.schedule.finish_tile(task, self.kernel, first, column_tile, self.sums, sums)
 
     def multiply(
         self,
@@ -398,7 +393,7 @@ class _MatmulEmitter:
         for i in range(height):
             row = first + i if isinstance(gemm.row_count, int) else least(first + i, gemm.row_count - 1)
             local = {self.row: tile * schedule.rows + row - first}
-            rows.append(task.at(local) if schedule.stage_left else self.row_at(task, row))  # type: ignore[arg-type]
+            rows.append(task.at(local) if schedule.stage_left else self.schedule.row_at(task, self.gemm, row))  # type: ignore[arg-type]
         padded = right is not gemm.right or gemm.column.extent % self.panel == 0
         starts = [column_tile * self.panel + j * lanes for j in range(schedule.vectors)]
         if not padded and any(stride_along(index, gemm.column) is None for index in indices_in([right])):
@@ -438,7 +433,10 @@ class _MatmulEmitter:
             with self.code.when(task.nonnegative(column.extent - 1 - start)):
                 columns = task.across(column, start, lanes, column.extent % lanes == 0)
                 for i, total in enumerate(totals[j::vectors]):
-                    emit_stores(self.row_at(columns, first + i).knowing(self.gemm.node, total), self.kernel.stores)
+                    emit_stores(
+                        self.schedule.row_at(columns, self.gemm, first + i).knowing(self.gemm.node, total),
+                        self.kernel.stores,
+                    )
 
     def depth_steps(
         self, task: Point, depth: TileRange, right: Scalar, sums: list[Reg], unroll: int
@@ -472,13 +470,3 @@ class _MatmulEmitter:
         following = self.packed_start(column_tile) + (done + steps) * self.panel
         step = tile * steps + flat(self.gemm.depth) - done
         prefetch_share(point, load.args[0], load.dtype, following, step, self.panel, self.schedule.row_block, length)
-
-    def finish(self, task: Point, first: Index, column_tile: Index, at: Index) -> None:
-        gemm, frame, height = self.gemm, self.frame, self.schedule.rows
-        count = height if gemm.row_count % height == 0 else least(height, gemm.row_count - first)
-        for i in frame.steps(height, 0, count):
-            row = self.row_at(task, frame.named(first + i, gemm.row_count) if len(gemm.rows) > 1 else first + i)
-            result = scalar.load(self.sums, self.dtype, at + i * self.panel + gemm.column % self.panel)
-            stores = stores_reading(self.kernel, result)
-            for point in panel_vectors(row, gemm.column, column_tile, self.schedule.lanes, self.schedule.vectors):
-                emit_stores(point, stores)
