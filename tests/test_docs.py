@@ -31,6 +31,10 @@ NOT_RUN = {
     ("README.md", "./run"): "it installs; commands.md runs `firesteel run`, which is the rest of it",
     ("README.md", "./test"): "it runs this test",
     ("benchmarking.md", "firesteel bisect"): "it takes minutes, and a history with a slow commit",
+    (
+        "benchmarking.md",
+        "firesteel bench HuggingFaceTB",
+    ): "it takes minutes; cli/test_bench_generation.py has a small one",
     ("performance.md", "firesteel bench"): "it takes minutes, the `rivals` extra and a C++ compiler",
     ("server.md", "pip install"): "it installs",
     ("server.md", "export FIRESTEEL_SERVER_TOKEN"): "only the next line needs it",

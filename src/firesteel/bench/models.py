@@ -213,11 +213,24 @@ def _images(sizes: InputSizes, usual: tuple[int, ...]) -> torch.Tensor:
         return torch.randn(sizes.batch or 1, *(*usual[:1], *shape)[-3:])
 
 
-def _from_transformers(name: str, sizes: InputSizes) -> Workload:
+def _quiet_transformers() -> Any:
     transformers = _library("transformers")
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def load_language_model(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
+    """A causal language model from Hugging Face or a folder, and its tokenizer."""
+    transformers = _quiet_transformers()
+    with _downloading(name):
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+        return model.eval(), transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def _from_transformers(name: str, sizes: InputSizes) -> Workload:
+    transformers = _quiet_transformers()
     with _downloading(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         declared = [getattr(transformers, kind, None) for kind in config.architectures or ()]
@@ -260,7 +273,8 @@ def _transformers_inputs(name: str, model: Any, sizes: InputSizes) -> dict[str, 
 
 def _text(config: Any, batch: int, length: int | None) -> dict[str, torch.Tensor]:
     """Random tokens that end as a sentence does, with up to a quarter of each row left as padding."""
-    length = length or min(_TEXT_LENGTH, getattr(config, "max_position_embeddings", None) or _TEXT_LENGTH)
+    limit = getattr(config, "max_position_embeddings", None) or 0  # -1 means that there is none
+    length = length or (min(_TEXT_LENGTH, limit) if limit > 0 else _TEXT_LENGTH)
     # The two ends of a vocabulary hold the special tokens.
     tokens = torch.randint(config.vocab_size // 8, config.vocab_size * 7 // 8, (batch, length))
     filled = length - torch.arange(1, batch + 1)[:, None] * (length // 4) // batch

@@ -21,6 +21,35 @@ def benchmark(
     model: str, engines: Sequence[str], settings: Settings, warm: bool, progress: Callable[[str], None]
 ) -> list[Row]:
     """A row for each engine, even one that fails."""
+    eager, runners = _measured(model, engines, settings, warm, progress)
+    return [_row(model, engine, settings, runners.get(engine, eager), eager) for engine in engines]
+
+
+def benchmark_generation(
+    model: str, engines: Sequence[str], settings: Settings, warm: bool, progress: Callable[[str], None]
+) -> list[Row]:
+    """A row for eager, and for each engine if eager works."""
+    eager, runners = _measured(model, engines, settings, warm, progress)
+    named = {"eager": eager, **runners}.items()
+    return [{"name": model, "engine": engine} | _rates(runner, settings.generate or 0) for engine, runner in named]
+
+
+def _rates(runner: EngineRunner, tokens: int) -> Row:
+    if runner.failure:
+        return {"accuracy": ": ".join(runner.failure)}
+    facts, first = runner.facts, runner.turns[0]
+    prompt = statistics.median(turn["prompt_seconds"] for turn in runner.turns)
+    rates = [first["rows"] * tokens / max(seconds - prompt, 1e-9) for seconds in runner.latencies]
+    row = {"accuracy": "pass", "prompt": first["prompt_tokens"] / prompt, "decode": statistics.median(rates)}
+    row["decode_low"], row["decode_high"] = median_interval(rates)
+    row |= {"divergence": facts["error"], "warm_seconds": facts.get("warm_latency")}
+    return row | {name: facts[name] for name in ("same", "first_seconds", "fallbacks", "threads")}
+
+
+def _measured(
+    model: str, engines: Sequence[str], settings: Settings, warm: bool, progress: Callable[[str], None]
+) -> tuple[EngineRunner, dict[str, EngineRunner]]:
+    """Eager's finished runner, and unless that has failed, each engine's."""
     with tempfile.TemporaryDirectory(prefix="firesteel-bench-") as caches, ExitStack() as stack:
 
         def started(name: str | None, engine: str) -> EngineRunner:
@@ -33,7 +62,7 @@ def benchmark(
         progress(f"{model}: eager")
         eager = started(model, "eager")
         if eager.failure:
-            return [_row(model, engine, settings, eager, eager) for engine in engines]
+            return eager, {}
         runners = {}
         for engine in engines:
             progress(f"{model}: {engine}")
@@ -52,7 +81,7 @@ def benchmark(
                     runner.failure = again.failure._replace(reason=f"on a warm cache, {again.failure.reason}")
                 else:
                     runner.facts["warm_latency"] = again.facts["first_seconds"]
-        return [_row(model, engine, settings, runner, eager) for engine, runner in runners.items()]
+        return eager, runners
 
 
 def _row(model: str, engine: str, settings: Settings, runner: EngineRunner, eager: EngineRunner) -> Row:

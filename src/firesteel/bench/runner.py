@@ -36,6 +36,7 @@ class Settings(NamedTuple):
     seconds: float = 1.5  # of timing, for each engine
     timeout: float = 900.0  # for any one step
     device: str | None = None  # None leaves the model where it is made
+    generate: int | None = None  # to time `generate()` for this many tokens, instead of one call
 
 
 class EngineFailure(NamedTuple):
@@ -59,7 +60,7 @@ class EngineRunner:
         environment: Mapping[str, str] | None = None,
     ) -> None:
         self.facts: dict[str, Any] = {}
-        self.latencies: list[float] = []
+        self.turns: list[dict[str, Any]] = []
         self.failure: EngineFailure | None = None
         self._job = settings._asdict() | {"model": model, "engine": engine}
         self._timeout = settings.timeout
@@ -88,6 +89,10 @@ class EngineRunner:
                 process_group=0,
             )
 
+    @property
+    def latencies(self) -> list[float]:
+        return [turn["seconds"] for turn in self.turns]
+
     def load(self) -> None:
         self.facts |= self._ask(self._job, "model_fail_to_load")
 
@@ -103,7 +108,7 @@ class EngineRunner:
 
     def take_turn(self, seconds: float) -> None:
         if answer := self._ask(seconds, "fail_to_run"):
-            self.latencies.append(answer["seconds"])
+            self.turns.append(answer)
 
     def finish(self) -> None:
         """Let the process exit by itself, so that its cache is complete."""

@@ -24,6 +24,10 @@ def _serve(pipe: Connection) -> None:
     torch.set_grad_enabled(False)
     if job["threads"]:
         torch.set_num_threads(job["threads"])
+    if job["generate"] and job["model"]:
+        from firesteel.bench.generation import serve
+
+        return serve(pipe, job)
     if job["model"] is None:
         workload = Workload("primer", lambda x: x.sin() + 1, (torch.ones(64, device=job["device"]),), {})
     else:

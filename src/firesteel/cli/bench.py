@@ -10,7 +10,7 @@ from click.core import ParameterSource
 
 from firesteel.bench.result_file import Row, read_csv, write_csv
 from firesteel.bench.standings import is_ours, standings
-from firesteel.cli import BadInput
+from firesteel.cli import BadInput, bench_generation
 from firesteel.cli.bench_tables import print_results, print_standings
 from firesteel.cli.files import OUTPUT_FILE, plot_option, write_plot, writing
 from firesteel.cli.measuring import check_engines, measuring_options, require_a_model, stoppable
@@ -23,6 +23,7 @@ _NOTHING_TO_DRAW = "--plot draws firesteel's engines against their peers, and no
 @click.argument("models", nargs=-1, metavar="MODEL...")
 @click.option("--engines", metavar="A,B", help="What to measure beside eager.  [default: ours and installed rivals]")
 @measuring_options
+@click.option("--generate", type=click.IntRange(min=1), metavar="N", help="Time generate() for N new tokens instead.")
 @click.option("--warm", is_flag=True, help="Also time the first call of a second process, on the first one's cache.")
 @click.option("--csv", "-o", "path", type=OUTPUT_FILE, help="Write the results to this file.")
 @plot_option("each of our engines against its best peer", extra="bench")
@@ -45,13 +46,15 @@ def command(
     MODEL is named as for `firesteel run`, or is a group from --list. The engines are firesteel_direct
     (firesteel.compile), firesteel (the torch.compile backend), firesteel_dynamic (symbolic sizes),
     firesteel_space_0, _1 and _2 (that search space, from an empty tuning database), inductor_best, onnxruntime,
-    openvino and any torch.compile backend.
+    openvino and any torch.compile backend. With --generate, MODEL is a causal language model, and the engines are
+    firesteel_direct, firesteel_int8, firesteel_int4 and any torch.compile backend.
 
     \b
     Examples:
       firesteel bench overhead --threads 1 --csv new.csv
       firesteel bench resnet50 my_model.py:build --engines inductor,firesteel_direct --warm
       firesteel bench gpu --device cuda --engines inductor,firesteel_space_0
+      firesteel bench HuggingFaceTB/SmolLM2-135M-Instruct --generate 32
       firesteel bench --from small.csv --from large.csv --plot results.svg
     """
     if listing:
@@ -60,6 +63,8 @@ def command(
         runs = _read(sources)
     elif not models:
         raise BadInput("Name a model or a group, as in `firesteel bench overhead`. --list shows the suite.")
+    elif options["generate"]:
+        return _generate(models, engines, warm, as_json, options)
     else:
         chosen = _engines(engines, options["device"])
         if plot and not any(map(is_ours, chosen)):
@@ -83,6 +88,23 @@ def command(
         write_plot(plot, draw_standings(margins))
     if any(row["accuracy"] != "pass" for row in rows):
         sys.exit(1)
+
+
+def _generate(models: tuple[str, ...], engines: str | None, warm: bool, as_json: bool, options: dict[str, Any]) -> None:
+    for parameter in _given():
+        if parameter.name in ("path", "plot", "shape", "dynamic", "device", "seconds"):
+            raise BadInput(f"{parameter.opts[0]} does not apply with --generate.")
+    rows = bench_generation.measure(models, engines, warm, options)
+    print_json({"rows": rows}) if as_json else bench_generation.print_results(rows)
+    if any(row["accuracy"] != "pass" for row in rows):
+        sys.exit(1)
+
+
+def _given() -> list[click.Parameter]:
+    context = click.get_current_context()
+    return [
+        x for x in context.command.params if context.get_parameter_source(x.name or "") is ParameterSource.COMMANDLINE
+    ]
 
 
 def _print_suite(as_json: bool) -> None:
@@ -131,10 +153,8 @@ def _measure(
 def _read(sources: tuple[Path, ...]) -> dict[str, list[Row]]:
     from firesteel.bench.comparison.sheet import ResultsError
 
-    context = click.get_current_context()
-    for parameter in context.command.params:
-        given = context.get_parameter_source(parameter.name or "") is ParameterSource.COMMANDLINE
-        if given and parameter.name not in ("sources", "plot", "as_json"):
+    for parameter in _given():
+        if parameter.name not in ("sources", "plot", "as_json"):
             what = "MODEL" if parameter.name == "models" else parameter.opts[0]
             raise BadInput(f"--from measures nothing, so {what} does not apply. Give each file a --from of its own.")
     stems_differ = len({path.stem for path in sources}) == len(sources)
