@@ -8,7 +8,6 @@ import reprlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from itertools import chain, islice
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -34,9 +33,10 @@ from firesteel.pytorch import containers, torch_private
 from firesteel.pytorch.eager import byte_range, dtype_name
 from firesteel.runtime.packing import span_of
 from firesteel.runtime.sizes import Sizes
+from firesteel.runtime.snapshots import Snapshot
 from firesteel.runtime.watchpoints import Watchpoints, matches
 
-_FACTS = (type, torch_private.read_address, attrgetter("dtype"), torch.Tensor.size, torch.Tensor.stride)
+_SNAPSHOTS_KEPT = 128  # Dynamo calls one variant with the weights of each of a model's equal layers
 
 
 class Difference(NamedTuple):
@@ -68,6 +68,7 @@ class Match:
         self.registers: dict[int, Any] = {}
         self.claims: list[tuple[Index, int, Index, Any]] = []  # size, value, size that waives the check if 1, owner
         self.sizes = Sizes()
+        self.weights: Snapshot | None = None  # the same object for as long as the weights lie where they did
 
     def operand(self, pattern: Pattern) -> Any:
         """`LookupError` if the guard that would have found it has failed."""
@@ -120,7 +121,7 @@ class Matcher:
         self._steady = [at for at, spec in enumerate(specs) if static[at] and (at not in supplied or spec.weight)]
         self._varying = sorted(set(range(len(specs))).difference(self._steady))
         self._anchored = [(at, *spec.anchor) for at, spec in enumerate(specs) if spec.anchor]
-        self._accepted: list[list[Any]] | None = None
+        self._accepted: dict[tuple[int, ...], Snapshot] = {}
 
     @cached_property
     def _watchpoints(self) -> Watchpoints:
@@ -247,14 +248,13 @@ class Matcher:
 
     def _steady_fit(self, match: Match) -> bool:
         steady = [match.inputs[at] for at in self._steady]
-        try:
-            facts = [list(map(fact, steady)) for fact in _FACTS]
-        except (AttributeError, RuntimeError, TypeError):  # one of them is not a dense tensor
-            return False
-        if facts != self._accepted:
-            if any(difference for at in self._steady for difference in self._tensor(match, at)):
+        match.weights = self._accepted.get(ids := tuple(map(id, steady)))
+        if match.weights is None or not match.weights.holds():
+            if any(x is None or any(self._tensor(match, at)) for at, x in zip(self._steady, steady, strict=True)):
                 return False
-            self._accepted = facts
+            if len(self._accepted) >= _SNAPSHOTS_KEPT:
+                self._accepted.clear()
+            match.weights = self._accepted[ids] = Snapshot(steady)
         return True
 
     def _name(self, match: Match, position: int) -> tuple[str, Guard | None]:

@@ -3,7 +3,6 @@
 A model has thousands of such guards. A word that has changed only means that its guards must be looked at again.
 """
 
-import operator
 import sys
 import types
 from array import array
@@ -16,6 +15,7 @@ from firesteel.ir import access
 from firesteel.ir.access import ABSENT
 from firesteel.ir.bytecode import DICT_TAG_WORD, ITEMS_WORD, LENGTH_WORD, TYPE_WORD, WATCH_BLOCK
 from firesteel.ir.signature import Guard, Plain, is_fixed
+from firesteel.runtime.snapshots import all_hold
 
 Words = list[tuple[int, int]]  # addresses, each with what it holds
 
@@ -128,7 +128,7 @@ class Watchpoints:
         self._groups: list[Any] = [group for _, group in watched]
         self.pairs = array("q", chain.from_iterable([word for word, _ in watched]))
         self.lookups = array("q", [x.lookup.buffer_info()[0] if x and x.lookup else 0 for x in self._groups])
-        self._indices = [address >> 3 for (address, _), _ in watched]
+        self._inside = 2 * len(sections[0] + sections[1])
         for at, group in enumerate(self._groups):
             if group:
                 group.pairs.append(at)
@@ -163,15 +163,15 @@ class Watchpoints:
         if group.lookup:
             group.lookup[2:] = array("q", group.entries(values))
         for pair, (address, word) in reversed([*zip(group.pairs, words, strict=True)]):
-            self.pairs[2 * pair], self.pairs[2 * pair + 1], self._indices[pair] = address, word, address >> 3
+            self.pairs[2 * pair], self.pairs[2 * pair + 1] = address, word
         return True
 
     def hold(self) -> bool:
         """What `Op.WATCH` does, in Python."""
-        if all(map(operator.eq, map(_memory.__getitem__, self._indices), self.pairs[1::2])):
+        pairs = memoryview(self.pairs)
+        if all_hold(pairs[: self._inside]) and all_hold(pairs[self._inside :]):
             return True
-        pairs = range(len(self._groups))
-        return all(_memory[self._indices[at]] == self.pairs[2 * at + 1] or self.rearm(at) for at in pairs)
+        return all(_memory[pairs[2 * at] >> 3] == pairs[2 * at + 1] or self.rearm(at) for at in range(len(pairs) // 2))
 
 
 def _by_section(inside: Words, beyond: Words) -> list[Words]:

@@ -104,8 +104,9 @@ class Database:
 
     def chosen(self, kernel: Kernel, target: Target) -> Schedule | None:
         """A choice that was made with Winograd allowed also serves without, unless it is Winograd."""
-        query = f"SELECT schedule FROM choices WHERE ({_KEY}) >= (?1, ?2, ?3, ?4) AND ({_KEY}) <= (?1, ?2, ?3, 1)"
-        rows = self._read(f"{query} ORDER BY winograd", _key(kernel, target))
+        query = f"SELECT schedule FROM choices WHERE ({_KEY}) >= (?, ?, ?, ?) AND ({_KEY}) <= (?, ?, ?, 1)"
+        key = _key(kernel, target)
+        rows = self._read(f"{query} ORDER BY winograd", (*key, *key[:3]))
         schedule = decode(rows[0][0]) if rows else None
         return schedule if schedule and backend_of(target).accepts(kernel, schedule) else None
 

@@ -78,8 +78,7 @@ class Gpu(Device):
         self.stream().synchronize()
 
     def lend(self, tensors: Sequence[torch.Tensor], streams: set[Any]) -> None:
-        stream = self.stream()
-        if stream.cuda_stream not in streams:
+        if tensors and (stream := self.stream()).cuda_stream not in streams:
             for x in tensors:
                 x.record_stream(stream)
             streams.add(stream.cuda_stream)

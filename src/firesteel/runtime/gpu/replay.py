@@ -1,8 +1,10 @@
 """A static plan as one CUDA graph."""
 
 import threading
+from array import array
 from collections.abc import Callable, Collection
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -12,12 +14,17 @@ from firesteel.pytorch.torch_private import read_address
 from firesteel.runtime.gpu.devices import Gpu
 from firesteel.runtime.gpu.execution import STATUS, Execution, Tensors
 from firesteel.runtime.gpu.graphs import CudaGraph
-from firesteel.runtime.gpu.staging import Inputs, Staging
+from firesteel.runtime.gpu.staging import Staging
+from firesteel.runtime.matching import Match
 from firesteel.runtime.packing import span_of
 from firesteel.runtime.sizes import Sizes
+from firesteel.runtime.snapshots import Snapshot
 
 _GRAPHS_KEPT = 32  # Dynamo calls one variant with the weights of each of a model's equal layers
 _CAPTURES_ALLOWED = 128  # beyond this, the addresses change too often for a graph to pay
+
+
+Key = tuple[Any, ...]  # the addresses that a graph holds
 
 
 class Replays:
@@ -40,18 +47,20 @@ class Replays:
         self._outputs = {x.source for x in plan.outputs if isinstance(plan.buffers[x.source], Owned)} | {STATUS}
         self._copies: dict[int, torch.Tensor] = {}
         self._streams: set[Any] = set()
-        self._graphs: dict[tuple[int, ...], CudaGraph[Tensors]] = {}
+        self._graphs: dict[Key, CudaGraph[Tensors]] = {}
+        self._placements: WeakKeyDictionary[Snapshot, tuple[set[int], bytes]] = WeakKeyDictionary()
         self._captures = 0
         self._thread = threading.local()
 
-    def run(self, inputs: Inputs, prepared: Tensors) -> Tensors | None:
+    def run(self, match: Match, prepared: Tensors) -> Tensors | None:
         """The owned outputs, or None if this call is to launch its kernels itself."""
-        staging, gpu = self._staging, self._gpu
-        copied = self._arguments | staging.unusable(inputs)
-        key = (
-            *(0 if first in copied else read_address(inputs[first]) for first in staging.used),
-            *map(torch.Tensor.data_ptr, prepared.values()),
-        )
+        staging, gpu, inputs = self._staging, self._gpu, match.inputs
+        assert match.weights is not None
+        if (known := self._placements.get(match.weights)) is None:
+            copied = self._arguments | staging.unusable(inputs)
+            addresses = array("q", [0 if first in copied else read_address(inputs[first]) for first in staging.used])
+            known = self._placements[match.weights] = copied, addresses.tobytes()
+        copied, key = known[0], (known[1], *map(torch.Tensor.data_ptr, prepared.values()))
         if key not in self._graphs and not self._is_due(key):
             return None
         with gpu.turn() as stream:
@@ -70,9 +79,9 @@ class Replays:
             staging.copy_back(inputs, copies)
             return {number: _copy_of(x) for number, x in captured.result.items()}
 
-    def _is_due(self, key: tuple[int, ...]) -> bool:
+    def _is_due(self, key: Key) -> bool:
         """Whether this thread has already run `key` directly."""
-        seen: set[tuple[int, ...]] = vars(self._thread).setdefault("seen", set())
+        seen: set[Key] = vars(self._thread).setdefault("seen", set())
         if key in seen:
             return self._captures < _CAPTURES_ALLOWED
         if len(seen) >= _GRAPHS_KEPT:
@@ -80,7 +89,7 @@ class Replays:
         seen.add(key)
         return False
 
-    def _capture(self, key: tuple[int, ...], given: Tensors) -> CudaGraph[Tensors] | None:
+    def _capture(self, key: Key, given: Tensors) -> CudaGraph[Tensors] | None:
         def work() -> Tensors:
             tensors = self._execution.run(given, Sizes())
             return {number: tensors[number] for number in self._outputs & tensors.keys()}

@@ -60,6 +60,9 @@ class GpuVariant:
         modes, settings = surroundings.modes, surroundings.differences
         self.matcher = Matcher(signature, inputs, plan.written, modes, place.type, settings)
         self._staging = Staging(plan, signature, place)
+        self._returned = {
+            x.source: at for x in plan.outputs if (at := self._staging.positions.get(x.source)) is not None
+        }
         self._execution = Execution(plan, cubins, device)
         self.weights = GpuWeights(plan, device, freeze)
         # Captured by the caller's CUDA graphs, which may be replayed at any time.
@@ -141,7 +144,7 @@ class GpuVariant:
             tensors = self._run_with_current_weights(match, copies)
             self._execution.verify(tensors, match.sizes)
             inputs = match.inputs if copies is None else self._inputs_or_copies(match, copies)
-            tensors |= {number: inputs[position] for number, position in self._staging.positions.items()}
+            tensors |= {number: inputs[position] for number, position in self._returned.items()}
             return [eager.view_of(tensors[window.source], window, match.sizes) for window in self._plan.outputs]
 
     def _run_with_current_weights(self, match: Match, copies: dict[int, torch.Tensor] | None) -> Tensors:
@@ -158,7 +161,7 @@ class GpuVariant:
         if not capturing:
             self._device.lend(list(prepared.buffers.values()), prepared.streams)
             replays = self._replays if kept is None and not sizes else None
-            if replays and (outputs := replays.run(inputs, prepared.buffers)) is not None:
+            if replays and (outputs := replays.run(match, prepared.buffers)) is not None:
                 return outputs
         copies = staging.copies(inputs, staging.unusable(inputs).difference(kept or ()))
         try:
