@@ -10,6 +10,8 @@ from firesteel.ir.target import FMA, Dot
 
 
 def _fma(code: Code, total: Reg, row: Reg, column: Reg) -> Reg:
+    if not total.is_float:
+        return code.binary("add", total, code.binary("mul", row, column))
     return code.intrinsic("fma", row, column, total)
 
 
@@ -18,7 +20,19 @@ def _dpbf16ps(code: Code, total: Reg, row: Reg, column: Reg) -> Reg:
     return code.named_intrinsic(f"x86.avx512bf16.dpbf16ps.{32 * total.lanes}", total, total, *operands)
 
 
+def _dpbusd(code: Code, total: Reg, row: Reg, column: Reg) -> Reg:
+    return code.named_intrinsic(f"x86.avx512.vpdpbusd.{32 * total.lanes}", total, total, code.reinterpret(row, "i8"), column)
+
+
+def _pmaddwd(code: Code, total: Reg, row: Reg, column: Reg) -> Reg:
+    """In 16 bits, since the instruction that takes bytes saturates."""
+    name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[total.lanes]
+    operands = code.reinterpret(row, "i16"), code.convert("sext", column, "i16")
+    return code.binary("add", total, code.named_intrinsic(f"x86.{name}", total, *operands))
+
+
 EMITTERS: dict[str, Callable[[Code, Reg, Reg, Reg], Reg]] = {"fma": _fma, "dpbf16ps": _dpbf16ps}
+EMITTERS |= {"pmaddwd": _pmaddwd, "dpbusd": _dpbusd, "dpbusd.avx": _dpbusd}
 
 
 def add_products(code: Code, sums: list[Reg], rows: Iterable[Reg], columns: Sequence[Reg], dot: Dot = FMA) -> None:

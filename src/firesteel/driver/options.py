@@ -18,6 +18,7 @@ class Options:
     search_space: int = 0  # 0: no measuring; 1: tens of trials a kernel; 2: a guided search
     background: bool = False  # calls run in PyTorch until a thread has built their code
     quantize: str | None = None  # "int8" or "int4": how to store the weights of matrix products and embeddings
+    calibration: Any = None
 
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
@@ -37,6 +38,9 @@ def resolve_options(given: Mapping[str, Any]) -> Options:
     """Check the options in `given`, and take the others from `FIRESTEEL_<NAME>` where that is set."""
     values = {}
     for name, value in given.items():
+        if name == "calibration":
+            values[name] = value
+            continue
         if name not in _CHOICES:
             raise TypeError(f"firesteel has no option {name!r}. The options are {', '.join(_CHOICES)}.")
         values[name] = _checked(name, value, f"{name}={value!r}")

@@ -99,7 +99,10 @@ def trace_variant(
         if target.is_gpu and not options.freeze:  # a GPU has arithmetic to spare, and a check would have to wait for it
             captured = with_weights_in_place(captured)
         if options.quantize:
-            captured = _quantized(captured, int(options.quantize.removeprefix("int")))
+            from firesteel.driver.calibration import calibrate
+            with ledger.stage("calibrate"):
+                ranges = calibrate(program, options.calibration or ())
+            captured = _quantized(captured, int(options.quantize.removeprefix("int")), ranges)
         assert captured.record is not None
         specs, supplied, sizes = captured.signature.inputs, captured.signature.supplied(), dict(captured.record.hints)
         inputs = tuple(
@@ -114,12 +117,20 @@ def trace_variant(
         )
 
 
-def _quantized(capture: Capture, bits: int) -> Capture:
+def _quantized(capture: Capture, bits: int, ranges: Any) -> Capture:
     from firesteel.passes.quantization import quantize_weights
 
     unquantized = capture.lower
-    lower = functools.cache(lambda: quantize_weights(unquantized(), bits))
-    return replace(capture, lower=lower, fingerprint=f"{capture.fingerprint} in {bits} bits")
+    from firesteel.passes.integer_products import multiply_as_integers
+    from firesteel.ir.graph import Input
+    addresses = [x.data_ptr() for x in capture.inputs]
+    @functools.cache
+    def lower():
+        graph = unquantized()
+        at = {x.result: addresses[x.position] for x in graph.nodes if isinstance(x, Input)}
+        graph = multiply_as_integers(graph, lambda *_: True, lambda v, o: ranges.get(at.get(v, 0) + 4 * o))
+        return quantize_weights(graph, bits)
+    return replace(capture, lower=lower, fingerprint=f"{capture.fingerprint} in {bits} bits {len(ranges)}")
 
 
 def _gpu_among(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> torch.device | None:

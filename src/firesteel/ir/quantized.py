@@ -19,6 +19,7 @@ from firesteel.ir.scalar import Scalar
 GROUP, PANEL, STEP = 32, 16, 4
 LINE = PANEL * STEP  # bytes
 QUANTIZE = "firesteel.quantize.default"  # the operator that makes codes and scales
+QUANTIZE_COLUMNS, VECTOR = "firesteel.quantize_columns.default", "firesteel.vector.default"
 
 _PARITIES = 0x96696996  # bit n says whether n has an odd number of ones
 

@@ -415,7 +415,7 @@ def reduce(combiner: str, body: Scalar, *variables: Index) -> Scalar:
 
 
 def dot(a: Scalar, b: Scalar, *variables: Index) -> Scalar:
-    """The sum of `a * b` as a tiled contraction, in float32 or float64.
+    """The sum of `a * b` as a tiled contraction, in float32, float64 or int32.
 
     The loop variables that only `a` depends on are rows, and those that only `b` depends on are
     columns. The last of `variables` should be the one along which `a` is contiguous.

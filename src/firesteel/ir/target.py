@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from firesteel.ir.dtypes import BF16, DType
+from firesteel.ir.dtypes import BF16, I8, U8, DType
 from firesteel.ir.frozen import frozen
 
 CUDA = "cuda"
@@ -25,12 +25,24 @@ class Dot:
     rate: float  # multiply-adds a cycle, over FMA's
     fewest_lanes: int = 1
     rows: int = 1  # of sums; a tile has as many columns
+    weights: DType | None = None  # the type of the right operand, if it differs
 
 
 FMA = Dot("fma", "", None, 1, 1)
 AMX = Dot("tdpbf16ps", "+amx-bf16", BF16, 32, 16, rows=16)
-DOTS = {dot.name: dot for dot in (FMA, Dot("dpbf16ps", "+avx512bf16", BF16, 2, 2, fewest_lanes=4), AMX)}
 VNNI, SDOT = ("+avx512vnni", "+avxvnni"), "+dotprod"  # the features for dot products of bytes
+X86 = "+x86"  # a feature that every such target has, and none names
+DOTS = {
+    dot.name: dot
+    for dot in (
+        FMA,
+        Dot("dpbf16ps", "+avx512bf16", BF16, 2, 2, fewest_lanes=4),
+        AMX,
+        Dot("pmaddwd", X86, U8, 2, 1.5, fewest_lanes=4, weights=I8),
+        Dot("dpbusd", VNNI[0], U8, 4, 4, fewest_lanes=4, weights=I8),
+        Dot("dpbusd.avx", VNNI[1], U8, 4, 4, fewest_lanes=4, weights=I8),
+    )
+}
 AMX_MODEL = "+amx-model"  # a feature that only tests add: ordinary code stands in for the tile instructions
 
 
@@ -59,7 +71,7 @@ class Target:
         return [dot for dot in DOTS.values() if dot.rows == 1 and (not dot.feature or self.has(dot.feature))]
 
     def has(self, feature: str) -> bool:
-        return feature in self.features.split(",")
+        return self.triple == _X86 if feature == X86 else feature in self.features.split(",")
 
     def without(self, feature: str) -> "Target":
         return replace(self, features=",".join(x for x in self.features.split(",") if x != feature))

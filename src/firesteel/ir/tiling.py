@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from firesteel.ir.cost import Hints, guess
-from firesteel.ir.dtypes import BF16, F16, DType
+from firesteel.ir.dtypes import BF16, F16, U8, DType
 from firesteel.ir.index import Formula, Index, product, stride_along, terms
 from firesteel.ir.kernel import Kernel, Packing
 from firesteel.ir.node import free_in, walk
@@ -99,9 +99,10 @@ def weight_load(kernel: Kernel, dot: Contraction) -> Scalar | None:
 
 def before_widening(operand: Scalar, dtype: DType) -> Scalar | None:
     """The value of `dtype` that `operand` was widened from, or None."""
-    if operand.op == "guard" and operand.otherwise is const(0, operand.dtype):
-        inner = before_widening(operand.args[1], dtype)
-        return None if inner is None else guard(operand.args[0], inner, 0)
+    if operand.op == "guard" and operand.otherwise.op == "const":
+        inner, number = before_widening(operand.args[1], dtype), operand.otherwise.value
+        fits = number == 0 or (dtype == U8 and number in range(256))
+        return guard(operand.args[0], inner, number) if inner is not None and fits else None
     return operand.args[0] if operand.op == "cast" and operand.args[0].dtype == dtype else None
 
 

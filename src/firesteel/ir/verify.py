@@ -15,7 +15,7 @@ from types import UnionType
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from firesteel.ir import dtypes
-from firesteel.ir.dtypes import BOOL, BYTES, COMPUTABLE, F32, F64, FLOATS, HALVES, I64, INTEGERS
+from firesteel.ir.dtypes import BOOL, BYTES, COMPUTABLE, F32, F64, FLOATS, HALVES, I32, I64, INTEGERS
 from firesteel.ir.image import Job
 from firesteel.ir.index import Formula
 from firesteel.ir.kernel import Kernel
@@ -127,7 +127,7 @@ FORMS: dict[str, _Form] = {
     **{name: _Form(_REALS, "same " * count) for name, count in (FUNCTIONS | {"copysign": 2, "fma": 3}).items()},
     "dequantized": _Form({F32}, "load load bits divisor index index"),
     "reduce": _Form(COMPUTABLE, "combiner same", "loop"),
-    "dot": _Form(_REALS, "same same", "loop"),
+    "dot": _Form(_REALS | {I32}, "same same", "loop"),
     "attention": _Form(_REALS, "same same index same loop"),
     "scan": _Form(COMPUTABLE, "combiner same index loop"),
     "sort": _Form({I64}, "flag scalar index loop"),

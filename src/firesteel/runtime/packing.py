@@ -70,12 +70,13 @@ def pack(value: torch.Tensor, packing: Packing, flat: torch.Tensor) -> None:
 def _cut_into_panels(source: torch.Tensor, packing: Packing, target: torch.Tensor) -> None:
     axis, panel = packing.batch_axes, packing.panel
     if packing.group > 1:
-        # A group is moved as one 32-bit number.
+        # A group is moved as one number.
+        word = {2: torch.int16, 4: torch.int32}[packing.group * source.itemsize]
         source = source.unflatten(-2, (-1, packing.group)).transpose(-2, -1)
         source = source.movedim(-2, axis).contiguous()
-        words = (source.clone() if source.storage_offset() % 2 else source).view(-1).view(torch.int32)
+        words = (source.clone() if source.storage_offset() % packing.group else source).view(-1).view(word)
         source = words.view(source.shape[:-1]).movedim(axis, -1)
-        target = target.view(-1).view(torch.int32).view(*target.shape[:-2], -1, panel)
+        target = target.view(-1).view(word).view(*target.shape[:-2], -1, panel)
     whole, rest = divmod(source.shape[-1], panel)
     if whole:
         panels = source[..., : whole * panel].unflatten(-1, (whole, panel)).movedim(-2, axis)

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
+import firesteel.pytorch.column_quantization
 import firesteel.pytorch.quantization  # noqa: F401  (defines an operator of recipes)
 from firesteel.ir.calls import EagerCall, Item, Window
 from firesteel.ir.kernel import Packing

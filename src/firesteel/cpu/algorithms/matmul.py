@@ -31,6 +31,7 @@ from firesteel.cpu.tiles import (
 )
 from firesteel.ir import dtypes, scalar
 from firesteel.ir.cost import ceil, divisors, guess, operations, points
+from firesteel.ir.dtypes import I16, I32, U8
 from firesteel.ir.frozen import frozen
 from firesteel.ir.index import Formula, Index, ceildiv, high, least, product, stride_along, var
 from firesteel.ir.kernel import Kernel, Packing, indices_in, walk_as_one
@@ -71,7 +72,7 @@ class Matmul(TiledContraction):
         dot = contraction_of(kernel, vector_axis)
         rows, columns, depth = guess(dot.row_count, hints), guess(dot.column.extent, hints), points(dot.depth, hints)
         batch = points(dot.batch, hints)
-        is_reused = rows * depth * columns > WORTH_PACKING
+        is_reused = rows * depth * columns > WORTH_PACKING or dot.node.dtype == I32
         packed = weight_load(kernel, dot) is not None and (batch * depth * columns > LARGEST_UNPACKED or is_reused)
         along_memory = all(stride_along(index, dot.column) in (0, 1) for index in indices_in([dot.right]))
         if not packed and dot.row_count in (1, 2) and not along_memory:
@@ -89,7 +90,7 @@ class Matmul(TiledContraction):
         instruction = max(_instructions(dot, target, lanes, packed), key=lambda x: x.rate)
         left = _left_operand(dot, instruction)
         adjacent = instruction.depth == 1 or all(stride_along(x, dot.depth[-1]) in (0, 1) for x in indices_in([left]))
-        can_stage_left = isinstance(dot.depth_count, int) and height * depth * size <= BLOCK_BYTES
+        can_stage_left = isinstance(dot.depth_count, int) and height * depth * size <= BLOCK_BYTES * instruction.depth
         depth_block = _depth_block(dot, step_bytes // instruction.depth, stage_right, rows > height)
         is_streamed = packed and batch * depth * columns * size > WORTH_SHARING
         large = is_streamed or points(kernel.axes, hints) * depth > WORTH_THREADS * lanes
@@ -118,7 +119,7 @@ class Matmul(TiledContraction):
         """Cut the tiles into tasks so that threads get equal shares and move the least memory."""
         kernel, target, hints = problem
         dot, (row_tiles, column_tiles) = self.contraction(kernel), self.tiles(problem)
-        size, depth, batch = dtypes.BYTES[dot.node.dtype], points(dot.depth, hints), points(dot.batch, hints)
+        size, depth, batch = self.operand_bytes(dot), points(dot.depth, hints), points(dot.batch, hints)
         panel, threads = self.panel, target.threads if self.parallel else 1
         tile_bytes = self.rows * guess(dot.depth[-1].extent, hints) * size  # of the left operand; taps share theirs
         right_bytes = depth * column_tiles * panel * size
@@ -127,7 +128,7 @@ class Matmul(TiledContraction):
         if self.stage_left:
             tallest = min(tallest, BLOCK_BYTES // (self.rows * depth * size))
         if self.depth_block:
-            tallest = min(tallest, BLOCK_BYTES // (self.rows * panel * size))
+            tallest = min(tallest, BLOCK_BYTES // (self.rows * panel * dtypes.BYTES[dot.node.dtype]))
         tallest = max(1, tallest)
         # Small weights stay in cache anyway, so then each row is read and written once, from end to end.
         shortest = max(1, SMALL_BLOCK // self.rows)
@@ -140,7 +141,7 @@ class Matmul(TiledContraction):
                 blocks = ceil(row_tiles, row_block), ceil(column_tiles, column_block)
                 tasks = batch * blocks[0] * blocks[1]
                 height = ceil(guess(dot.row_count, hints), blocks[0]) if blocks[0] > threads else row_block * self.rows
-                products = height * column_block * self.vectors * depth / 2
+                products = height * column_block * self.vectors * depth / 2 / DOTS[self.instruction].rate
                 left = row_block * tile_bytes / (4 if self.stage_left else 12 if column_parts == 1 else 8)
                 right = (
                     column_block
@@ -156,6 +157,9 @@ class Matmul(TiledContraction):
         return replace(
             self, row_block=row_block, column_block=column_block, columns_first=right_bytes > row_tiles * tile_bytes
         )
+
+    def operand_bytes(self, dot: Contraction) -> int:
+        return dtypes.BYTES[dot.node.dtype] // DOTS[self.instruction].depth
 
     def _may_finish_in_registers(self, kernel: Kernel) -> bool:
         """Each row must be in one tile only, and the epilogue must take the sum at the point where it is."""
@@ -239,7 +243,8 @@ def _instructions(dot: Contraction, target: Target, lanes: int, packed: bool) ->
     def takes(x: Dot) -> bool:
         if x.operands is None:
             return True
-        narrow = all(before_widening(operand, x.operands) is not None for operand in (dot.left, dot.right))
+        kinds = (dot.left, x.operands), (dot.right, x.weights or x.operands)
+        narrow = all(before_widening(*kind) is not None for kind in kinds) and (dot.node.dtype == I32) == bool(x.weights)
         return narrow and packed and lanes >= x.fewest_lanes and dot.depth[-1].extent % x.depth == 0
 
     return list(filter(takes, target.dots))
@@ -254,7 +259,7 @@ def _is_short(kernel: Kernel, depth: int) -> bool:
 def _left_operand(dot: Contraction, instruction: Dot) -> Scalar:
     left = dot.left if instruction.operands is None else before_widening(dot.left, instruction.operands)
     assert left is not None
-    return left
+    return left.to(I16) if left.dtype == U8 and instruction.depth == 2 else left  # a step's operands fill 32 bits
 
 
 def _is_plain(operand: Scalar) -> bool:

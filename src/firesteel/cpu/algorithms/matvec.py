@@ -17,7 +17,7 @@ from firesteel.cpu.point import Point
 from firesteel.cpu.schedule import BOTH, Blocks, Choices, may_grow
 from firesteel.cpu.tiles import LINE_BYTES, get, put
 from firesteel.ir.cost import ceil, points
-from firesteel.ir.dtypes import BYTES
+from firesteel.ir.dtypes import BYTES, FLOATS
 from firesteel.ir.frozen import frozen
 from firesteel.ir.index import Index, ceildiv, least, stride_along
 from firesteel.ir.kernel import Kernel
@@ -124,6 +124,8 @@ def _matrix(dot: Contraction) -> Scalar:
 def _is_suitable(dot: Contraction, target: Target) -> bool:
     matrix, rows, lanes = _matrix(dot), dot.row_count, target.vector_bytes // BYTES[dot.node.dtype]
     if dot.column not in dot.right.free - dot.left.free or matrix.op != "load" or len(dot.depth) != 1:
+        return False
+    if dot.node.dtype not in FLOATS:
         return False
     is_tall = dot.depth[0].high + 1 >= 2 * lanes and dot.column.high + 1 >= lanes
     is_linear = stride_along(matrix.args[1], dot.depth[0]) == 1 and stride_along(matrix.args[1], dot.column) is not None

@@ -1,0 +1,253 @@
+"""Running products and convolutions on 8-bit integers.
+
+A weight gets one scale for each output. Activations become unsigned codes, in a map that fusion joins to whatever
+makes them. Their scale is found at run time, for each row, unless calibration has fixed one for each channel. Sums are
+exact, and the scales and the correction for the codes' zero fall into the epilogue.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from math import sqrt
+from typing import Any, NamedTuple
+
+from firesteel.ir import scalar
+from firesteel.ir.calls import EagerCall, Window
+from firesteel.ir.cost import ceil, points
+from firesteel.ir.dtypes import F32, HALVES, I8, I32, U8, DType
+from firesteel.ir.graph import Concat, Graph, GraphNode, Map, Precomputed, Value, constant_values, reads_in, unused_numbers
+from firesteel.ir.index import Formula, Index, Shape, axes_of, dense_strides, offset_of, stride_along, terms, var
+from firesteel.ir.node import free_in, rewrite, substitute
+from firesteel.ir.quantized import QUANTIZE_COLUMNS, STEP, VECTOR
+from firesteel.ir.scalar import TRUE, Scalar
+
+FEWEST_TERMS, MOST_TERMS = 16, 1 << 16  # of a sum; more could overflow 32 bits
+FEWEST_COLUMNS = 8
+FAINTEST = 1 / 64  # a channel's scale, over the largest one's
+_WHOLE = 1.5 * 2**23  # a small number that is added to this is rounded, and lies in the low bits of the sum
+_SMALLEST = 1e-35
+
+# For a weight, and the offset of the part that a product reads: the largest size that each input channel has had.
+Ranges = Callable[[Value, int], tuple[float, ...] | None]
+
+
+class _Product(NamedTuple):
+    """The sum over `depth` of `source`, or zero unless `inside` holds, times `weight`."""
+
+    source: Scalar
+    inside: Scalar
+    weight: Scalar
+    columns: tuple[Formula, ...]  # the axes that the weight depends on
+    depth: tuple[Formula, ...]
+
+
+class _Codes(NamedTuple):
+    """A value is `(codes - zero) * steps[channel] * scales[row]`."""
+
+    codes: Value
+    zero: int
+    steps: Value | None
+    scales: Value | None
+    row_axes: tuple[int, ...]
+
+
+def multiply_as_integers(graph: Graph, is_wanted: Callable[[Map, Value, int], bool], ranges: Ranges) -> Graph:
+    """`is_wanted` gets a product's node, and its weight as `ranges` does."""
+    rewriter = _Rewriter(graph, is_wanted, ranges)
+    for node in graph.nodes:
+        rewriter.add(node)
+    return replace(graph, nodes=tuple(rewriter.nodes), recipes=tuple(rewriter.recipes))
+
+
+def is_convolution(node: Map) -> bool:
+    return "conv" in node.result.origin.partition(" ")[0]
+
+
+def _unwidened(x: Scalar) -> Scalar:
+    return x.args[0] if x.op == "cast" and x.args[0].dtype in HALVES else x
+
+
+def _address(read: Scalar) -> Index:
+    return offset_of(read.args[1:], read.args[0].strides)
+
+
+def _product_in(node: Map, constant: set[Value]) -> _Product | None:
+    if node.body.op != "dot" or node.body.dtype != F32:
+        return None
+    depth = node.body.bound
+    for source, weight in (node.body.args[:2], node.body.args[1::-1]):
+        is_padded = source.op == "guard" and source.otherwise is scalar.const(0, F32)
+        inside, source = source.args[:2] if is_padded else (TRUE, source)
+        source, weight = _unwidened(source), _unwidened(weight)
+        if not (source.op == weight.op == "read" and weight.args[0] in constant and source.args[0] not in constant):
+            continue
+        columns = tuple(axis for axis in axes_of(node.result.shape) if axis in weight.free)
+        strides = [stride_along(_address(weight), x) for x in (*columns, *depth)]
+        if weight.symbolic or not all(isinstance(x, int) and x > 0 for x in strides) or depth[-1] not in source.free:
+            continue
+        if FEWEST_TERMS <= points(depth, {}) <= MOST_TERMS and points(set(columns) - source.free, {}) >= FEWEST_COLUMNS:
+            return _Product(source, inside, weight, columns, depth)
+    return None
+
+
+class _Rewriter:
+    def __init__(self, graph: Graph, is_wanted: Callable[[Map, Value, int], bool], ranges: Ranges) -> None:
+        self.is_wanted, self.ranges = is_wanted, ranges
+        self.constant, self.numbers = constant_values(graph), unused_numbers(graph)
+        self.nodes: list[GraphNode] = []
+        self.recipes = list(graph.recipes)
+        self.positive: set[Value] = set()  # known to hold no negative number
+        self.known: dict[Any, Any] = {}  # what several products share
+        self.fixed: dict[Value, tuple[_Codes, int]] = {}  # the values whose codes have fixed steps, by channel axis
+        self.like: Value  # the result that is being replaced
+
+    def add(self, node: GraphNode) -> None:
+        if isinstance(node, Map):
+            self.like, product = node.result, _product_in(node, self.constant)
+            if product and self.is_wanted(node, product.weight.args[0], terms(_address(product.weight))[1]):
+                node = self.integer_form(node, product)
+            elif node.body.op != "dot" and not node.result.loop:
+                node = replace(node, body=self.reading_codes(node.body))
+            self.positive.update([node.result] * self.is_positive(node.body))
+        elif isinstance(node, Concat) and self.positive.issuperset(node.pieces):
+            self.positive.add(node.result)
+        self.nodes.append(node)
+
+    def is_positive(self, x: Scalar) -> bool:
+        if x.op == "read":
+            return x.args[0] in self.positive
+        if x.op == "const":
+            return x.value >= 0
+        if x.op == "where" and x.args[0].op == "lt" and x.args[0].args == (x.args[2], x.args[1]):  # a lower bound
+            return self.is_positive(x.args[1]) or self.is_positive(x.args[2])
+        if x.op == "reduce" and x.args[0] == "max" and x.args[1].op == "guard":  # a window holds more than padding
+            return self.is_positive(x.args[1].args[1])
+        if x.op in ("cast", "where", "guard", "min", "max", "add", "mul", "div", "reduce"):
+            operands = x.args[1:2] if x.op == "reduce" else x.args[x.op in ("where", "guard") :]
+            return (any if x.op == "max" else all)(map(self.is_positive, operands))
+        return x.op in ("abs", "sigmoid", "exp")
+
+    def reading_codes(self, body: Scalar) -> Scalar:
+        """A residual connection takes its value from the codes, so that no float copy is stored."""
+        done = {}
+        for read in reads_in([body]) if self.fixed and body.op in ("add", "cast") else ():
+            if read.args[0] in self.fixed and read.args[1:] == axes_of(self.like.shape):
+                made, channel = self.fixed[read.args[0]]
+                assert made.steps is not None
+                whole = made.codes.read(read.args[1:]).to(I32)
+                value = (whole - made.zero if made.zero else whole).to(F32) * made.steps.read([read.args[1 + channel]])
+                done[read] = value.to(read.dtype)
+        return rewrite(body, done, lambda node: node.loads) if done else body
+
+    # New values
+
+    def value(self, dtype: DType, shape: Shape) -> Value:
+        return replace(self.like, number=next(self.numbers), dtype=dtype, shape=shape, strides=dense_strides(shape))
+
+    def computed(self, shape: Shape, body: Scalar, innermost: int | None = None) -> Value:
+        self.nodes.append(Map(result := self.value(body.dtype, shape), body, innermost))
+        return result
+
+    def prepared(self, operator: str, args: tuple[Any, ...], *forms: tuple[DType, Shape]) -> list[Value]:
+        if (operator, args) not in self.known:
+            made = self.known[operator, args] = [replace(self.value(*form), loop=None) for form in forms]
+            results = tuple(Window(x.number, x.dtype, x.shape, x.strides, whole=True) for x in made)
+            self.recipes.append(EagerCall(operator, args, (), results, origin=self.like.origin))
+            self.nodes += map(Precomputed, made)
+        return self.known[operator, args]
+
+    def vector(self, numbers: tuple[float, ...]) -> Value:
+        return self.prepared(VECTOR, (numbers,), (F32, (len(numbers),)))[0]
+
+    # Products
+
+    def integer_form(self, node: Map, product: _Product) -> Map:
+        """The node as an epilogue, after the maps that it needs."""
+        source, inside, weight, columns, depth = product
+        (*taps, last), address = depth, _address(weight)
+        ranges = self.ranges(weight.args[0], terms(address)[1])
+        channels = [axis for axis, coord in enumerate(source.args[1:]) if last in free_in(coord)]
+        is_image = is_convolution(node) and len(channels) == 1 and stride_along(source.args[1 + channels[0]], last) == 1
+        if not is_image:
+            if inside is not TRUE:
+                return node
+            source = self.as_rows(source, axes_of(node.result.shape), depth)
+            channels = [len(source.args) - 2]
+        value, coords, channel = source.args[0], source.args[1:], channels[0]
+        wider = var(str(last), ceil(int(last.high) + 1, STEP) * STEP)
+        if wider is not last and coords[channel] is not last:
+            return node
+        strides = [stride_along(coords[channel], x) for x in (*columns, *depth)]
+        if ranges is not None and (len(ranges) != value.shape[channel] or None in strides):
+            ranges = None
+        row_axes = tuple(axis for axis, coord in enumerate(coords) if free_in(coord).isdisjoint(depth))
+        width = wider.extent if wider is not last else value.shape[channel]
+        made = self.codes_of(value, channel, width, row_axes, ranges, is_fixed=is_image and ranges is not None)
+
+        shape, kept = tuple(x.extent for x in (*columns, *depth)), tuple(x.extent for x in columns)
+        steps = [stride_along(address, x) for x in (*columns, *depth)]
+        window = Window(weight.args[0].number, weight.dtype, shape, tuple(steps), terms(address)[1])  # type: ignore[arg-type]
+        factors = made.steps and Window(made.steps.number, F32, shape, tuple(strides), terms(coords[channel])[1])  # type: ignore[arg-type]
+        forms = (I8, (*shape[:-1], wider.extent)), (F32, kept), (I32, kept)
+        codes, scales, offsets = self.prepared(QUANTIZE_COLUMNS, (window, factors, len(depth), made.zero), *forms)
+
+        left = scalar.guard(inside, made.codes.read([substitute(x, {last: wider}) for x in coords]).to(I32), made.zero)
+        total = scalar.dot(left, codes.read((*columns, *taps, wider)).to(I32), *taps, wider)
+        whole = self.computed(node.result.shape, total, node.innermost).read(axes_of(node.result.shape))
+        result = (whole + offsets.read(columns) if made.zero else whole).to(F32) * scales.read(columns)
+        if made.scales:
+            result = result * made.scales.read([coords[axis] for axis in made.row_axes])
+        return replace(node, body=result)
+
+    def as_rows(self, source: Scalar, axes: Shape, depth: tuple[Formula, ...]) -> Scalar:
+        """The same read, of a value that has just the product's rows and depth."""
+        variables = (*(x for x in axes if x in source.free), *depth)
+        shape = tuple(x.extent for x in variables)
+        body = substitute(source, dict(zip(variables, axes_of(shape), strict=True)))
+        if (key := (body, self.like.loop)) not in self.known:
+            self.known[key] = self.computed(shape, body)
+            self.positive.update([self.known[key]] * self.is_positive(body))
+        return self.known[key].read(variables)
+
+    def codes_of(
+        self, value: Value, channel: int, width: Index, row_axes: tuple[int, ...], ranges: tuple[float, ...] | None,
+        is_fixed: bool,
+    ) -> _Codes:  # fmt: skip
+        """The channels are padded to `width`. With `ranges`, half of each one's size is moved into the weights."""
+        key = value, channel, width, None if is_fixed else row_axes, ranges, self.like.loop
+        if key in self.known:
+            return self.known[key]
+        zero, shape = 0 if value in self.positive else 128, (*value.shape[:channel], width, *value.shape[channel + 1 :])
+        top, axes, steps, inverses = 255 - zero, axes_of(shape), None, None
+        if ranges is not None:
+            largest = max(*ranges, _SMALLEST)
+            sizes = [max(sqrt(x / largest), FAINTEST) * (largest / top if is_fixed else 1) for x in ranges]
+            steps, inverses = self.vector(tuple(sizes)), self.vector(tuple(1 / x for x in sizes))
+
+        def element(coords: Shape) -> Scalar:
+            x = value.read(coords).to(F32)
+            x = x * inverses.read([coords[channel]]) if inverses else x
+            return scalar.guard(scalar.inside(coords[channel], value.shape[channel]), x, 0)
+
+        scales = None
+        if is_fixed:
+            rounded = scalar.clamp(element(axes), -zero, top) + (_WHOLE + zero)
+        else:
+            scales = self.row_scales(value.shape, row_axes, element, top)
+            inverse = self.computed(scales.shape, 1 / scales.read(axes_of(scales.shape)))
+            rounded = scalar.fma(element(axes), inverse.read([axes[axis] for axis in row_axes]), _WHOLE + zero)
+        codes = self.computed(shape, scalar.bitcast(rounded, I32).to(U8), channel)
+        self.nodes[-1] = replace(self.nodes[-1], stored=True)  # type: ignore[call-arg]
+        made = self.known[key] = _Codes(codes, zero, steps, scales, row_axes)
+        if is_fixed and not self.like.loop:
+            self.fixed[value] = made, channel
+        return made
+
+    def row_scales(self, shape: Shape, row_axes: tuple[int, ...], element: Callable[[Shape], Scalar], top: int) -> Value:
+        """As integers, the sizes of floats are in order, with NaN above them all."""
+        rows = tuple(shape[axis] for axis in row_axes)
+        outer: Iterator[Index] = iter(axes_of(rows))
+        coords = tuple(next(outer) if axis in row_axes else var(f"r{axis}", size) for axis, size in enumerate(shape))
+        inner = [x for axis, x in enumerate(coords) if axis not in row_axes]
+        largest = self.computed(rows, scalar.reduce("max", scalar.bitcast(abs(element(coords)), I32), *inner))
+        size = scalar.bitcast(largest.read(axes_of(rows)), F32)
+        return self.computed(rows, scalar.maximum(size, _SMALLEST) * (1 / top))

@@ -1,0 +1,46 @@
+"""The operators that prepare the weights of `passes/integer_products.py`."""
+
+from math import prod
+
+import torch
+
+from firesteel.errors import FiresteelError
+from firesteel.ir.quantized import STEP
+
+_AT_ONCE = 1 << 17  # elements, so that each pass finds them in the cache
+_TOP = 127
+
+
+def quantize_columns(
+    weight: torch.Tensor, factors: torch.Tensor | None, depth_axes: int, zero: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The codes of `weight * factors`, whose last `depth_axes` are summed over and whose last is padded to whole steps.
+
+    For each column there is also a scale, and what takes `zero` times its codes out of a sum.
+    """
+    kept, depth = weight.shape[:-depth_axes], tuple(range(-depth_axes, 0))
+    codes = torch.zeros(*weight.shape[:-1], -(-weight.shape[-1] // STEP) * STEP, dtype=torch.int8, device="cpu")
+    scales = torch.empty(kept, dtype=torch.float32, device="cpu")
+    sums = torch.zeros(kept, dtype=torch.float32, device="cpu")
+    step = max(1, _AT_ONCE // prod(weight.shape[1:]))
+    for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
+        part = weight[rows].float() if factors is None else weight[rows] * factors[rows]
+        scale = part.abs().amax(depth, keepdim=True).clamp_(min=1e-35).div_(_TOP)
+        whole = (part / scale).round_()
+        codes[rows, ..., : weight.shape[-1]], scales[rows] = whole, scale.view(scales[rows].shape)
+        if zero:
+            sums[rows] = whole.sum(depth)
+    if not scales.isfinite().all():
+        raise FiresteelError(f"A weight of shape {list(weight.shape)} holds NaN or infinity, so it cannot be quantised.")
+    return codes, scales, sums.int() * -zero
+
+
+def vector(numbers: list[float]) -> torch.Tensor:
+    return torch.tensor(numbers, dtype=torch.float32, device="cpu")
+
+
+_library = torch.library.Library("firesteel", "FRAGMENT")
+_library.define("quantize_columns(Tensor weight, Tensor? factors, int depth_axes, int zero) -> (Tensor, Tensor, Tensor)")
+_library.impl("quantize_columns", quantize_columns, "CPU")
+_library.define("vector(float[] numbers) -> Tensor")
+_library.impl("vector", vector, "CompositeExplicitAutograd")
