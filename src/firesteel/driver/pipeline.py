@@ -128,6 +128,10 @@ def _quantized(capture: Capture, bits: int, ranges: Any) -> Capture:
     def lower():
         graph = unquantized()
         at = {x.result: addresses[x.position] for x in graph.nodes if isinstance(x, Input)}
+        for call in graph.recipes:
+            if call.operator == "aten.clone.default":
+                src = next((a for v, a in at.items() if v.number == call.args[0].source), 0)
+                at |= {x.result: src for x in graph.nodes if hasattr(x, "result") and x.result.number == call.results[0].source}
         graph = multiply_as_integers(graph, lambda *_: True, lambda v, o: ranges.get(at.get(v, 0) + 4 * o))
         return quantize_weights(graph, bits)
     return replace(capture, lower=lower, fingerprint=f"{capture.fingerprint} in {bits} bits {len(ranges)}")

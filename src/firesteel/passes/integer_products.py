@@ -7,21 +7,24 @@ exact, and the scales and the correction for the codes' zero fall into the epilo
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from math import sqrt
 from typing import Any, NamedTuple
 
 from firesteel.ir import scalar
-from firesteel.ir.calls import EagerCall, Window
+from firesteel.ir.calls import EagerCall, Named, Window
 from firesteel.ir.cost import ceil, points
 from firesteel.ir.dtypes import F32, HALVES, I8, I32, U8, DType
 from firesteel.ir.graph import Concat, Graph, GraphNode, Map, Precomputed, Value, constant_values, reads_in, unused_numbers
-from firesteel.ir.index import Formula, Index, Shape, axes_of, dense_strides, offset_of, stride_along, terms, var
+from firesteel.ir.index import Formula, Index, Shape, axes_of, ceildiv, dense_strides, offset_of, stride_along, terms, var
 from firesteel.ir.node import free_in, rewrite, substitute
 from firesteel.ir.quantized import QUANTIZE_COLUMNS, STEP, VECTOR
 from firesteel.ir.scalar import TRUE, Scalar
 
 FEWEST_TERMS, MOST_TERMS = 16, 1 << 16  # of a sum; more could overflow 32 bits
 FEWEST_COLUMNS = 8
+SMALLEST_TABLE = 1 << 10  # elements
+# The power of a channel's size that is moved into the weights. Where scales are fixed, a faint channel that outgrows
+# its examples is clipped, so less is moved, and there is room to spare.
+SHARE, FIXED_SHARE, DEPTHWISE_SHARE, HEADROOM = 0.5, 0.25, 0.75, 1.25
 FAINTEST = 1 / 64  # a channel's scale, over the largest one's
 _WHOLE = 1.5 * 2**23  # a small number that is added to this is rounded, and lies in the low bits of the sum
 _SMALLEST = 1e-35
@@ -66,15 +69,23 @@ def _unwidened(x: Scalar) -> Scalar:
     return x.args[0] if x.op == "cast" and x.args[0].dtype in HALVES else x
 
 
+def _centred(made: _Codes, coords: Shape) -> Scalar:
+    whole = made.codes.read(coords).to(I32)
+    return (whole - made.zero if made.zero else whole).to(F32)
+
+
 def _address(read: Scalar) -> Index:
     return offset_of(read.args[1:], read.args[0].strides)
 
 
 def _product_in(node: Map, constant: set[Value]) -> _Product | None:
-    if node.body.op != "dot" or node.body.dtype != F32:
+    """A dot, or the sum of a depthwise convolution."""
+    body = node.body
+    is_depthwise = body.op == "reduce" and body.args[0] == "add" and body.args[1].op == "mul" and is_convolution(node)
+    if not (body.op == "dot" or is_depthwise) or body.dtype != F32:
         return None
-    depth = node.body.bound
-    for source, weight in (node.body.args[:2], node.body.args[1::-1]):
+    depth, factors = body.bound, body.args[1].args if is_depthwise else body.args[:2]
+    for source, weight in (factors, factors[::-1]):
         is_padded = source.op == "guard" and source.otherwise is scalar.const(0, F32)
         inside, source = source.args[:2] if is_padded else (TRUE, source)
         source, weight = _unwidened(source), _unwidened(weight)
@@ -84,9 +95,19 @@ def _product_in(node: Map, constant: set[Value]) -> _Product | None:
         strides = [stride_along(_address(weight), x) for x in (*columns, *depth)]
         if weight.symbolic or not all(isinstance(x, int) and x > 0 for x in strides) or depth[-1] not in source.free:
             continue
-        if FEWEST_TERMS <= points(depth, {}) <= MOST_TERMS and points(set(columns) - source.free, {}) >= FEWEST_COLUMNS:
+        is_large = FEWEST_TERMS <= points(depth, {}) <= MOST_TERMS
+        if is_depthwise or (is_large and points(set(columns) - source.free, {}) >= FEWEST_COLUMNS):
             return _Product(source, inside, weight, columns, depth)
     return None
+
+
+def _is_lookup(body: Scalar, constant: set[Value]) -> bool:
+    """Whether it reads whole rows of a large table, as an embedding does."""
+    if body.op != "read" or len(body.args) != 3 or body.args[0] not in constant or body.dtype not in (F32, *HALVES):
+        return False
+    table, row, at = body.args
+    is_whole = isinstance(at, Formula) and at.op == "var" and at.extent == table.shape[1]
+    return is_whole and isinstance(row, Formula) and row.loads and table.shape[0] * table.shape[1] >= SMALLEST_TABLE
 
 
 class _Rewriter:
@@ -104,7 +125,9 @@ class _Rewriter:
         if isinstance(node, Map):
             self.like, product = node.result, _product_in(node, self.constant)
             if product and self.is_wanted(node, product.weight.args[0], terms(_address(product.weight))[1]):
-                node = self.integer_form(node, product)
+                node = (self.integer_form if node.body.op == "dot" else self.depthwise_form)(node, product)
+            elif _is_lookup(node.body, self.constant) and self.is_wanted(node, node.body.args[0], 0):
+                node = self.lookup_form(node)
             elif node.body.op != "dot" and not node.result.loop:
                 node = replace(node, body=self.reading_codes(node.body))
             self.positive.update([node.result] * self.is_positive(node.body))
@@ -133,8 +156,7 @@ class _Rewriter:
             if read.args[0] in self.fixed and read.args[1:] == axes_of(self.like.shape):
                 made, channel = self.fixed[read.args[0]]
                 assert made.steps is not None
-                whole = made.codes.read(read.args[1:]).to(I32)
-                value = (whole - made.zero if made.zero else whole).to(F32) * made.steps.read([read.args[1 + channel]])
+                value = _centred(made, read.args[1:]) * made.steps.read([read.args[1 + channel]])
                 done[read] = value.to(read.dtype)
         return rewrite(body, done, lambda node: node.loads) if done else body
 
@@ -163,8 +185,7 @@ class _Rewriter:
     def integer_form(self, node: Map, product: _Product) -> Map:
         """The node as an epilogue, after the maps that it needs."""
         source, inside, weight, columns, depth = product
-        (*taps, last), address = depth, _address(weight)
-        ranges = self.ranges(weight.args[0], terms(address)[1])
+        (*taps, last), ranges = depth, self.ranges(weight.args[0], terms(_address(weight))[1])
         channels = [axis for axis, coord in enumerate(source.args[1:]) if last in free_in(coord)]
         is_image = is_convolution(node) and len(channels) == 1 and stride_along(source.args[1 + channels[0]], last) == 1
         if not is_image:
@@ -176,20 +197,15 @@ class _Rewriter:
         wider = var(str(last), ceil(int(last.high) + 1, STEP) * STEP)
         if wider is not last and coords[channel] is not last:
             return node
-        strides = [stride_along(coords[channel], x) for x in (*columns, *depth)]
-        if ranges is not None and (len(ranges) != value.shape[channel] or None in strides):
+        is_linear = all(stride_along(coords[channel], x) is not None for x in (*columns, *depth))
+        if ranges is not None and not (len(ranges) == value.shape[channel] and is_linear):
             ranges = None
         row_axes = tuple(axis for axis, coord in enumerate(coords) if free_in(coord).isdisjoint(depth))
         width = wider.extent if wider is not last else value.shape[channel]
-        made = self.codes_of(value, channel, width, row_axes, ranges, is_fixed=is_image and ranges is not None)
+        is_fixed = is_image and ranges is not None
+        made = self.codes_of(value, channel, width, None if is_fixed else row_axes, ranges, FIXED_SHARE if is_fixed else SHARE)
 
-        shape, kept = tuple(x.extent for x in (*columns, *depth)), tuple(x.extent for x in columns)
-        steps = [stride_along(address, x) for x in (*columns, *depth)]
-        window = Window(weight.args[0].number, weight.dtype, shape, tuple(steps), terms(address)[1])  # type: ignore[arg-type]
-        factors = made.steps and Window(made.steps.number, F32, shape, tuple(strides), terms(coords[channel])[1])  # type: ignore[arg-type]
-        forms = (I8, (*shape[:-1], wider.extent)), (F32, kept), (I32, kept)
-        codes, scales, offsets = self.prepared(QUANTIZE_COLUMNS, (window, factors, len(depth), made.zero), *forms)
-
+        codes, scales, offsets = self.weights_of(product, made, coords[channel])
         left = scalar.guard(inside, made.codes.read([substitute(x, {last: wider}) for x in coords]).to(I32), made.zero)
         total = scalar.dot(left, codes.read((*columns, *taps, wider)).to(I32), *taps, wider)
         whole = self.computed(node.result.shape, total, node.innermost).read(axes_of(node.result.shape))
@@ -197,6 +213,43 @@ class _Rewriter:
         if made.scales:
             result = result * made.scales.read([coords[axis] for axis in made.row_axes])
         return replace(node, body=result)
+
+    def depthwise_form(self, node: Map, product: _Product) -> Map:
+        """Only with fixed scales: finding them would take longer than the sum. Floats add such integers exactly."""
+        source, inside, weight, columns, depth = product
+        value, coords, ranges = source.args[0], source.args[1:], self.ranges(weight.args[0], terms(_address(weight))[1])
+        if ranges is None or len(columns) != 1 or columns[0] not in coords or len(ranges) != columns[0].extent:
+            return node
+        made = self.codes_of(value, coords.index(columns[0]), len(ranges), None, ranges, DEPTHWISE_SHARE)
+        codes, scales, _ = self.weights_of(product, made, columns[0])
+        shape = tuple(x.extent for x in (*depth, *columns))
+        moved = Window(codes.number, I8, shape, (*codes.strides[1:], codes.strides[0]))
+        (taps,) = self.prepared("aten.to.dtype", (moved, Named("dtype", F32)), (F32, shape))
+        left = scalar.guard(inside, _centred(made, coords), 0)
+        total = scalar.reduce("add", left * taps.read((*depth, *columns)), *depth)
+        whole = self.computed(node.result.shape, total, node.innermost).read(axes_of(node.result.shape))
+        return replace(node, body=whole * scales.read(columns))
+
+    def lookup_form(self, node: Map) -> Map:
+        table, row, at = node.body.args
+        codes, scales, _ = self.quantized(Window(table.number, table.dtype, table.shape, table.strides), None, 1, 0)
+        return replace(node, body=(codes.read((row, at)).to(F32) * scales.read([row])).to(node.result.dtype))
+
+    def weights_of(self, product: _Product, made: _Codes, channel: Index) -> list[Value]:
+        """The codes, scales and offsets, with the steps of `made` multiplied in."""
+        variables = (*product.columns, *product.depth)
+
+        def window(value: Value, address: Index) -> Window:
+            strides: Any = tuple(stride_along(address, x) for x in variables)
+            return Window(value.number, value.dtype, tuple(x.extent for x in variables), strides, terms(address)[1])
+
+        weight = window(product.weight.args[0], _address(product.weight))
+        return self.quantized(weight, made.steps and window(made.steps, channel), len(product.depth), made.zero)
+
+    def quantized(self, weight: Window, factors: Window | None, depth_axes: int, zero: int) -> list[Value]:
+        (*others, last), kept = weight.shape, weight.shape[:-depth_axes]
+        forms = (I8, (*others, ceildiv(last, STEP) * STEP)), (F32, kept), (I32, kept)
+        return self.prepared(QUANTIZE_COLUMNS, (weight, factors, depth_axes, zero), *forms)
 
     def as_rows(self, source: Scalar, axes: Shape, depth: tuple[Formula, ...]) -> Scalar:
         """The same read, of a value that has just the product's rows and depth."""
@@ -209,18 +262,19 @@ class _Rewriter:
         return self.known[key].read(variables)
 
     def codes_of(
-        self, value: Value, channel: int, width: Index, row_axes: tuple[int, ...], ranges: tuple[float, ...] | None,
-        is_fixed: bool,
+        self, value: Value, channel: int, width: Index, row_axes: tuple[int, ...] | None, ranges: tuple[float, ...] | None,
+        share: float,
     ) -> _Codes:  # fmt: skip
-        """The channels are padded to `width`. With `ranges`, half of each one's size is moved into the weights."""
-        key = value, channel, width, None if is_fixed else row_axes, ranges, self.like.loop
+        """The channels are padded to `width`. With no `row_axes`, the `ranges` fix the scale."""
+        key = value, channel, width, row_axes, ranges, share, self.like.loop
         if key in self.known:
             return self.known[key]
         zero, shape = 0 if value in self.positive else 128, (*value.shape[:channel], width, *value.shape[channel + 1 :])
         top, axes, steps, inverses = 255 - zero, axes_of(shape), None, None
         if ranges is not None:
             largest = max(*ranges, _SMALLEST)
-            sizes = [max(sqrt(x / largest), FAINTEST) * (largest / top if is_fixed else 1) for x in ranges]
+            step = HEADROOM * largest / top if row_axes is None else 1
+            sizes = [max((x / largest) ** share, FAINTEST) * step for x in ranges]
             steps, inverses = self.vector(tuple(sizes)), self.vector(tuple(1 / x for x in sizes))
 
         def element(coords: Shape) -> Scalar:
@@ -229,7 +283,7 @@ class _Rewriter:
             return scalar.guard(scalar.inside(coords[channel], value.shape[channel]), x, 0)
 
         scales = None
-        if is_fixed:
+        if row_axes is None:
             rounded = scalar.clamp(element(axes), -zero, top) + (_WHOLE + zero)
         else:
             scales = self.row_scales(value.shape, row_axes, element, top)
@@ -237,8 +291,8 @@ class _Rewriter:
             rounded = scalar.fma(element(axes), inverse.read([axes[axis] for axis in row_axes]), _WHOLE + zero)
         codes = self.computed(shape, scalar.bitcast(rounded, I32).to(U8), channel)
         self.nodes[-1] = replace(self.nodes[-1], stored=True)  # type: ignore[call-arg]
-        made = self.known[key] = _Codes(codes, zero, steps, scales, row_axes)
-        if is_fixed and not self.like.loop:
+        made = self.known[key] = _Codes(codes, zero, steps, scales, row_axes or ())
+        if row_axes is None and not self.like.loop:
             self.fixed[value] = made, channel
         return made
 
