@@ -58,6 +58,28 @@ class Program:
         path.chmod(0o700)
         return subprocess.run(["qemu-aarch64", path], timeout=300, stdout=subprocess.PIPE)
 
+    def fill(self, tensors, main, path):
+        """With what the instructions of `main` write."""
+        finished = self.run(self.add_code([*main, *moves(x0=0, x8=EXIT), SYSTEM_CALL]), path)
+        assert (finished.returncode, len(finished.stdout)) == (0, sum(x.nbytes for x in tensors))
+        start = 0
+        for x in tensors:
+            ctypes.memmove(x.data_ptr(), finished.stdout[start : start + x.nbytes], x.nbytes)
+            start += x.nbytes
+
+
+def run_kernel_on_neon(image, calls, path):
+    """Each call has a count of tasks, tensors of which the kernel writes the last, and sizes."""
+    program, main = Program(), []
+    kernel = program.add_image(image, None)
+    program.add(bytes(1 << 16))
+    for tasks, tensors, sizes in calls:
+        words = [*map(program.add_tensor, tensors), *sizes]
+        arguments = program.add(struct.pack(f"<{len(words)}q", *words))
+        main += [*moves(x0=0, x1=tasks, x2=arguments, x9=kernel), CALL_X9]
+        main += [*moves(x0=1, x1=words[len(tensors) - 1], x2=tensors[-1].nbytes, x8=WRITE), SYSTEM_CALL]
+    program.fill([tensors[-1] for _, tensors, _ in calls], main, path)
+
 
 def run_on_neon(function, args, path):
     """The tensors that `function` returns, and the plan that computed them."""
@@ -92,10 +114,5 @@ def run_on_neon(function, args, path):
         main += [*moves(x0=0, x1=step.tasks, x2=arguments, x9=kernels[step.kernel]), CALL_X9]
     for number, x in owned.items():
         main += [*moves(x0=1, x1=addresses[number], x2=x.nbytes, x8=WRITE), SYSTEM_CALL]
-    finished = program.run(program.add_code([*main, *moves(x0=0, x8=EXIT), SYSTEM_CALL]), path)
-    assert (finished.returncode, len(finished.stdout)) == (0, sum(x.nbytes for x in owned.values()))
-    start = 0
-    for x in owned.values():
-        ctypes.memmove(x.data_ptr(), finished.stdout[start : start + x.nbytes], x.nbytes)
-        start += x.nbytes
+    program.fill(owned.values(), main, path)
     return [eager.view_of(owned[window.source], window, {}) for window in plan.outputs], plan

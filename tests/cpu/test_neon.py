@@ -29,6 +29,12 @@ def test_linear_layers(algorithms_that_match):
     assert "matmul" in algorithms_that_match(model, *(torch.randn(rows, depth) for rows, depth, _ in SIZES))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
+def test_products_of_a_few_rows(algorithms_that_match, dtype):
+    w, *rows = (torch.randint(-2, 3, (count, 75)).to(dtype) for count in (39, 1, 3, 8))
+    assert algorithms_that_match(lambda w, *rows: [F.linear(x, w) for x in rows], w, *rows) == {"matvec"}
+
+
 def test_convolutions(algorithms_that_match):
     model, inputs = convolutions()
     assert {"matmul", "winograd", "window", "transposing"} <= algorithms_that_match(model, *inputs)

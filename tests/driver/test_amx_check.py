@@ -69,6 +69,20 @@ def test_a_wrong_product_brings_one_warning_and_the_vector_kernels(checks, monke
         amx_check._works.cache_clear()
 
 
+def test_a_wrong_product_of_bytes_brings_the_vector_kernels_to_a_quantised_program(checks, monkeypatch):
+    target, layer, x = amx_target(quantized=True), torch.nn.Linear(256, 128), torch.randn(48, 256)
+    monkeypatch.setattr(pipeline, "target_for", lambda *_: target)
+    with torch.no_grad():
+        want = firesteel.compile(layer, strict=True, quantize="int4")(x)
+        assert len(checks) == 1
+        cache.clear()
+        amx_check._works.cache_clear()
+        monkeypatch.setattr(ModelTileUnit, "multiply_bytes", lambda *_: None)
+        monkeypatch.setattr(build, "build", lambda jobs, _: list(map(build_image, jobs)))
+        with pytest.warns(RuntimeWarning, match="AMX failed its check: its product differs"):
+            assert torch.equal(firesteel.compile(layer, strict=True, quantize="int4")(x), want)
+
+
 @pytest.mark.skipif(torch.cpu.get_capabilities().get("amx_tile") is not False, reason="it needs an x86 without AMX")
 def test_an_illegal_instruction_ends_only_the_check(monkeypatch):
     use(monkeypatch, "hardware")

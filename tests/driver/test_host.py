@@ -4,6 +4,7 @@ import torch
 from firesteel import UnsupportedError
 from firesteel.driver import host
 from firesteel.driver.host import resolve_target
+from firesteel.driver.options import Options
 
 AVX2 = dict.fromkeys(["avx2", "fma3", "f16c", "bmi", "bmi2", "lzcnt"], True)
 AVX512 = AVX2 | {f"avx512_{part}": True for part in ("f", "bw", "cd", "dq", "vl")}
@@ -42,6 +43,15 @@ def test_amx_needs_the_cpu_and_the_permission(cpu, granted, monkeypatch):
     cpu.update(amx_bf16=True)
     assert resolve_target(None, 1).features == "+avx512bf16" + ",+amx-bf16" * granted
     assert resolve_target("avx2", 1).features == ""
+
+
+@pytest.mark.parametrize("granted", [False, True])
+def test_only_quantised_programs_name_the_integer_instructions(cpu, granted, monkeypatch):
+    monkeypatch.setattr(host, "request_tiles", lambda: granted)
+    cpu.update(AVX512, avx512_vnni=True, avx_vnni=True, amx_tile=True, amx_int8=True)
+    assert host.target_for(Options()).features == ""
+    assert host.target_for(Options(quantize="int4")).features == "+avx512vnni" + ",+amx-int8" * granted
+    assert host.target_for(Options(quantize="int4", target="avx2")).features == "+avxvnni"
 
 
 def test_a_target_that_cannot_run_is_refused_with_the_reason(cpu):

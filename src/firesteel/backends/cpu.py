@@ -61,7 +61,9 @@ class CpuBackend:
 
             graph = choose_precisions(graph, self.target)
         plan = optimize(graph, self.target, choose or self.default, watch)
-        return replace(plan, uses_amx=any(schedule.algorithm == "amx" for _, schedule in plan.kernels))
+        return replace(
+            plan, uses_amx=any(schedule.algorithm in ("amx", "quantized_amx") for _, schedule in plan.kernels)
+        )
 
     def runtime_jobs(self) -> list[Job]:
         """The entry point gains nothing from wide vectors, so all CPUs of an architecture share one."""

@@ -3,9 +3,14 @@
 from firesteel.cpu.amx import ROW_BYTES, TILE_ROWS, TileUnit
 from firesteel.cpu.code import Code, Reg, constant
 from firesteel.errors import BuildError
+from firesteel.ir.target import AMX_MODEL, Target
 
 _TILES = 8
 _SIGN, _EXPONENT = -1 << 31, 0x7F800000
+
+
+def tile_unit(code: Code, target: Target) -> TileUnit:
+    return (ModelTileUnit if target.has(AMX_MODEL) else TileUnit)(code)
 
 
 def _require(holds: bool, complaint: str) -> None:
@@ -55,9 +60,7 @@ class ModelTileUnit(TileUnit):
 
     def multiply(self, sums: int, left: int, right: int) -> None:
         """The even and the odd steps are summed apart from zero, then added together, and then to `sums`."""
-        code, (rows, columns), pairs = self.code, self._shape(sums), self._shape(left)[1]
-        _require(len({sums, left, right}) == 3, "a product names one tile twice")
-        _require(self._shape(left)[0] == rows and self._shape(right) == (pairs, columns), "the shapes do not fit")
+        code, (rows, pairs, columns) = self.code, self._product_shape(sums, left, right)
         with code.loop(0, rows) as row:
             with code.loop(0, pairs, [constant(0, "float", columns)] * 2) as pair:
                 a = code.load(code.offset(self._row(left, row.counter), "i32", pair.counter), "i32")
@@ -67,6 +70,25 @@ class ModelTileUnit(TileUnit):
             place, both = self._row(sums, row.counter), self._flushed(code.binary("fadd", *pair.carried))
             total = code.binary("fadd", self._flushed(code.load(place, "float", columns)), both)
             code.store(place, self._flushed(total))
+
+    def multiply_bytes(self, sums: int, left: int, right: int) -> None:
+        code, (rows, steps, columns) = self.code, self._product_shape(sums, left, right)
+        with code.loop(0, rows) as row, code.loop(0, steps) as step:
+            a = code.load(code.offset(self._row(left, row.counter), "i32", step.counter), "i32")
+            b = code.load(self._row(right, step.counter), "i32", columns)
+            total = code.load(place := self._row(sums, row.counter), "i32", columns)
+            for shift in range(0, 32, 8):
+                signed = code.binary("ashr", code.binary("shl", a, shift), 24)
+                unsigned = code.binary("lshr", code.binary("shl", b, shift), 24)
+                total = code.binary("add", total, code.binary("mul", signed, unsigned))
+            code.store(place, total)
+
+    def _product_shape(self, sums: int, left: int, right: int) -> tuple[int, int, int]:
+        """The rows, the words in each row of `left`, and the columns."""
+        (rows, columns), words = self._shape(sums), self._shape(left)[1]
+        _require(len({sums, left, right}) == 3, "a product names one tile twice")
+        _require(self._shape(left)[0] == rows and self._shape(right) == (words, columns), "the shapes do not fit")
+        return rows, words, columns
 
     def _shape(self, tile: int) -> tuple[int, int]:
         """Its rows, and the 32-bit words in each."""

@@ -6,15 +6,14 @@ from typing import NamedTuple
 
 from firesteel.cpu.code import Code, Reg, constant
 
-_WHOLE = 1.5 * 2**23  # a small number that is added to this is rounded, and lies in the low bits of the sum
-_WHOLE_BITS = 0x4B400000
+WHOLE = 1.5 * 2**23  # a small number that is added to this is rounded, and lies in the low bits of the sum
+WHOLE_BITS = 0x4B400000
 _SMALLEST = 1e-35  # whose inverse is still finite when multiplied by 127
 
 
 class Rounded(NamedTuple):
-    codes: list[Reg]  # vectors of bytes
-    scale: Reg  # not finite if an element is not
-    total: Reg  # of the codes
+    values: list[Reg]  # vectors of 32-bit integers, from -127 to 127
+    scale: Reg  # NaN if an element is not finite
 
 
 def rounded_group(code: Code, vectors: list[Reg]) -> Rounded:
@@ -22,12 +21,12 @@ def rounded_group(code: Code, vectors: list[Reg]) -> Rounded:
     # As integers, the sizes of floats are in order, with NaN above them all.
     sizes = [code.binary("and", code.reinterpret(x, "i32"), 0x7FFFFFFF) for x in vectors]
     sizes[0] = code.intrinsic("smax", sizes[0], code.reinterpret(constant(_SMALLEST, "float"), "i32"))
-    largest = code.reinterpret(_folded(code, sizes, lambda a, b: code.intrinsic("smax", a, b)), "float")
+    largest = code.reinterpret(folded(code, sizes, lambda a, b: code.intrinsic("smax", a, b)), "float")
     inverse = code.binary("fdiv", 127, largest)
-    words = [code.reinterpret(code.intrinsic("fma", x, inverse, _WHOLE), "i32") for x in vectors]
-    excess = (_WHOLE_BITS * len(words) * words[0].lanes + 2**31) % 2**32 - 2**31
-    total = code.binary("sub", _folded(code, words, lambda a, b: code.binary("add", a, b)), excess)
-    return Rounded([code.convert("trunc", x, "i8") for x in words], code.binary("fmul", largest, 1 / 127), total)
+    words = [code.reinterpret(code.intrinsic("fma", x, inverse, WHOLE), "i32") for x in vectors]
+    # An infinite scale would give infinities of arbitrary sign.
+    scale = code.intrinsic("fma", largest, 1 / 127, code.binary("fsub", largest, largest))
+    return Rounded([code.binary("sub", x, WHOLE_BITS) for x in words], scale)
 
 
 def _rotated(code: Code, vectors: list[Reg]) -> list[Reg]:
@@ -45,7 +44,7 @@ def _rotated(code: Code, vectors: list[Reg]) -> list[Reg]:
     return vectors
 
 
-def _folded(code: Code, vectors: list[Reg], combine: Callable[[Reg, Reg], Reg]) -> Reg:
+def folded(code: Code, vectors: list[Reg], combine: Callable[[Reg, Reg], Reg]) -> Reg:
     x = reduce(combine, vectors)
     while x.lanes > 1:
         x = combine(code.shuffle(x, x, range(x.lanes // 2)), code.shuffle(x, x, range(x.lanes // 2, x.lanes)))

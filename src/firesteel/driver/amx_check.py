@@ -1,4 +1,4 @@
-"""Before a machine first runs an AMX kernel, one is compared with the vector kernel in a process of its own.
+"""Before a machine first runs AMX kernels, they are compared with the vector kernels in a process of their own.
 
 That process runs `main`, and needs neither PyTorch nor LLVM.
 """
@@ -20,7 +20,7 @@ from firesteel import build
 from firesteel.build import cache
 from firesteel.errors import BuildError, first_line
 from firesteel.ir.image import Job
-from firesteel.ir.target import Target
+from firesteel.ir.target import AMX, AMX_INT8, Target
 from firesteel.runtime.loader import load
 from firesteel.runtime.permission import request_tiles
 
@@ -45,14 +45,15 @@ def _works(target: Target) -> bool:
     except (OSError, BuildError, subprocess.SubprocessError) as error:  # not the CPU's doing, so it is not remembered
         fault = f"the check did not run ({first_line(error)})".encode()
     if fault:
-        message = f"firesteel is using vector kernels for bfloat16, since AMX failed its check: {fault.decode()}."
+        message = f"firesteel is using vector kernels, since AMX failed its check: {fault.decode()}."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return not fault
 
 
 def _fault(target: Target) -> str:
-    """Empty if the two kernels agree."""
-    code = cache.pack(build.build(_jobs(target), ["the check of AMX"] * 2))
+    """Empty if each two kernels agree."""
+    jobs = _jobs(target)
+    code = cache.pack(build.build(jobs, ["the check of AMX"] * len(jobs)))
     home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     command = [sys.executable or "python3", "-S", "-P", "-c", _BOOT, home, *filter(None, sys.path)]
     done = subprocess.run(command, input=code, capture_output=True, timeout=_PATIENCE_SECONDS)
@@ -66,38 +67,47 @@ def _fault(target: Target) -> str:
 
 
 def _jobs(target: Target) -> list[Job]:
-    """One product as one task, on tiles and on vectors. The first has every tile instruction that kernels use."""
+    """Each product as one task, on tiles and then on vectors. They have every tile instruction that kernels use."""
     from firesteel.backends import schedule_named
     from firesteel.ir import scalar
-    from firesteel.ir.dtypes import BF16, F32
+    from firesteel.ir.dtypes import BF16, F32, U8
     from firesteel.ir.index import var
     from firesteel.ir.kernel import Kernel, Store
+    from firesteel.ir.quantized import GROUP, QuantizedWeight
 
     i, j, k, lanes = var("i0", _ROWS), var("i1", _COLUMNS), var("k0", _DEPTH), target.vector_bytes // 4
-    left, right = scalar.load(0, BF16, i * _DEPTH + k), scalar.load(1, BF16, k * _COLUMNS + j)
-    store = Store(2, i * _COLUMNS + j, scalar.dot(left.to(F32), right.to(F32), k))
-    kernel = Kernel((i, j), (store,), (BF16, BF16, F32))  # type: ignore[arg-type]
-    schedules: dict[str, Any] = {
-        "amx": {"rows": 32, "vectors": 32 // lanes, "row_block": 3, "column_block": 2, "stream": True},
-        "matmul": {"row_block": _ROWS, "column_block": _COLUMNS},
-    }
-    shared: Any = {"lanes": lanes, "vector_axis": 1}
-    return [Job(target, kernel, schedule_named(name)(**shared, **fields)) for name, fields in schedules.items()]
+    floats = scalar.load(1, BF16, k * _COLUMNS + j).to(F32)
+    codes = QuantizedWeight(scalar.load(2, U8, 0), scalar.load(1, BF16, 0), 8, _DEPTH // GROUP, j, k).element()
+    cases: list[tuple[str, Any, str, dict[str, Any]]] = [
+        (AMX.feature, floats, "amx", {"rows": 32, "vectors": 32 // lanes, "stream": True}),
+        (AMX.feature, floats, "matmul", {}),
+        (AMX_INT8, codes, "quantized_amx", {"rows": 12, "vectors": 32 // lanes}),
+        (AMX_INT8, codes, "quantized", {}),
+    ]
+    shared: Any = {"lanes": lanes, "vector_axis": 1, "row_block": _ROWS, "column_block": _COLUMNS}
+    jobs = []
+    for feature, right, name, fields in cases:
+        if target.has(feature):
+            store = Store(3, i * _COLUMNS + j, scalar.dot(scalar.load(0, BF16, i * _DEPTH + k).to(F32), right, k))
+            kernel = Kernel((i, j), (store,), (BF16, BF16, U8, F32))  # type: ignore[arg-type]
+            jobs.append(Job(target, kernel, schedule_named(name)(**shared, **fields)))
+    return jobs
 
 
 def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     request_tiles()
     code, random = load(cache.unpack(sys.stdin.buffer.read())), Random(0)
-    # Every sum of these is exact in float32, in any order.
+    # Every sum of these is exact in float32, in any order. The two quantised kernels round alike.
     operands = [
         ctypes.create_string_buffer(b"".join(struct.pack("<f", random.randint(-255, 255))[2:] for _ in range(count)))
         for count in (_ROWS * _DEPTH, _DEPTH * _COLUMNS)
     ]
+    operands.append(ctypes.create_string_buffer(random.randbytes(_DEPTH * 64)))  # whole panels of codes
     results = [(ctypes.c_float * (_ROWS * _COLUMNS))() for _ in code.addresses]
     for address, result in zip(code.addresses, results, strict=True):
         kernel = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)(address)
-        kernel(0, 1, (ctypes.c_void_p * 3)(*map(ctypes.addressof, operands), ctypes.addressof(result)))
-    if results[0][:] != results[1][:] or not any(results[0]):
+        kernel(0, 1, (ctypes.c_void_p * 4)(*map(ctypes.addressof, operands), ctypes.addressof(result)))
+    if any(ours[:] != theirs[:] or not any(ours) for ours, theirs in zip(results[::2], results[1::2], strict=True)):
         sys.exit(_DIFFERS)
     sys.stdout.write("equal")

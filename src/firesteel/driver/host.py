@@ -11,7 +11,7 @@ import torch
 from firesteel.capture.result import Untraceable
 from firesteel.driver.options import Options
 from firesteel.errors import UnsupportedError
-from firesteel.ir.target import AMX, CUDA, INTERPRETED, LIBRARIES, SDOT, TARGETS, VNNI, Target, gpu_target
+from firesteel.ir.target import AMX, AMX_INT8, CUDA, INTERPRETED, LIBRARIES, SDOT, TARGETS, VNNI, Target, gpu_target
 from firesteel.runtime.permission import request_tiles
 
 _AVX2 = ("avx2", "fma3", "f16c", "bmi", "bmi2", "lzcnt")
@@ -44,9 +44,10 @@ def target_for(options: Options, device: torch.device | None = None) -> Target:
 
 
 def _with_integer_dots(target: Target) -> Target:
-    """Only quantised programs name the feature, so the others share their code and tuning with CPUs that lack it."""
-    feature, name = _INTEGER_DOTS[target.name]
-    features = target.features, feature * bool(torch.cpu.get_capabilities().get(name))
+    """Only quantised programs name these features, so the others share code and tuning with CPUs that lack them."""
+    cpu, (feature, name) = torch.cpu.get_capabilities(), _INTEGER_DOTS[target.name]
+    has_tiles = target.name == "avx512" and cpu.get("amx_tile") and cpu.get("amx_int8") and request_tiles()
+    features = target.features, feature * bool(cpu.get(name)), AMX_INT8 * bool(has_tiles)
     return replace(target, features=",".join(filter(None, features)))
 
 

@@ -25,7 +25,7 @@ from firesteel.ir.image import Image, Job
 from firesteel.ir.plan import Launch, Plan, Prepared
 from firesteel.ir.schedule import Problem, Schedule
 from firesteel.ir.signature import Modes
-from firesteel.ir.target import AMX, CUDA, Target
+from firesteel.ir.target import CUDA, Target
 from firesteel.pytorch.containers import leaves_of
 from firesteel.pytorch.eager import CPU
 
@@ -191,7 +191,7 @@ def fallback_for(plan: Plan, traced: TracedVariant) -> TracedVariant | None:
     """What to plan instead, if this plan may not run."""
     if may_run(plan, traced.target):
         return None
-    return traced._replace(target=traced.target.without(AMX.feature), early_entry=None)
+    return traced._replace(target=traced.target.without_tiles(), early_entry=None)
 
 
 def _gradients(source: Source, plan: Plan, grad_mode: bool, ledger: Ledger) -> "Gradients":

@@ -31,6 +31,7 @@ FMA = Dot("fma", "", None, 1, 1)
 AMX = Dot("tdpbf16ps", "+amx-bf16", BF16, 32, 16, rows=16)
 DOTS = {dot.name: dot for dot in (FMA, Dot("dpbf16ps", "+avx512bf16", BF16, 2, 2, fewest_lanes=4), AMX)}
 VNNI, SDOT = ("+avx512vnni", "+avxvnni"), "+dotprod"  # the features for dot products of bytes
+AMX_INT8 = "+amx-int8"  # and for tiles of them
 AMX_MODEL = "+amx-model"  # a feature that only tests add: ordinary code stands in for the tile instructions
 
 
@@ -64,6 +65,9 @@ class Target:
     def without(self, feature: str) -> "Target":
         return replace(self, features=",".join(x for x in self.features.split(",") if x != feature))
 
+    def without_tiles(self) -> "Target":
+        return self.without(AMX.feature).without(AMX_INT8)
+
 
 _X86 = "x86_64-unknown-linux-gnu"
 TARGETS = {
@@ -72,7 +76,7 @@ TARGETS = {
     "neon": Target("neon", "aarch64-unknown-linux-gnu", "generic", "+neon", 16, 32, l1_bytes=64 << 10),
 }
 # What `host.py` may add to a row, in this order. A compile server accepts these and no others.
-OPTIONAL_FEATURES = {"avx512": ("+avx512bf16", "+amx-bf16", VNNI[0]), "avx2": (VNNI[1],), "neon": (SDOT,)}
+OPTIONAL_FEATURES = {"avx512": ("+avx512bf16", "+amx-bf16", VNNI[0], AMX_INT8), "avx2": (VNNI[1],), "neon": (SDOT,)}
 _INTEL = ("skylake", "alderlake", "skylake-avx512", "icelake-server", "sapphirerapids")
 TUNINGS = {_X86: (*_INTEL, "znver1", "znver2", "znver4", "znver5")}
 

@@ -20,7 +20,7 @@ from firesteel.errors import FiresteelError
 from firesteel.ir import serial
 from firesteel.ir.kernel import Kernel
 from firesteel.ir.schedule import Schedule
-from firesteel.ir.target import AMX, Target
+from firesteel.ir.target import Target
 from firesteel.tune.records import decode, encode
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def cpu_model(target: Target) -> str:
         parts = target.tune, target.cpu + target.features.replace(",", ""), f"shared={target.l1_bytes >> 10}K"
         return " ".join(filter(None, parts))
     caches = f"L1={target.l1_bytes >> 10}K L2={target.l2_bytes >> 10}K"
-    features = target.without(AMX.feature).features  # the design implies it, and the system may withhold it
+    features = target.without_tiles().features  # the design implies them, and the system may withhold them
     return " ".join(part for part in (target.tune, target.name + features, caches) if part)
 
 

@@ -9,6 +9,7 @@ from firesteel.cpu.algorithms.loops import Loops
 from firesteel.cpu.algorithms.matmul import Matmul
 from firesteel.cpu.algorithms.matvec import Matvec
 from firesteel.cpu.algorithms.quantized import Quantized
+from firesteel.cpu.algorithms.quantized_amx import QuantizedAmx
 from firesteel.cpu.algorithms.scan import Scan
 from firesteel.cpu.algorithms.sort import Sort
 from firesteel.cpu.algorithms.stacked import Stacked
@@ -19,6 +20,7 @@ from firesteel.cpu.schedule import CpuSchedule
 
 # A kernel goes to the first that has a default for it.
 ALGORITHMS: tuple[type[CpuSchedule], ...] = (
+    QuantizedAmx,
     Quantized,
     Matvec,
     Amx,

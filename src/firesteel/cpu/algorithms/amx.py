@@ -10,8 +10,8 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any, ClassVar, Self
 
-from firesteel.cpu.amx import ROW_BYTES, TILE_ROWS, TileUnit, configuration
-from firesteel.cpu.amx_model import ModelTileUnit
+from firesteel.cpu.amx import ROW_BYTES, TILE_ROWS, configuration
+from firesteel.cpu.amx_model import tile_unit
 from firesteel.cpu.code import Reg, constant, constants
 from firesteel.cpu.contraction import TiledContraction
 from firesteel.cpu.memory import pointer_to
@@ -29,7 +29,7 @@ from firesteel.ir.lanes import fitted
 from firesteel.ir.node import substitute
 from firesteel.ir.scalar import Scalar
 from firesteel.ir.schedule import Problem
-from firesteel.ir.target import AMX, AMX_MODEL, Target
+from firesteel.ir.target import AMX, Target
 from firesteel.ir.tiling import Contraction, before_widening, column_axis, contraction_of, weight_load, weight_packing
 
 HALF, STEP = AMX.rows, AMX.depth  # a tile's rows or columns of sums; the terms that it adds to each at once
@@ -234,7 +234,7 @@ def _in_long_runs(source: Scalar, depth: Sequence[Formula]) -> tuple[Scalar, tup
 class _AmxEmitter:
     def __init__(self, point: Point, kernel: Kernel, schedule: Amx, scratch: Mapping[Any, int]) -> None:
         self.frame, self.code, self.kernel, self.schedule = point.frame, point.code, kernel, schedule
-        self.unit = (ModelTileUnit if point.frame.target.has(AMX_MODEL) else TileUnit)(self.code)
+        self.unit = tile_unit(self.code, point.frame.target)
         self.gemm = gemm = schedule.contraction(kernel)
         self.scratch, self.left, self.right = scratch, _narrow(gemm.left), _narrow(gemm.right)
         self.row_count = product(schedule.row_extents(gemm))
