@@ -1,7 +1,7 @@
 """Products of many rows with a quantised weight on AMX.
 
-Each group has scales of its own, so its sums cannot stay in a tile. Three groups are under way at once: the tiles
-multiply one and store another, while vector code scales the one before, exactly as `Quantized` does.
+Each group has scales of its own, so its sums cannot stay in a tile. Three pairs of groups are under way at
+once: the tiles store one and multiply the next, while vector code scales the one before, exactly as `Quantized` does.
 """
 
 from collections.abc import Iterator, Mapping
@@ -27,11 +27,16 @@ from firesteel.ir.schedule import Problem
 from firesteel.ir.target import AMX_INT8, Target
 
 HEIGHT, WIDTH = 12, 2 * PANEL  # the most whose floats stay in registers
-SUMS, LEFT, RIGHT = ((0, 1), (2, 3)), (4, 5), (6, 7)  # the numbers of the tiles; groups take turns at the first two
+SUMS, LEFT, RIGHT = (
+    ((0, 1), (2, 3)),
+    (4, 5),
+    (6, 7),
+)  # the numbers of the tiles; each group of a pair has its sums and its left
+WAITING = 4  # groups whose sums are in scratch memory
 
 FEWEST_ROWS = 2 * HEIGHT  # with fewer, fetching the weights takes about as long as VNNI's products
 FEWEST_PRODUCTS = 1 << 20
-GROUPS = range(8, 1025)  # enough to pay for the two that nothing overlaps, and few enough for the stack
+GROUPS = range(8, 1025)  # enough to pay for the first ones, which nothing overlaps; few enough for the stack
 
 
 @frozen
@@ -54,7 +59,7 @@ class QuantizedAmx(Quantized):
         return cls(plain.lanes, plain.parallel, 0, *tile, prefetch=True, unpacked=weight.bits == 4).in_tasks(problem)
 
     def blocks(self, kernel: Kernel) -> Blocks:
-        return {**Quantized.blocks(self, kernel), "products": (I32, len(SUMS) * self.rows * WIDTH)}
+        return {**Quantized.blocks(self, kernel), "products": (I32, WAITING * self.rows * WIDTH)}
 
     def fma_count(self, kernel: Kernel, defined: int) -> tuple[int, float]:
         return defined, GROUP / 3  # the three vector instructions that scale a group set the pace
@@ -74,12 +79,6 @@ class QuantizedAmx(Quantized):
     def emit(self, point: Point, kernel: Kernel, scratch: Mapping[Any, int]) -> None:
         assert self.suits(kernel, point.frame.target), "the schedule does not suit the kernel"
         _TileEmitter(point, kernel, self, scratch).emit(point)
-
-
-def _turn(group: Index) -> int:
-    turn = group % 2
-    assert isinstance(turn, int)
-    return turn
 
 
 class _TileEmitter(QuantizedEmitter):
@@ -102,33 +101,34 @@ class _TileEmitter(QuantizedEmitter):
         return 1
 
     def groups(self, task: Point, tile: Index, columns: list[Index], carried: list[Reg]) -> Iterator[Index]:
-        """Two in each turn of the loop, since the numbers of tiles are part of the instructions."""
-        count = self.weight.groups
+        count, pairs = self.weight.groups, ceil(self.weight.groups, 2)
         self.start(task, tile, columns, 0)
-        self.start(task, tile, columns, 1)
-        self.store(task, 0)
-        for pair in self.frame.steps(count // 2, carried=carried):
-            for group in (2 * pair, 2 * pair + 1):
-                self.store(task, group + 1)
-                self.start(task, tile, columns, group + 2)
-                yield group
-        if count % 2:
-            yield count - 1
+        self.advance(task, tile, columns, 0)
+        for pair in self.frame.steps(pairs, carried=carried):
+            with self.code.when(task.nonnegative(pairs - 2 - pair)):
+                self.advance(task, tile, columns, pair + 1)
+            yield from self.frame.steps(count, 2 * pair, least(2 * pair + 2, count), carried)
 
-    def start(self, task: Point, tile: Index, columns: list[Index], group: Index) -> None:
-        """A group past the last repeats it, which keeps branches out of the loop."""
-        unit, turn, group = self.unit, _turn(group), least(group, self.weight.groups - 1)
-        rows = pointer_to(task, self.scratch["bytes", 0], "i8", self.place(tile, group, 0) * GROUP)
-        unit.load(LEFT[turn], rows, constant(GROUP))
-        for panel, (sums, right) in enumerate(zip(SUMS[turn], RIGHT, strict=True)):
-            unit.zero(sums)
-            unit.load(right, *self.codes(task, columns, group, panel))
-            unit.multiply_bytes(sums, LEFT[turn], right)
+    def advance(self, task: Point, tile: Index, columns: list[Index], pair: Index) -> None:
+        """Store the sums of this pair, and start on the next."""
+        for group, tiles in enumerate(SUMS):
+            for panel, sums in enumerate(tiles):
+                place = self.product_place(2 * pair + group, 0, panel * PANEL)
+                corner = pointer_to(task, self.scratch["products"], "i32", place)
+                self.unit.store(sums, corner, constant(WIDTH * BYTES[I32]))
+        with self.code.when(task.nonnegative(self.weight.groups - 1 - 2 * (pair + 1))):
+            self.start(task, tile, columns, pair + 1)
 
-    def store(self, task: Point, group: Index) -> None:
-        for panel, sums in enumerate(SUMS[_turn(group)]):
-            corner = pointer_to(task, self.scratch["products"], "i32", self.product_place(group, 0, panel * PANEL))
-            self.unit.store(sums, corner, constant(WIDTH * BYTES[I32]))
+    def start(self, task: Point, tile: Index, columns: list[Index], pair: Index) -> None:
+        """A last group without a partner is multiplied twice."""
+        for at, (tiles, left) in enumerate(zip(SUMS, LEFT, strict=True)):
+            group = least(2 * pair + at, self.weight.groups - 1)
+            rows = pointer_to(task, self.scratch["bytes", 0], "i8", self.place(tile, group, 0) * GROUP)
+            self.unit.load(left, rows, constant(GROUP))
+            for panel, (sums, right) in enumerate(zip(tiles, RIGHT, strict=True)):
+                self.unit.zero(sums)
+                self.unit.load(right, *self.codes(task, columns, group, panel))
+                self.unit.multiply_bytes(sums, left, right)
 
     def codes(self, task: Point, columns: list[Index], group: Index, panel: int) -> tuple[Reg, Reg]:
         """Where a panel's lines start, and the bytes between them."""
@@ -140,7 +140,7 @@ class _TileEmitter(QuantizedEmitter):
         return pointer_to(task, weight.codes.args[0], "i8", address), constant(LINE)
 
     def product_place(self, group: Index, row: int, column: int) -> Index:
-        return (_turn(group) * self.schedule.rows + row) * WIDTH + column
+        return (group % WAITING * self.schedule.rows + row) * WIDTH + column
 
     def sums(self, task: Point, places: list[Index], columns: dict[int, Index], group: Index) -> Iterator[Reg]:
         lanes, offsets = self.schedule.lanes, self.offsets(task, places, len(columns))
