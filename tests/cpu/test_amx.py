@@ -220,8 +220,8 @@ def test_random_schedules_agree_with_the_vector_kernel(target, name):
     [
         (lambda: nn.Conv2d(64, 64, 3, padding=1), (1, 64, 56, 56), torch.bfloat16, "amx"),
         (lambda: nn.Conv2d(64, 64, 3, padding=1), (1, 64, 56, 56), torch.float32, "winograd"),
-        (lambda: nn.Linear(768, 768), (128, 768), torch.float16, "matmul"),
-        (lambda: nn.Linear(768, 768), (1, 768), torch.bfloat16, "matmul"),
+        (lambda: nn.Linear(768, 768), (128, 768), torch.float16, "in_place"),
+        (lambda: nn.Linear(768, 768), (1, 768), torch.bfloat16, "matvec"),
         (lambda: nn.Linear(768, 10), (128, 768), torch.bfloat16, "matmul"),
         (lambda: nn.Linear(32, 32), (32, 32), torch.bfloat16, "matmul"),
     ],

@@ -12,7 +12,9 @@ from tuning import only_task
 
 import firesteel
 from firesteel.cpu.algorithms import in_place
+from firesteel.driver import pipeline
 from firesteel.ir.plan import Prepared
+from firesteel.ir.target import TARGETS
 from firesteel.tune import search
 from firesteel.tune.runner import LocalExecutor
 
@@ -62,6 +64,35 @@ def test_batches_strided_rows_and_special_values(dtype, at_any_size):
     x[0, 39, 2], w[1, 59, 36], y[4, 17, 0] = torch.nan, torch.inf, -torch.inf
     assert set(algorithms(plan_of(program, x, w, y))) == {"in_place"}
     assert_same(firesteel.compile(program, strict=True)(x, w, y), program(x, w, y))
+
+
+@on_each_target
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_narrow_weights_are_widened_tile_by_tile(target, dtype, at_any_size, monkeypatch):
+    monkeypatch.setattr(pipeline, "target_for", lambda *_: replace(TARGETS[target], threads=2))
+    args = [whole(*shape, dtype=dtype) for shape in ((70, 33), (101, 33), (130, 2101), (50, 2101))]
+
+    def program(x, w, y, v):
+        return F.linear(x, w), F.linear(y, v)
+
+    assert set(algorithms(plan_of(program, *args, target=target))) == {"in_place"}
+    fast, want = firesteel.compile(program, strict=True), [y.to(dtype) for y in program(*(x.float() for x in args))]
+    for at_end in (True, False):
+        assert all(map(torch.equal, fast(*(fenced(x, at_end) for x in args)), want))
+
+
+@on_each_target
+@pytest.mark.parametrize(("dtype", "depth", "columns"), [(torch.float32, 2101, 59), (torch.float16, 70, 192)])
+def test_a_symbolic_count_of_rows_may_end_anywhere_in_a_panel(target, dtype, depth, columns, at_any_size, monkeypatch):
+    plans, may_run, weight = [], pipeline.may_run, whole(columns, depth)
+    monkeypatch.setattr(pipeline, "may_run", lambda plan, target: plans.append(plan) or may_run(plan, target))
+    monkeypatch.setattr("firesteel.passes.reach.reach_of", lambda *_: None)  # or short calls would get another plan
+    stored = fenced(weight.to(dtype))
+    fast = firesteel.compile(lambda x: F.linear(x[:, 2:], stored), strict=True, dynamic=True, target=target)
+    for batch, rows in ((2, 66), (3, 4), (5, 5), (2, 10), (3, 13), (2, 26), (7, 9), (5, 15), (3, 103)):
+        x = whole(batch, rows, depth)
+        assert torch.equal(fast(fenced(x.to(dtype), rows % 2)), F.linear(x[:, 2:], weight).to(dtype))
+    assert [algorithms(plan) for plan in plans] == [["in_place"]]
 
 
 def test_its_search_space_agrees_with_the_default(at_any_size):

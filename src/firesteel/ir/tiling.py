@@ -97,6 +97,11 @@ def weight_load(kernel: Kernel, dot: Contraction) -> Scalar | None:
     return load if len(others) == 1 else None
 
 
+def stored_right(dot: Contraction) -> Scalar:
+    """The right operand before it is converted."""
+    return dot.right.args[0] if dot.right.op == "cast" else dot.right
+
+
 def before_widening(operand: Scalar, dtype: DType) -> Scalar | None:
     """The value of `dtype` that `operand` was widened from, or None."""
     if operand.op == "guard" and operand.otherwise is const(0, operand.dtype):

@@ -24,7 +24,7 @@ from firesteel.ir.kernel import Kernel
 from firesteel.ir.scalar import Scalar
 from firesteel.ir.schedule import Problem
 from firesteel.ir.target import Target
-from firesteel.ir.tiling import Contraction, contraction_of, weight_load
+from firesteel.ir.tiling import Contraction, contraction_of, stored_right, weight_load
 
 MOST_ROWS = 8
 SMALLEST_WEIGHT = 1 << 16  # elements; a smaller one stays in cache, where a packed copy is quicker
@@ -50,7 +50,7 @@ class Matvec(TiledContraction):
         elements = points([*dot.batch, dot.column, *dot.depth], hints)
         if elements < SMALLEST_WEIGHT and weight_load(kernel, dot) is not None:
             return None
-        rows, size = points(dot.rows, hints), BYTES[_matrix(dot).dtype]
+        rows, size = points(dot.rows, hints), BYTES[stored_right(dot).dtype]
         lanes = target.vector_bytes // BYTES[dot.node.dtype]
         streams = min(lanes, 8, 1 << ((target.registers - 2) // (rows + 1)).bit_length() - 1)
         large, column_bytes = elements * size >= WORTH_SHARING, points(dot.depth, hints) * size
@@ -90,7 +90,7 @@ class Matvec(TiledContraction):
 
     def _partial_sums(self, task: Point, dot: Contraction, columns: list[Index], zero: Reg) -> list[Reg]:
         """For each row and column, a vector whose lanes add up to the result. Columns past the last repeat it."""
-        frame, code, lanes, (depth,), matrix = task.frame, task.code, self.lanes, dot.depth, _matrix(dot)
+        frame, code, lanes, (depth,), matrix = task.frame, task.code, self.lanes, dot.depth, stored_right(dot)
         if dot.column.extent % lanes != 0:
             columns = [frame.named(least(x, dot.column.extent - 1), dot.column.extent) for x in columns]
         rows = [self.row_at(task, dot, i) for i in range(self.rows)]
@@ -117,12 +117,8 @@ class Matvec(TiledContraction):
         return sums
 
 
-def _matrix(dot: Contraction) -> Scalar:
-    return dot.right.args[0] if dot.right.op == "cast" else dot.right
-
-
 def _is_suitable(dot: Contraction, target: Target) -> bool:
-    matrix, rows, lanes = _matrix(dot), dot.row_count, target.vector_bytes // BYTES[dot.node.dtype]
+    matrix, rows, lanes = stored_right(dot), dot.row_count, target.vector_bytes // BYTES[dot.node.dtype]
     if dot.column not in dot.right.free - dot.left.free or matrix.op != "load" or len(dot.depth) != 1:
         return False
     is_tall = dot.depth[0].high + 1 >= 2 * lanes and dot.column.high + 1 >= lanes
