@@ -1,7 +1,10 @@
 """The `torch.compile` entry point. Dynamo's graphs go through the same tracer as any other program."""
 
 import functools
+import re
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,6 +24,7 @@ from firesteel.tune.source import tuned_schedules
 _MODES = (None, "default", "reduce-overhead")
 _INPUT_TYPES = (torch.Tensor, int, float, torch.SymInt, torch.SymFloat, torch.SymBool, type(None))
 _OPERATOR_HOMES = ("torch", "_operator", "builtins", "math")
+_NOT_QUANTIZED = "A graph that records gradients keeps its float weights. To quantise them, call under torch.no_grad()."
 _ledger = Ledger("torch.compile has handed over no graph, or none has been called")
 
 
@@ -56,6 +60,7 @@ class _Graph(Dispatcher):
     def __init__(self, module: GraphModule, options: Options, weights: Collection[int]) -> None:
         super().__init__(module, options, _ledger)
         self._weights = frozenset(weights)
+        self._names = [_name_of(node) for node in _inputs_of(module)]
         self._obstacle = _obstacle_in(module)
         examples = enumerate(map(_example_of, _inputs_of(module)))
         self._symbolic = {(leaf, axis) for leaf, example in examples for axis in _symbolic_axes(example)}
@@ -72,7 +77,7 @@ class _Graph(Dispatcher):
         return trace_variant(
             functools.partial(_interpret, self._program), call.args, {}, self._options, self._ledger,
             symbolic=lambda leaf, axis, _: (leaf, axis) in self._symbolic, weights=self._weights, trusted=True,
-            changing=self._specializer.changing, schedules=tuned_schedules,
+            changing=self._specializer.changing, schedules=tuned_schedules, argument_names=self._names,
         )  # fmt: skip
 
 
@@ -98,6 +103,11 @@ def _interpret(module: Any, *args: Any) -> Any:
 
 def _inputs_of(module: GraphModule) -> list[Node]:
     return list(module.graph.find_nodes(op="placeholder"))
+
+
+def _name_of(placeholder: Node) -> str:
+    """Dynamo spells `self.head.weight` as `l_self_modules_head_parameters_weight_`."""
+    return re.sub("_(modules|parameters|buffers)_", ".", placeholder.name).removeprefix("l_").removesuffix("_")
 
 
 def _example_of(node: Node) -> Any:
@@ -156,7 +166,12 @@ def _needs_autograd(module: GraphModule) -> bool:
 def _through_autograd(module: GraphModule, example_inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     """Training marks no weights: they change at every step, so nothing is gained by preparing them."""
 
-    def compile_graph(graph: GraphModule, weights: Collection[int] = ()) -> Callable[..., Any]:
-        return _Graph(graph, options, weights)
+    def compile_graph(graph: GraphModule, weights: Collection[int] | None = None) -> Callable[..., Any]:
+        if weights is not None:
+            return _Graph(graph, options, weights)
+        if options.quantize:
+            _ledger.add_note(_NOT_QUANTIZED)
+            warnings.warn(_NOT_QUANTIZED, stacklevel=2)
+        return _Graph(graph, replace(options, quantize=None), ())
 
     return torch_private.through_aot_autograd(module, example_inputs, compile_graph)

@@ -1,15 +1,13 @@
 """From a file to a program that can be called."""
 
 import os
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from firesteel.capture.result import Untraceable
+from firesteel.api.rebuilding import rebuilt
 from firesteel.driver import dispatch, exclusion, pipeline
 from firesteel.driver.compilation import Compilation, Source
-from firesteel.driver.host import target_for
 from firesteel.driver.interpreter import compile_settings
 from firesteel.driver.options import Options, resolve_options
 from firesteel.driver.report import Ledger, Report
@@ -17,10 +15,8 @@ from firesteel.errors import FormatError, UnsupportedError
 from firesteel.pytorch.containers import leaves_of
 from firesteel.pytorch.eager import dtype_name, operator_named
 from firesteel.saved import file, tensors
-from firesteel.saved.examples import examples_of
 from firesteel.saved.saving import save, stamp
 from firesteel.saved.variants import decode_variant
-from firesteel.tune.source import tuned_schedules
 
 _OPTIONS = ("strict", "freeze", "target")
 
@@ -38,7 +34,8 @@ def load(path: str | os.PathLike[str], **options: Any) -> "LoadedProgram":
         with torch.inference_mode(False), torch.device("cpu"):
             program, code, blocks = file.read(path)
             held = tensors.put_together(program["tensors"], blocks)
-        resolved = replace(resolved, winograd=program["winograd"])
+        kept = {"winograd": program["winograd"], "quantize": program.get("quantize")}
+        resolved = resolve_options(options | kept)
         code = code if program["built_for"] == stamp(resolved) else {}
         sources = [decode_variant(x, held, code.get(f"code.{at}")) for at, x in enumerate(program["variants"])]
     except (LookupError, TypeError, ValueError) as error:
@@ -113,14 +110,4 @@ def _loaded(source: Source, options: Options, ledger: Ledger) -> Compilation:
     has_code = source.code is not None and not (options.strict and source.fallbacks)
     if has_code and (compilation := pipeline.from_code(source, options, ledger)) is not None:
         return compilation
-    from firesteel.capture.replay import replay
-    from firesteel.ops import library  # noqa: F401  (registers the rules)
-
-    target = target_for(options)
-    with ledger.stage("capture"), torch.no_grad():
-        try:
-            capture = replay(source.record, source.signature, examples_of(source), options.strict)
-        except Untraceable as error:
-            raise UnsupportedError(f"The saved program cannot be rebuilt: {error}.") from error
-    traced = pipeline.TracedVariant(replace(capture, inputs=source.inputs), source.modes, target, tuned_schedules)
-    return pipeline.build_variant(traced, options, ledger)
+    return rebuilt(source, options, ledger)

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import torch
+
+from firesteel.api.rebuilding import rebuilt
 from firesteel.capture.result import Untraceable
 from firesteel.driver import exclusion
 from firesteel.driver.compilation import Compilation, Source
@@ -18,6 +21,7 @@ from firesteel.errors import FiresteelError, UnsupportedError
 from firesteel.runtime.matching import current_modes
 from firesteel.saved.examples import example_call
 from firesteel.saved.freezing import frozen
+from firesteel.saved.quantization import holding_codes
 
 if TYPE_CHECKING:
     from firesteel.api.compiled import Compiled
@@ -45,7 +49,16 @@ def variants_to_save(program: "Compiled") -> list[Source]:
                 if attempts < VARIANT_LIMIT and not any(_answers(other, source, outcomes) for other in sources):
                     attempts += 1
                     sources += filter(None, [_traced_again(program, source, outcomes)])
-        return sources
+        return _without_floats(program, sources) if program._options.quantize else sources
+
+
+def _without_floats(program: "Compiled", sources: list[Source]) -> list[Source]:
+    """The same variants, built to read the codes of their weights as inputs."""
+    if other := {x.modes.default_dtype for x in sources} - {current_modes().default_dtype}:
+        raise FiresteelError(f"{program._name()} can be saved only under the default dtype of its calls, {min(other)}.")
+    options, alive = replace(program._options, search_space=0), list[Any]()
+    with torch.no_grad():
+        return [rebuilt(holding_codes(x, options, alive), options, Ledger()).source for x in sources]
 
 
 def _largest_first(compilation: Compilation) -> float:

@@ -39,10 +39,11 @@ class CpuBackend:
 
     def candidates(self, problem: Problem) -> Iterator[Schedule]:
         """Plain loops are left out where an algorithm tiles the anchor: they would be too slow to be worth timing."""
-        anchor = self.default(problem).anchor
-        return (
-            x for kind in self._algorithms_for(problem.kernel) if kind.anchor == anchor for x in kind.seeds(problem)
-        )
+        default = self.default(problem)
+        kinds = [kind for kind in self._algorithms_for(problem.kernel) if kind.anchor == default.anchor]
+        if default.algorithm == "quantized":  # so would a float product that decodes each weight
+            kinds = [type(default)]
+        return (x for kind in kinds for x in kind.seeds(problem))
 
     def accepts(self, kernel: Kernel, schedule: Any) -> bool:
         if type(schedule) not in self._algorithms_for(kernel):

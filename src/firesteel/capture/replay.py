@@ -1,6 +1,6 @@
 """Building a capture again from its record, without the program."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import inf
 from typing import Any
@@ -25,10 +25,12 @@ def replay(
     inputs: Sequence[torch.Tensor],
     strict: bool = False,
     device: torch.device = CPU,
+    watch: Callable[[int, int, Handle], None] = lambda *_: None,
 ) -> Capture:
     """The capture that `record` describes. The default dtype must be the record's.
 
     `inputs` are read only if an operator that had a rule now has none, to find the shape of its result.
+    `watch` gets each tensor that a step gives, after the position of the step and the number of the tensor.
     """
     with Assembly() as assembly:
         assembly.recorder.devices.meet(device)
@@ -36,7 +38,7 @@ def replay(
         assembly.recorder.builder.conditions.update(dict.fromkeys(signature.conditions))
         handles: dict[int | None, Handle] = {}
         try:
-            for step in record.steps:
+            for at, step in enumerate(record.steps):
                 if step.operator == INPUT:
                     result = _input(assembly, record, inputs, step.args[0])
                 elif step.operator == FUNCTION:
@@ -46,6 +48,8 @@ def replay(
                     result = _perform(assembly, step, handles)
                 for number, x in zip(step.results, leaves(result), strict=False):
                     handles[number] = x.handle if isinstance(x, Held) else x
+                    if number is not None:
+                        watch(at, number, handles[number])
         finally:
             assembly.recorder.flow.examples.restore_generator()
         outputs = [handles[number] for number in record.outputs]

@@ -41,6 +41,7 @@ def _parse_calls(ctx: click.Context, parameter: click.Parameter, texts: tuple[st
 @click.command("explain")
 @takes_model
 @targets.target_option
+@targets.quantize_option
 @click.option("--then", multiple=True, callback=_parse_calls, metavar="SIZES", help="Call again, as in batch=4.")
 @click.option("--graph", type=files.OUTPUT_FILE, metavar="FILE", help="Draw the fused graph, as .dot or .svg.")
 @click.option("--ir", type=click.Choice(STAGES), help="Print the IR after this stage.")
@@ -49,6 +50,7 @@ def _parse_calls(ctx: click.Context, parameter: click.Parameter, texts: tuple[st
 def command(
     load: Callable[..., "Workload"],
     target: str | None,
+    quantize: str | None,
     then: list[dict[str, Any]],
     graph: Path | None,
     ir: str | None,
@@ -75,7 +77,7 @@ def command(
     from firesteel.inspection.listings import describe
     from firesteel.inspection.program import plan_program
 
-    options = targets.options_for(target, background=False, search_space=0)
+    options = targets.options_for(target, quantize=quantize, background=False, search_space=0)
     load = targets.placing(load, options)
     workload = load()
     facts: dict[str, Any] = targets.setting_of(workload, options) | {"steps": [], "untraceable": None}

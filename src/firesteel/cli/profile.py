@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 @click.command("profile")
 @takes_model
 @targets.target_option
+@targets.quantize_option
 @seconds_option(default=3.0, most=600)
 @click.option("--top", type=click.IntRange(min=1), metavar="N", help="List only the N slowest steps.")
 @click.option("--trace", type=files.OUTPUT_FILE, metavar="FILE", help="Write a Chrome trace, for Perfetto.")
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 def command(
     load: Callable[[], "Workload"],
     target: str | None,
+    quantize: str | None,
     seconds: float,
     top: int | None,
     trace: Path | None,
@@ -52,7 +54,7 @@ def command(
     from firesteel.inspection.trace import chrome_trace
 
     _require_cpu(target == "cuda")
-    options, workload = targets.options_for(target, background=False, search_space=0), load()
+    options, workload = targets.options_for(target, quantize=quantize, background=False, search_space=0), load()
     with torch.no_grad(), redirect_stdout(sys.stderr):
         check_in_eager(workload)
         try:

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -24,10 +25,17 @@ if TYPE_CHECKING:
 @click.option("--backend", is_flag=True, help="Go through torch.compile rather than firesteel.compile.")
 @click.option("--strict", is_flag=True, help="Fail if PyTorch would run any part of the work.")
 @targets.target_option
+@targets.quantize_option
 @seconds_option(default=2.0, most=3600)
 @json_option
 def command(
-    load: Callable[[], "Workload"], backend: bool, strict: bool, target: str | None, seconds: float, as_json: bool
+    load: Callable[[], "Workload"],
+    backend: bool,
+    strict: bool,
+    target: str | None,
+    quantize: str | None,
+    seconds: float,
+    as_json: bool,
 ) -> None:
     """Compile a model and compare it with eager PyTorch.
 
@@ -42,14 +50,15 @@ def command(
     """
     import torch
 
-    options = {name: value for name, value in {"strict": strict, "target": target}.items() if value}
-    resolved = targets.options_for(target)
+    options = {name: x for name, x in {"strict": strict, "target": target, "quantize": quantize}.items() if x}
+    resolved = targets.options_for(target, quantize=quantize)
     workload = targets.placing(load, resolved)()
     setting = targets.setting_of(workload, resolved)
     with torch.no_grad(), redirect_stdout(sys.stderr):
         figures, report = _compare(workload, backend, options, seconds)
     if as_json:
-        print_json(setting | figures | {"report": report._asdict()})
+        weights = {name: [*map(asdict, getattr(report, name))] for name in ("quantized", "unquantized")}
+        print_json(setting | figures | {"report": report._asdict() | weights})
         return
     latency, eager = figures["latency_seconds"], figures["eager_seconds"]
     print_rows(

@@ -19,6 +19,9 @@ Load = Callable[..., "Workload"]
 target_option = click.option(
     "--target", metavar="NAME", help="avx512, avx2, neon or cuda.  [default: the best for the model's device]"
 )
+quantize_option = click.option(
+    "--quantize", type=click.Choice(["int8", "int4"]), help="Store the weights of products and embeddings as integers."
+)
 
 
 def options_for(target: str | None, **given: Any) -> "Options":

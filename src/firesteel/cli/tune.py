@@ -49,6 +49,7 @@ def _parse_budget(ctx: click.Context, parameter: click.Parameter, text: str) -> 
 @database_option
 @plot_option("latency against trials", extra="tune")
 @targets.target_option
+@targets.quantize_option
 @click.option("--cluster", metavar="ADDRESS", help="Build and measure on this Dask scheduler's workers.")
 @click.option("--cpu", metavar="TEXT", help="Tune for the workers whose CPU's description contains this.")
 @json_option
@@ -59,6 +60,7 @@ def command(
     path: str | None,
     plot: Path | None,
     target: str | None,
+    quantize: str | None,
     cluster: str | None,
     cpu: str | None,
     as_json: bool,
@@ -77,7 +79,7 @@ def command(
     from firesteel.bench.models import describe_inputs
     from firesteel.tune.database import Database, cpu_model
 
-    options = targets.options_for(target)
+    options = targets.options_for(target, quantize=quantize)
     machine, database = targets.machine_for(options), Database(path)
     database.check()
     with ExitStack() as stack:
@@ -98,7 +100,7 @@ def command(
             if cluster is not None:
                 _require_cpu(machine)
             database.check(writable=True)
-            settings = {"search_space": search_space, "database": database, "executor": executor}
+            settings = {"search_space": search_space, "database": database, "executor": executor, "quantize": quantize}
             with _progress_bar(budget) as progress, redirect_stdout(sys.stderr):
                 result = _tune(workload, machine, budget_seconds=budget, progress=progress, **settings)
         except KeyboardInterrupt:

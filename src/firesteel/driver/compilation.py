@@ -28,6 +28,7 @@ class Source(NamedTuple):
     modes: Modes
     fallbacks: tuple[str, ...]
     code: bytes | None  # the plan and the images
+    names: tuple[str, ...] = ()  # of the inputs, if it was compiled with `quantize`
     traced_for: Any = None  # while saving, the form of the variant that this trace replaces or accompanies
 
     def held(self) -> dict[int, torch.Tensor]:

@@ -30,6 +30,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "background": (True, False),
     "quantize": (None, "int8", "int4"),
 }
+_NEVER_A_DEFAULT = ("quantize",)  # it changes results, so only the caller may ask for it
 _SPELLINGS = {"1": True, "true": True, "0": False, "false": False, "none": None}
 
 
@@ -42,7 +43,7 @@ def resolve_options(given: Mapping[str, Any]) -> Options:
         values[name] = _checked(name, value, f"{name}={value!r}")
     for name in _CHOICES:
         variable = f"FIRESTEEL_{name.upper()}"
-        if name not in given and (text := os.environ.get(variable)):
+        if name not in (*given, *_NEVER_A_DEFAULT) and (text := os.environ.get(variable)):
             spellings = {str(choice): choice for choice in _CHOICES[name] if type(choice) is int} or _SPELLINGS
             values[name] = _checked(name, spellings.get(text.lower(), text.lower()), f"{variable}={text}")
     return Options(**values)

@@ -18,6 +18,7 @@ from firesteel.driver.compilation import Compilation, Source, fits, stand_in
 from firesteel.driver.host import target_for
 from firesteel.driver.interpreter import on_a_large_stack
 from firesteel.driver.options import Options
+from firesteel.driver.quantization import input_names, quantized
 from firesteel.driver.report import Ledger
 from firesteel.errors import BuildError, LaunchError, first_line
 from firesteel.ir import serial
@@ -64,6 +65,7 @@ class TracedVariant(NamedTuple):
     example: Capture | None = None  # with the arguments themselves, for tuning to run
     beside_gpu: tuple[Any, ...] = ()  # the tracing thread's settings, for a program on a GPU
     replans: bool = False  # whether calls with very different sizes can get another plan
+    names: tuple[str, ...] = ()  # as in `Source`
 
 
 def trace_variant(
@@ -79,6 +81,7 @@ def trace_variant(
     trusted: bool = False,
     changing: set[Hashable] | None = None,
     outcomes: Sequence[bool] | None = None,
+    argument_names: Sequence[str] = (),
 ) -> TracedVariant:
     """The only part of compiling that touches the program. Unless tuning, it keeps no argument but weights."""
     with ledger.stage("capture"):
@@ -98,8 +101,8 @@ def trace_variant(
             target, early_entry = target_for(options, captured.device), None
         if target.is_gpu and not options.freeze:  # a GPU has arithmetic to spare, and a check would have to wait for it
             captured = with_weights_in_place(captured)
-        if options.quantize:
-            captured = _quantized(captured, int(options.quantize.removeprefix("int")))
+        names = input_names(captured, argument_names) if options.quantize else ()
+        captured = quantized(captured, options, names)
         assert captured.record is not None
         specs, supplied, sizes = captured.signature.inputs, captured.signature.supplied(), dict(captured.record.hints)
         inputs = tuple(
@@ -110,16 +113,9 @@ def trace_variant(
         modes = current_modes(captured.device.type)
         beside_gpu = () if captured.device == CPU else thread_settings()
         return TracedVariant(
-            replace(captured, inputs=inputs), modes, target, schedules, trusted, early_entry, example, beside_gpu
-        )
-
-
-def _quantized(capture: Capture, bits: int) -> Capture:
-    from firesteel.passes.quantization import quantize_weights
-
-    unquantized = capture.lower
-    lower = functools.cache(lambda: quantize_weights(unquantized(), bits))
-    return replace(capture, lower=lower, fingerprint=f"{capture.fingerprint} in {bits} bits")
+            replace(captured, inputs=inputs), modes, target, schedules, trusted, early_entry, example, beside_gpu,
+            names=names,
+        )  # fmt: skip
 
 
 def _gpu_among(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> torch.device | None:
@@ -166,7 +162,7 @@ def _build_variant(
         from firesteel.passes.reach import reach_of
 
         signature = replace(signature, reach=reach_of(plan, signature, dict(capture.record.hints)))
-    source = Source(signature, capture.record, capture.inputs, traced.modes, fallbacks, code)
+    source = Source(signature, capture.record, capture.inputs, traced.modes, fallbacks, code, traced.names)
     gradients = None
     if not traced.trusted and capture.grad_mode is not None:
         gradients = _gradients(source, plan, capture.grad_mode, ledger)
@@ -174,6 +170,8 @@ def _build_variant(
         gradients=gradients, trusted=traced.trusted, device=capture.device, settings=traced.beside_gpu
     )
     variant = _load(plan, images, target, binding, ledger, weights)
+    if options.quantize:
+        ledger.add_weights(plan.stored_weights)
     ledger.add_variant(len(images) - len(backend_of(target).runtime_jobs()), fallbacks, capture.notes, bool(cached))
     return Compilation(variant, source, plan.written, capture.device.type, traced.trusted)
 
@@ -197,7 +195,8 @@ def fallback_for(plan: Plan, traced: TracedVariant) -> TracedVariant | None:
 def _gradients(source: Source, plan: Plan, grad_mode: bool, ledger: Ledger) -> "Gradients":
     from firesteel.gradients import Gradients
 
-    return Gradients(source.record, plan.written, grad_mode, source.modes.dual_level >= 0, ledger.counts)
+    dual, rounded = source.modes.dual_level >= 0, any(x.bits for x in plan.stored_weights)
+    return Gradients(source.record, plan.written, grad_mode, dual, ledger.counts, rounded)
 
 
 def from_code(source: Source, options: Options, ledger: Ledger) -> Compilation | None:
@@ -208,6 +207,8 @@ def from_code(source: Source, options: Options, ledger: Ledger) -> Compilation |
     if not may_run(plan, target := target_for(options)):
         return None
     variant = _load(plan, images, target, _binding(source, options, ledger), ledger)
+    if options.quantize:
+        ledger.add_weights(plan.stored_weights)
     ledger.add_variant(len(images) - 1, source.fallbacks, (), cached=True)
     return Compilation(variant, source, plan.written)
 
@@ -303,7 +304,8 @@ def _plan(
     if checkpoint:
         checkpoint()
     with ledger.stage("optimize"):
-        return backend_of(choices.adjusted(traced.fingerprint, target)).plan(graph, choose)
+        plan = backend_of(choices.adjusted(traced.fingerprint, target)).plan(graph, choose)
+    return replace(plan, stored_weights=graph.stored_weights)
 
 
 @contextmanager

@@ -2,11 +2,14 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from firesteel.ir.quantized import StoredWeight
+
 _REASONS_KEPT = 100  # a program whose weights keep being replaced compiles without end
+_NAMES_SHOWN = 2
 
 
 class Report(NamedTuple):
@@ -22,6 +25,8 @@ class Report(NamedTuple):
     library_calls: tuple[str, ...] = ()  # the contractions on a GPU that cuBLAS or cuDNN computes
     eager_gradients: int = 0  # backward passes and tangents of compiled calls, which PyTorch has computed
     replans: int = 0  # how often a variant was compiled again, for sizes far from those that it was planned for
+    quantized: tuple[StoredWeight, ...] = ()  # each weight that `quantize` has stored in fewer bits
+    unquantized: tuple[StoredWeight, ...] = ()  # each weight of two or more axes that it has left in floating point
 
     def __repr__(self) -> str:
         stages = ", ".join(f"{name} {seconds:.2f}" for name, seconds in self.stage_seconds.items())
@@ -34,12 +39,32 @@ class Report(NamedTuple):
             *[("", fallback) for fallback in self.fallbacks],
             *[("library calls", f"{len(self.library_calls)}")] * bool(self.library_calls),
             *[("", call) for call in self.library_calls],
+            *_weight_rows("quantised", self.quantized),
+            *_weight_rows("left in float", self.unquantized),
             *[("eager calls", f"{self.eager_calls}")] * bool(self.eager_calls),
             *[("gradients", f"{self.eager_gradients} in PyTorch")] * bool(self.eager_gradients),
             *[("note", note) for note in self.notes],
             *[("recompiled", reason) for reason in self.recompiles],
         ]
         return "\n".join(f"{name:14}{value}" for name, value in rows)
+
+
+def _weight_rows(title: str, weights: Sequence[StoredWeight]) -> Iterator[tuple[str, str]]:
+    """One for each number of bits."""
+    for bits in sorted({x.bits or 0 for x in weights}):
+        alike = sorted((x for x in weights if (x.bits or 0) == bits), key=lambda x: -x.bytes_before)
+        before, after = _size(sum(x.bytes_before for x in alike)), _size(sum(x.bytes_after for x in alike))
+        sizes = f" to {bits} bits, {before} to {after}" if bits else f", {before}"
+        names, others = ", ".join(x.name for x in alike[:_NAMES_SHOWN]), len(alike[_NAMES_SHOWN:])
+        yield (
+            title,
+            f"{len(alike)} weight{'s' * (len(alike) > 1)}{sizes}: {names}" + f" and {others} more" * bool(others),
+        )
+        title = ""
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
 
 
 class Ledger:
@@ -58,6 +83,7 @@ class Ledger:
         self.notes: dict[str, None] = {}
         self.library_calls: dict[str, None] = {}
         self.recompiles: deque[str] = deque(maxlen=_REASONS_KEPT)
+        self.weights: Counter[StoredWeight] | None = None  # until a variant is compiled with `quantize`
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -72,6 +98,10 @@ class Ledger:
         self.add_fallbacks(fallbacks)
         self.notes.update(dict.fromkeys(notes))
 
+    def add_weights(self, weights: Iterable[StoredWeight]) -> None:
+        """Variants share their weights, so one that has been met before does not count again."""
+        self.weights = (self.weights or Counter()) | Counter(weights)
+
     def add_fallbacks(self, fallbacks: Iterable[object]) -> None:
         self.fallbacks.update(dict.fromkeys(map(str, fallbacks)))
 
@@ -81,6 +111,11 @@ class Ledger:
     def report(self) -> Report:
         seconds = dict(self.seconds)
         variants = self.counts["built"] - self.counts["replans"] - self.counts["discarded"]
+        weights = list(self.weights.elements()) if self.weights else []
+        quantized = tuple(x for x in weights if x.bits)
+        notes = [*self.notes, *[f"Nothing has been compiled: {self.idle}."] * (not variants)]
+        if self.weights is not None and not quantized:
+            notes.append("Nothing has been quantised: no matrix product or embedding has a weight that qualifies.")
         return Report(
             kernels=self.counts["kernels"],
             fallbacks=tuple(self.fallbacks),
@@ -89,9 +124,11 @@ class Ledger:
             stage_seconds=seconds,
             cached_variants=self.counts["cached"],
             eager_calls=self.counts["eager_calls"],
-            notes=(*self.notes, *[f"Nothing has been compiled: {self.idle}."] * (not variants)),
+            notes=tuple(notes),
             eager_gradients=self.counts["eager_gradients"],
             replans=self.counts["replans"],
             recompiles=tuple(self.recompiles),
             library_calls=tuple(self.library_calls),
+            quantized=quantized,
+            unquantized=tuple(x for x in weights if not x.bits),
         )

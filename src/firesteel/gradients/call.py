@@ -14,6 +14,7 @@ from torch.autograd.graph import GradientEdge
 
 from firesteel.capture.record import INPUT, Record
 from firesteel.capture.rerun import OUTPUT, Point, Rerun, copies_for, random_state, saving_nothing
+from firesteel.errors import UnsupportedError
 from firesteel.gradients.cuts import find_cuts
 from firesteel.gradients.kept import Copying, Kept
 from firesteel.pytorch import eager, torch_private
@@ -26,11 +27,16 @@ class _Cut(NamedTuple):
 
 
 class Gradients:
-    """`grad_mode` is that of the trace. `counts` is told of each pass that PyTorch makes."""
+    """`grad_mode` is that of the trace. `counts` is told of each pass that PyTorch makes.
+
+    With `quantized` weights there are no derivatives: the rerun would give those of the float weights' function.
+    """
 
     def __init__(
-        self, record: Record, written: Collection[int], grad_mode: bool, dual: bool, counts: Counter[str]
-    ) -> None:
+        self, record: Record, written: Collection[int], grad_mode: bool, dual: bool, counts: Counter[str],
+        quantized: bool = False,
+    ) -> None:  # fmt: skip
+        self._quantized = quantized
         self.record, self.written, self._dual, self.counts = record, written, dual, counts
         self.symbols = [symbol for symbol, _ in record.hints]
         # The program may turn grad mode on by itself, and tangents take no notice of it.
@@ -53,8 +59,10 @@ class Gradients:
             rerun = self.rerun(inputs, sizes, grad_mode)
             if any(_has_derivative(rerun.inputs[at]) for at in self.written):
                 return False
-            self.counts["eager_gradients"] += 1
             outputs = [rerun.known[number] for number in self.record.outputs]
+            if self._quantized and not any(map(torch_private.has_tangent, outputs)):
+                return _Given({})
+            self.count_pass()
             return _Given({at: y for at, y in enumerate(outputs) if _has_derivative(y)})
         if self._copying is None:
             self._draws = draws(self.record)
@@ -66,6 +74,14 @@ class Gradients:
             return False if cuts is None else _Given({})
         kept, state = Kept(self.record.inputs, self._copying, inputs), random_state(inputs) if self._draws else None
         return _Recording(self, cuts, inputs, _Saved(self, kept, flags, sizes, grad_mode, state))
+
+    def count_pass(self) -> None:
+        if self._quantized:
+            raise UnsupportedError(
+                "A program with quantised weights has no gradients. To train it, compile it without quantize=. "
+                "To train only what follows it, call it under torch.no_grad()."
+            )
+        self.counts["eager_gradients"] += 1
 
     def rerun(self, inputs: Sequence[torch.Tensor], sizes: eager.Sizes, grad_mode: bool, state: Any = None) -> Rerun:
         rerun = Rerun(copies_for(inputs, self.written), sizes, grad_mode)
@@ -181,7 +197,7 @@ class _Saved:
 
     def _rerun(self) -> Rerun:
         inputs, changed = self.kept.restored(self.differentiable, attached=torch.is_grad_enabled())
-        self.owner.counts["eager_gradients"] += 1
+        self.owner.count_pass()
         rerun = self.owner.rerun(inputs, self.sizes, self.grad_mode, self.random_state)
         # As in eager, updating a weight before `backward()` is an error if an operator has saved that weight.
         torch.autograd.graph.increment_version([inputs[at] for at in changed if self.differentiable[at]])

@@ -10,6 +10,7 @@ from firesteel.ir.index import Index, high, low
 from firesteel.ir.kernel import Kernel
 from firesteel.ir.node import free_in, substitute, walk
 from firesteel.ir.plan import Launch, Plan, Prepared, Scratch
+from firesteel.ir.quantized import loads_among
 from firesteel.ir.scalar import Scalar
 from firesteel.ir.schedule import Schedule
 
@@ -72,9 +73,8 @@ def _bytes_by_buffer(kernel: Kernel, schedule: Schedule, nodes: list[Any]) -> di
     addresses: dict[int, set[Index]] = defaultdict(set)
     for store in kernel.stores:
         addresses[store.buffer].add(store.address)
-    for node in nodes:
-        if node.op == "load":
-            addresses[node.args[0]].add(node.args[1])
+    for load in loads_among(nodes):
+        addresses[load.args[0]].add(load.args[1])
     sizes = {}
     for number, accessed in addresses.items():
         # Windows overlap, so the span is the tighter bound there; for a slice or a gather, the count is.

@@ -11,6 +11,7 @@ from firesteel.ir.frozen import distinct, frozen
 from firesteel.ir.index import Formula, Index, Shape, axes_of
 from firesteel.ir.loop import Loop
 from firesteel.ir.node import walk
+from firesteel.ir.quantized import StoredWeight
 from firesteel.ir.scalar import Scalar, make
 
 
@@ -110,6 +111,7 @@ class Graph:
     outputs: tuple[Window, ...]  # each names a value by its number
     recipes: tuple[EagerCall, ...] = ()
     hints: Mapping[Formula, int] = field(default_factory=dict)  # each symbol's value in the example
+    stored_weights: tuple[StoredWeight, ...] = ()  # what quantising did with each
 
 
 def results_of(node: GraphNode) -> tuple[Value, ...]:

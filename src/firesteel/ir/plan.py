@@ -10,6 +10,7 @@ from firesteel.ir.frozen import frozen
 from firesteel.ir.index import Formula, Index, Shape
 from firesteel.ir.kernel import Kernel, Packing
 from firesteel.ir.loop import Loop
+from firesteel.ir.quantized import StoredWeight
 from firesteel.ir.schedule import Schedule
 
 
@@ -106,3 +107,4 @@ class Plan:
     weights: tuple[tuple[int, int], ...]  # the value number and position of each input that is prepared from
     uses_amx: bool = False  # if so, a machine must pass a check before it runs the plan
     uses_tf32: bool = False  # in some product; if so, it and eager agree less closely
+    stored_weights: tuple[StoredWeight, ...] = ()  # as in the graph

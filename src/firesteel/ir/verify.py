@@ -15,7 +15,7 @@ from types import UnionType
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from firesteel.ir import dtypes
-from firesteel.ir.dtypes import BOOL, BYTES, COMPUTABLE, F32, F64, FLOATS, HALVES, I64, INTEGERS
+from firesteel.ir.dtypes import BF16, BOOL, BYTES, COMPUTABLE, F32, F64, FLOATS, HALVES, I64, INTEGERS, U8
 from firesteel.ir.image import Job
 from firesteel.ir.index import Formula
 from firesteel.ir.kernel import Kernel
@@ -81,7 +81,9 @@ _KINDS: dict[str, Callable[[Any, str], bool]] = {
     "as_wide": lambda x, dtype: isinstance(x, Scalar) and BYTES[x.dtype] == BYTES[dtype],
     "literal": _is_literal,
     "integer": lambda x, _: _is_integer(x),
-    "load": lambda x, _: isinstance(x, Scalar) and x.op == "load",
+    "codes": lambda x, _: _is_scalar(x, U8) and x.op == "load",
+    "scales": lambda x, _: _is_scalar(x, BF16) and x.op == "load",
+    "count": lambda x, _: _is_integer(x) and x > 0,
     "bits": lambda x, _: type(x) is int and x in (4, 8),
     "flag": lambda x, _: type(x) is int and x in (0, 1),
     "index": lambda x, _: _is_index(x),
@@ -125,7 +127,7 @@ FORMS: dict[str, _Form] = {
     "not": _Form(_BITS, "same"),
     **dict.fromkeys((*ROUNDINGS, "sqrt"), _Form(_REALS, "same")),
     **{name: _Form(_REALS, "same " * count) for name, count in (FUNCTIONS | {"copysign": 2, "fma": 3}).items()},
-    "dequantized": _Form({F32}, "load load bits divisor index index"),
+    "dequantized": _Form({F32}, "codes scales bits count index index"),
     "reduce": _Form(COMPUTABLE, "combiner same", "loop"),
     "dot": _Form(_REALS, "same same", "loop"),
     "attention": _Form(_REALS, "same same index same loop"),

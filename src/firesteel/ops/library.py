@@ -18,6 +18,7 @@ from firesteel.ops import (
     norms,
     padding,
     pooling,
+    quantized,
     recurrent,
     reductions,
     sampling,

@@ -12,6 +12,7 @@ from firesteel.ir import scalar
 from firesteel.ir.index import Formula, Index, exact_quotient, high, low, rejoin, symbols_in, terms, var
 from firesteel.ir.kernel import Kernel, indices_in, rebuilt, transformed, walk_as_one
 from firesteel.ir.node import free_in, walk
+from firesteel.ir.quantized import PANEL, QuantizedWeight
 from firesteel.ir.scalar import BINDERS
 from firesteel.passes.polynomials import contract_polynomials
 
@@ -60,6 +61,8 @@ def _find_split(kernel: Kernel) -> tuple[dict[Formula, Index], Loops] | None:
         return None
     splittable = {variable for nest in _nests(kernel, nodes) for variable in nest}
     wrapped = {variable for node in divisions if node.op == "mod" for variable in node.free}
+    columns = [QuantizedWeight(*node.args).column for node in nodes if node.op == "dequantized"]
+    in_panels = {variable for column in columns for variable, scale in terms(column)[0].items() if scale == 1}
     for node in divisions:
         dividend, divisor = node.args
         for variable, scale in terms(dividend)[0].items():
@@ -69,6 +72,8 @@ def _find_split(kernel: Kernel) -> tuple[dict[Formula, Index], Loops] | None:
             # Lanes that read one element are a shuffle, and cheaper than a loop too short to fill a vector.
             if inner in (2, 4, 8) and kernel.axes[-1:] == (variable,) and variable not in wrapped:
                 continue
+            if variable in in_panels and inner is not None and inner % PANEL != 0:
+                continue  # the integer kernels need an axis that starts at a panel
             outer = None if inner is None else exact_quotient(variable.extent, inner)
             if inner is not None and outer is not None and low(inner) > 1 and low(outer) > 1:
                 parts = var(f"{variable}a", outer), var(f"{variable}b", inner)

@@ -1,30 +1,34 @@
 """Reading the weights of matrix products and embeddings from quantised copies."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from math import prod
 from typing import NamedTuple
 
 from firesteel.ir import scalar
-from firesteel.ir.calls import EagerCall, Window
-from firesteel.ir.cost import ceil
-from firesteel.ir.dtypes import BF16, F32, HALVES, U8, DType
+from firesteel.ir.calls import EagerCall, Window, windows_in
+from firesteel.ir.cost import Hints, points
+from firesteel.ir.dtypes import BF16, BYTES, F32, FLOATS, HALVES, U8, DType
 from firesteel.ir.graph import (
     Graph,
     GraphNode,
+    Input,
     Map,
     Precomputed,
     Value,
     constant_values,
     operands_of,
+    overwritten_by,
     results_of,
     unused_numbers,
 )
-from firesteel.ir.index import Formula, Index, axes_of
-from firesteel.ir.node import free_in
-from firesteel.ir.quantized import GROUP, LINE, PANEL, QUANTIZE, QuantizedWeight
+from firesteel.ir.index import Formula, Index, axes_of, dense_strides, high, low
+from firesteel.ir.node import free_in, substitute
+from firesteel.ir.quantized import GROUP, PANEL, QUANTIZE, Matrices, QuantizedWeight, StoredWeight, depth_last
 from firesteel.ir.scalar import Scalar
 
 NARROW = 8  # inputs for each output: such a layer, as a router is, has few weights and each counts for much
+MOST_WASTE = 4  # columns that a product may compute for each one that is wanted
 
 
 class _Use(NamedTuple):
@@ -32,13 +36,12 @@ class _Use(NamedTuple):
 
     value: Value
     along: int
-    coords: tuple[Index, ...]
-    other: Scalar | None  # the other factor of a product; None for an embedding
+    coords: tuple[Index, ...]  # the matrix, the column and the depth
+    other: Scalar | None  # the other factor of a product; None for a lookup of rows
 
     @property
-    def axes(self) -> list[int]:
-        """The matrix, if there are several, the column and the depth."""
-        return [*(axis for axis in range(len(self.coords)) if axis != self.along), self.along]
+    def sizes(self) -> Matrices:
+        return Matrices.of(self.value.shape, self.along)
 
 
 class _Stored(NamedTuple):
@@ -47,53 +50,132 @@ class _Stored(NamedTuple):
     scales: Value
     balance: Value | None
 
+    @property
+    def values(self) -> list[Value]:
+        return [self.codes, self.scales, *[self.balance] * (self.balance is not None)]  # type: ignore[list-item]
 
-def quantize_weights(graph: Graph, bits: int) -> Graph:
-    """Embeddings, output layers and narrow layers keep 8 bits, since their errors reach the result most directly."""
-    constant, numbers = constant_values(graph), unused_numbers(graph)
-    uses = {node.result: use for node in graph.nodes if isinstance(node, Map) and (use := _use(node, constant))}
+
+def quantize_weights(graph: Graph, bits: int, names: Sequence[str]) -> Graph:
+    """Embeddings, output layers and narrow layers keep 8 bits, since their errors reach the result most directly.
+
+    `names` has one for each input.
+    """
+    stored = dict(_already_stored(graph))
+    given = {value for value, _ in stored}
+    weights = _named_weights(graph, names)
+    weights |= {value: weights[made.codes] for (value, _), made in stored.items()}
+    uses = _uses(graph, weights)
+    uses = {at: use for at, use in uses.items() if use.value not in given or (use.value, use.along) in stored}
     sensitive = {uses[result].value for result in _last_products(graph, uses)}
     sensitive |= {use.value for use in uses.values() if use.other is None}
-    stored: dict[tuple[Value, int], _Stored] = {}
     nodes: list[GraphNode] = []
-    recipes = list(graph.recipes)
+    recipes, numbers = list(graph.recipes), unused_numbers(graph)
     for node in graph.nodes:
-        if isinstance(node, Map) and (use := uses.get(node.result)):
-            if (key := (use.value, use.along)) not in stored:
-                columns, depth = _sizes(use)[1:]
-                own = 8 if use.value in sensitive or columns * NARROW <= depth else bits
-                stored[key], recipe = _quantized(use, own, node.result.origin, numbers)
-                nodes += [Precomputed(value) for value in stored[key][1:] if value]
-                recipes.append(recipe)
-            node = replace(node, body=_body(node, use, stored[key]))
-        nodes.append(node)
-    return replace(graph, nodes=tuple(nodes), recipes=tuple(recipes))
-
-
-def _use(node: Map, constant: set[Value]) -> _Use | None:
-    body = node.body
-    if body.op == "dot" and body.dtype == F32 and len(body.bound) == 1:
-        options = [(body.args[1 - at], body.bound[0], body.args[at]) for at in (0, 1)]
-    elif body.op == "read" and len(body.args) == 3 and isinstance(row := body.args[1], Formula) and row.loads:
-        options = [(body, axis, None) for axis in axes_of(node.result.shape)[-1:]]
-    else:
-        return None
-    for operand, depth, other in options:
-        read = operand.args[0] if operand.op == "cast" and operand.args[0].dtype in HALVES else operand
-        if read.op != "read" or read.args[0] not in constant or read.dtype not in (F32, *HALVES):
+        if not isinstance(node, Map) or (use := uses.get(node.result)) is None:
+            nodes.append(node)
             continue
-        value, coords = read.args[0], read.args[1:]
-        along = [axis for axis, coord in enumerate(coords) if depth in free_in(coord)]
-        if len(coords) in (2, 3) and len(along) == 1 and coords[along[0]] is depth:
-            use = _Use(value, along[0], coords, other)
-            if _sizes(use)[1] >= PANEL and _sizes(use)[2] == depth.extent >= GROUP:
-                return use
-    return None
+        if (key := (use.value, use.along)) not in stored:
+            own = 8 if use.value in sensitive or use.sizes.columns * NARROW <= use.sizes.depth else bits
+            stored[key], recipe = _quantized(use, own, weights[use.value], numbers)
+            nodes += map(Precomputed, stored[key].values)
+            recipes.append(recipe)
+        nodes += _rewritten(node, use, stored[key], numbers)
+    nodes, read = _without_unread(nodes, graph.outputs)
+    summary = [_summary(value, weights[value], made.bits, made.values) for (value, _), made in stored.items()]
+    summary += [_summary(x, name, None, [x]) for x, name in weights.items() if x in read and _is_matrix(x)]
+    return replace(graph, nodes=tuple(nodes), recipes=tuple(recipes), stored_weights=tuple(summary))
 
 
-def _sizes(use: _Use) -> tuple[int, ...]:
-    """The matrices, the columns and the depth."""
-    return (1, *(use.value.shape[axis] for axis in use.axes))[-3:]  # type: ignore[return-value]
+def _already_stored(graph: Graph) -> Iterator[tuple[tuple[Value, int], _Stored]]:
+    """The weights of a saved program, which `ops/quantized.py` defines from their codes."""
+    for node in graph.nodes:
+        if isinstance(node, Map) and len(node.result.shape) in (2, 3):
+            body = node.body.args[0] if node.body.op == "cast" else node.body
+            element, *factors = sorted(body.args if body.op == "mul" else [body], key=lambda x: x.op != "dequantized")
+            if element.op == "dequantized":
+                weight = QuantizedWeight(*element.args)
+                codes, scales, balance, *_ = *(x.args[0] for x in (weight.codes, weight.scales, *factors)), None
+                along = axes_of(node.result.shape).index(weight.position)
+                yield (node.result, along), _Stored(weight.bits, codes, scales, balance)  # type: ignore[arg-type]
+
+
+def _named_weights(graph: Graph, names: Sequence[str]) -> dict[Value, str]:
+    """Each is named after the inputs that it comes from. A table that the program makes from nothing is no weight."""
+    sources = {x.result.number: {x.position} for x in graph.nodes if isinstance(x, Input)}
+    for call in graph.recipes:
+        operands = set[int]().union(*(sources[x.source] for x in windows_in((call.args, call.kwargs))))
+        sources.update((x.source, operands) for x in call.results if x)
+        sources.update((new, operands) for _, new in call.written)
+    constant = sorted(constant_values(graph), key=lambda x: x.number)
+    return {x: " + ".join(names[at] for at in sorted(sources[x.number])) for x in constant if sources[x.number]}
+
+
+def _uses(graph: Graph, weights: Mapping[Value, str]) -> dict[Value, _Use]:
+    """By the result of the map that makes each."""
+    changing = {old for node in graph.nodes for old, _ in overwritten_by(node)}
+    picks: dict[Value, Map] = {}  # matrices that are picked from a stack, as a mixture's experts are
+    uses: dict[Value, _Use] = {}
+
+    def source(operand: Scalar) -> Scalar:
+        read = operand.args[0] if operand.op == "cast" and operand.args[0].dtype in HALVES else operand
+        if read.op == "read" and (pick := picks.get(read.args[0])):
+            axes = zip(axes_of(pick.result.shape), read.args[1:], strict=True)
+            return substitute(pick.body, {axis: at for axis, at in axes if isinstance(axis, Formula)})
+        return read
+
+    for node in (node for node in graph.nodes if isinstance(node, Map)):
+        body, options = node.body, []
+        if body.op == "dot" and body.dtype == F32 and len(body.bound) == 1:
+            options = [_use(source(body.args[1 - at]), weights, body.bound[0], body.args[at]) for at in (0, 1)]
+        elif body.op == "read" and body.args[0] in weights and len(body.args) > 2 and _is_looked_up(body.args[1]):
+            if len(body.args) == 3:
+                options = [_use(body, weights, axis, None) for axis in axes_of(node.result.shape)[-1:]]
+            elif node.result.loop is None and changing.isdisjoint([node.result, *operands_of(node)]):
+                picks[node.result] = node
+        if use := next((use for use in options if use and _is_fast(use, graph.hints)), None):
+            uses[node.result] = use
+    # Any other table, such as one of masks or of angles, may need its exact values.
+    learnt = {use.value for at, use in uses.items() if use.other is not None or at.origin.startswith("aten.embedding")}
+    return {at: use for at, use in uses.items() if use.value in learnt}
+
+
+def _is_looked_up(coord: Index) -> bool:
+    return isinstance(coord, Formula) and bool(coord.loads)
+
+
+def _use(read: Scalar, weights: Mapping[Value, str], depth: Index, other: Scalar | None) -> _Use | None:
+    if read.op != "read" or read.args[0] not in weights or read.dtype not in (F32, *HALVES):
+        return None
+    value, coords = read.args[0], read.args[1:]
+    along = [axis for axis, coord in enumerate(coords) if depth in free_in(coord)]
+    if len(coords) not in (2, 3) or len(along) != 1 or coords[along[0]] is not depth:
+        return None
+    use = _Use(value, along[0], depth_last(coords, along[0], 0), other)
+    return use if use.sizes.columns >= PANEL and use.sizes.depth == depth.extent >= GROUP else None  # type: ignore[union-attr]
+
+
+def _is_fast(use: _Use, hints: Hints) -> bool:
+    """Whether the integer kernels can take it. Any other product would rotate each weight back, one by one."""
+    if use.other is None or _runs_through_panels(use):
+        return True
+    matrix, column, _ = use.coords
+    axes = free_in(column)
+    if not axes or axes & (use.other.free | free_in(matrix)) or _is_looked_up(column):
+        return False
+    return len(_covering(use)) <= MOST_WASTE * points(axes, hints)
+
+
+def _runs_through_panels(use: _Use) -> bool:
+    assert use.other is not None
+    matrix, column, _ = use.coords
+    own = free_in(column) - use.other.free - free_in(matrix)
+    return any(axis not in free_in(column - axis) and (column - axis) % PANEL == 0 for axis in own)
+
+
+def _covering(use: _Use) -> range:
+    """The columns from the start of a panel that include all those of a use."""
+    column = use.coords[1]
+    return range(int(max(low(column), 0)) // PANEL * PANEL, int(min(high(column) + 1, use.sizes.columns)))
 
 
 def _last_products(graph: Graph, uses: dict[Value, _Use]) -> Iterator[Value]:
@@ -107,26 +189,60 @@ def _last_products(graph: Graph, uses: dict[Value, _Use]) -> Iterator[Value]:
             feeding.update(operands_of(node))
 
 
-def _quantized(use: _Use, bits: int, origin: str, numbers: Iterator[int]) -> tuple[_Stored, EagerCall]:
-    count, columns, depth = shape = _sizes(use)
-
+def _quantized(use: _Use, bits: int, name: str, numbers: Iterator[int]) -> tuple[_Stored, EagerCall]:
     def row(dtype: DType, length: int) -> Value:
-        return Value(next(numbers), dtype, (length,), (1,), origin)
+        return Value(next(numbers), dtype, (length,), (1,), name)
 
-    groups = count * ceil(columns, PANEL) * ceil(depth, GROUP)
-    made = row(U8, groups * bits * LINE), row(BF16, groups * PANEL), row(F32, depth)
-    strides = (0, *(use.value.strides[axis] for axis in use.axes))[-3:]
-    source = Window(use.value.number, use.value.dtype, shape, strides)
+    codes, scales = use.sizes.lengths(bits)
+    made = row(U8, codes), row(BF16, scales), row(F32, use.sizes.depth)
+    source = Window(use.value.number, use.value.dtype, tuple(use.sizes), depth_last(use.value.strides, use.along, 0))
     results = tuple(Window(x.number, x.dtype, x.shape, x.strides, whole=True) for x in made)
     balanced = bits < 8  # it moves error from the weights to the activations, which have 8 bits
-    recipe = EagerCall(QUANTIZE, (source, bits, balanced), (), results, origin=origin)
+    recipe = EagerCall(QUANTIZE, (source, bits, balanced), (), results, origin=name)
     return _Stored(bits, made[0], made[1], made[2] if balanced else None), recipe
 
 
-def _body(node: Map, use: _Use, stored: _Stored) -> Scalar:
-    (_, columns, depth), (matrix, column, at) = _sizes(use), (0, *(use.coords[axis] for axis in use.axes))[-3:]
-    firsts, column = (stored.codes.read([0]), stored.scales.read([0])), matrix * ceil(columns, PANEL) * PANEL + column
-    element = QuantizedWeight(*firsts, stored.bits, ceil(depth, GROUP), column, at).element()
+def _rewritten(node: Map, use: _Use, stored: _Stored, numbers: Iterator[int]) -> list[Map]:
+    matrix, column, at = use.coords
+
+    def element(matrix: Index, column: Index) -> Scalar:
+        return use.sizes.element(stored.codes.read([0]), stored.scales.read([0]), stored.bits, (matrix, column, at))
+
+    def balanced(x: Scalar) -> Scalar:
+        return x * stored.balance.read([at]) if stored.balance else x
+
     if use.other is None:
-        return element.to(node.result.dtype)
-    return scalar.dot(use.other * stored.balance.read([at]) if stored.balance else use.other, element, at)
+        return [replace(node, body=balanced(element(matrix, column)).to(node.result.dtype))]
+    if _runs_through_panels(use):
+        return [replace(node, body=scalar.dot(balanced(use.other), element(matrix, column), at))]
+    # Compute whole panels, and pick the columns from those.
+    columns, axes = _covering(use), axes_of(node.result.shape)
+    kept = [axis for axis in axes if isinstance(axis, Formula) and axis not in free_in(column)]
+    shape = (*(axis.extent for axis in kept), len(columns))
+    *moved, own = axes_of(shape)
+    renamed = dict(zip(kept, moved, strict=True))
+    left = balanced(substitute(use.other, renamed))
+    product = scalar.dot(left, element(substitute(matrix, renamed), own + columns.start), at)
+    wider = replace(node.result, number=next(numbers), shape=shape, strides=dense_strides(shape))
+    return [Map(wider, product, stored=True), replace(node, body=wider.read([*kept, column - columns.start]))]
+
+
+def _without_unread(nodes: Sequence[GraphNode], outputs: Sequence[Window]) -> tuple[list[GraphNode], set[Value]]:
+    """The nodes without the maps that gave float weights, and the values that are still read."""
+    returned, read, kept = {window.source for window in outputs}, set[Value](), []
+    for node in reversed(nodes):
+        if not isinstance(node, Map) or node.result in read or node.result.number in returned:
+            read.update(operands_of(node))
+            kept.append(node)
+    return kept[::-1], read
+
+
+def _is_matrix(value: Value) -> bool:
+    return value.dtype in FLOATS and sum(size != 1 for size in value.shape) > 1
+
+
+def _summary(value: Value, name: str, bits: int | None, parts: Iterable[Value]) -> StoredWeight:
+    def size(x: Value) -> int:
+        return prod(x.shape) * BYTES[x.dtype]  # type: ignore[arg-type]
+
+    return StoredWeight(name, value.shape, bits, size(value), sum(map(size, parts)))  # type: ignore[arg-type]

@@ -9,11 +9,12 @@ from weakref import WeakValueDictionary
 
 import torch
 
-import firesteel.pytorch.quantization  # noqa: F401  (defines an operator of recipes)
+from firesteel.errors import FiresteelError
 from firesteel.ir.calls import EagerCall, Item, Window
 from firesteel.ir.kernel import Packing
 from firesteel.ir.plan import Prepared
 from firesteel.pytorch import eager
+from firesteel.pytorch.quantization import NotFinite
 from firesteel.runtime.memory import Block, populate
 from firesteel.runtime.packing import pack, packed_shape, parts_of, span_of
 from firesteel.runtime.threads import Job, run_jobs
@@ -153,7 +154,11 @@ def _values(
     for turn, (value, batch) in enumerate(zip(wanted, batches, strict=True)):
         operands = {source: known[source] for at in batch for source in sources[at] if source in known}
         kept = {value} | {made for at in batch for made in _made_by(recipes[at]) if last_use.get(made, -1) > turn}
-        eager.run_recipes([recipes[at] for at in batch], operands, {}, kept.__contains__, device)
+        try:
+            eager.run_recipes([recipes[at] for at in batch], operands, {}, kept.__contains__, device)
+        except NotFinite:  # quantising ends its batch, and its origin is the weight's name
+            name = recipes[batch[-1]].origin
+            raise FiresteelError(f"{name} holds NaN or infinity, so it cannot be quantised.") from None
         known.update(operands)
         yield known[value]
         for used in {value, *operands}:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from firesteel.forks import PREPARING_WEIGHTS
+from firesteel.ir.calls import EagerCall
 from firesteel.ir.plan import Invoke, Launch, Plan, Prepared
 from firesteel.pytorch import eager, torch_private
 from firesteel.runtime.preparation import Piece, prepare
@@ -23,6 +24,11 @@ def preparing() -> Iterator[None]:
     with PREPARING_WEIGHTS, torch.inference_mode(False), torch.no_grad(), torch_private.no_autocast():  # noqa: SIM117
         with torch_private.no_torch_function(), torch_private.no_torch_dispatch():
             yield
+
+
+def reads_beyond(recipes: Sequence[EagerCall]) -> bool:
+    """Whether they may read a weight's storage outside the weight."""
+    return any(call.operator.startswith("aten.as_strided") for call in recipes)
 
 
 class PreparedSet(array):  # type: ignore[type-arg]
@@ -45,7 +51,7 @@ class Weights:
         self.sets: list[PreparedSet] = []
         self._values = [value for value, _ in plan.weights]
         self._recipes, self._place = plan.recipes, place
-        self._reads_beyond = any(call.operator.startswith("aten.as_strided") for call in plan.recipes)
+        self._reads_beyond = reads_beyond(plan.recipes)
         self._frozen = False
         self._assumed: Collection[int] = ()
 

@@ -20,7 +20,8 @@ from firesteel.errors import FiresteelError, FormatError
 from firesteel.pytorch import torch_private
 from firesteel.runtime.threads import run_jobs
 
-VERSION = 2
+VERSION = 3
+_PLAIN_VERSION = 2  # only quantised programs need more, so earlier releases go on opening the others
 _MARK = "firesteel_format"
 
 
@@ -36,7 +37,7 @@ def write(path: str, contents: Contents) -> None:
     plain = {name: json.dumps(x, separators=(",", ":"), allow_nan=False).encode() for name, x in texts.items()}
     parts = {name: zlib.compress(data, 1) for name, data in {**plain, **contents.code}.items()}
     tensors = {name: torch.frombuffer(bytearray(data), dtype=torch.uint8) for name, data in parts.items()}
-    metadata = {_MARK: str(VERSION), "sha256": _checksum(parts)}
+    metadata = {_MARK: str(VERSION if "quantize" in contents.program else _PLAIN_VERSION), "sha256": _checksum(parts)}
     path = os.path.realpath(path)
     if os.path.exists(path) and not os.path.isfile(path):
         raise OSError(f"{path} cannot be replaced: it is not a regular file.")

@@ -31,6 +31,7 @@ def save(path: str | os.PathLike[str], name: str, sources: Sequence[Source], opt
         "name": name,
         "built_for": stamp(options),
         "winograd": options.winograd,
+        **({"quantize": options.quantize} if options.quantize else {}),
         "tensors": views,
         "variants": variants,
     }

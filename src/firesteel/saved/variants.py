@@ -50,6 +50,7 @@ def encode_variant(source: Source, held: Mapping[int, int]) -> dict[str, Any]:
         "steps": [encode((x.operator, x.args, x.kwargs, x.results, x.layouts, x.origin)) for x in steps],
         "outputs": encode(record.outputs),
         "fallbacks": source.fallbacks,
+        **({"names": source.names} if source.names else {}),
     }
 
 
@@ -75,7 +76,7 @@ def decode_variant(data: Mapping[str, Any], tensors: Sequence[torch.Tensor], cod
         for spec, x in zip(specs, data["inputs"], strict=True)
     )
     modes = Modes(data["default_dtype"], data["autocast"])
-    return Source(signature, record, inputs, modes, tuple(data["fallbacks"]), code)
+    return Source(signature, record, inputs, modes, tuple(data["fallbacks"]), code, tuple(data.get("names", ())))
 
 
 def _encode_input(spec: InputSpec, tensor: torch.Tensor, held: int | None) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from firesteel.ir.cost import Hints, points
 from firesteel.ir.index import high, low, with_sizes
 from firesteel.ir.kernel import Kernel, Packing
 from firesteel.ir.node import walk
+from firesteel.ir.quantized import GROUP, QuantizedWeight, loads_among
 from firesteel.pytorch.eager import CPU
 from firesteel.runtime.packing import pack, packed_shape
 
@@ -30,6 +31,9 @@ class Operands:
         self.starts = [MARGIN - first // MARGIN * MARGIN for first, _ in reaches]
         scales = [1.0] * len(reaches)
         if anchor is not None and anchor.op == "dot":  # large sums would saturate the activation that follows
+            if anchor.args[1].op == "dequantized":
+                weight = QuantizedWeight(*anchor.args[1].args)
+                scales[weight.scales.args[0]] = 1 / sqrt(points(anchor.bound, hints) * GROUP) / weight.zero
             for load in [node for node in walk(anchor.args[1:2]) if node.op == "load"][:1]:
                 scales[load.args[0]] = 1 / sqrt(points(anchor.bound, hints))
         indexes, generator = any(node.op == "indirect" for node in nodes), torch.Generator().manual_seed(0)
@@ -86,7 +90,7 @@ class Expected:
 
 def _reaches(kernel: Kernel, hints: Hints) -> list[tuple[int, int]]:
     """The lowest and the highest address of each buffer."""
-    accesses = [node.args[:2] for node in walk(kernel.expressions) if node.op == "load"]
+    accesses = [load.args[:2] for load in loads_among(walk(kernel.expressions))]
     reaches = [(0, 0)] * len(kernel.buffers)
     for buffer, address in accesses + [(store.buffer, store.address) for store in kernel.stores]:
         address = with_sizes(address, hints)

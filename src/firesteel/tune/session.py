@@ -80,6 +80,7 @@ def tune_program(
     *,
     target: Target | str | None = None,
     search_space: int = 2,
+    quantize: str | None = None,
     **settings: Any,
 ) -> TuningResult:
     """Tune `model` at the sizes of `inputs`. The settings are those of `tune`."""
@@ -87,11 +88,13 @@ def tune_program(
     from firesteel.driver.host import target_for
     from firesteel.driver.interpreter import compile_settings
     from firesteel.driver.options import Options
+    from firesteel.driver.quantization import input_names, quantized
 
     with torch.no_grad(), compile_settings():
         traced = capture(model, tuple(inputs), kwargs or {}, symbolic=lambda *_: False)
+        traced = quantized(traced, options := Options(quantize=quantize), input_names(traced))
         if not isinstance(target, Target):
-            target = target_for(Options(target=target), traced.device)
+            target = target_for(replace(options, target=target), traced.device)
         return tune(traced.lower(), traced, target, search_space=search_space, **settings)
 
 

@@ -1,0 +1,29 @@
+"""Applies the option `quantize` to a capture."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from firesteel.build import cache
+from firesteel.capture.result import Capture
+from firesteel.driver.options import Options
+from firesteel.ir.signature import Tensor
+
+
+def quantized(capture: Capture, options: Options, names: Sequence[str]) -> Capture:
+    """The plan holds the inputs' `names`, for the report and for errors, so they count in the fingerprint."""
+    if not options.quantize:
+        return capture
+    from firesteel.passes.quantization import quantize_weights
+
+    unquantized, bits = capture.lower, int(options.quantize.removeprefix("int"))
+    lower = functools.cache(lambda: quantize_weights(unquantized(), bits, names))
+    return replace(capture, lower=lower, fingerprint=cache.key_of(options.quantize, capture.fingerprint, *names))
+
+
+def input_names(capture: Capture, argument_names: Sequence[str] = ()) -> tuple[str, ...]:
+    """Each input as the program would write it, where that is known."""
+    signature = capture.signature
+    found = [*zip(signature.args, argument_names, strict=False), *((x.expected, x.name) for x in signature.guards)]
+    names = {x.position: name for x, name in reversed(found) if type(x) is Tensor}
+    return tuple(names.get(at) or f"input {at}" for at in range(len(signature.inputs)))
