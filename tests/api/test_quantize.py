@@ -23,7 +23,7 @@ def test_results_are_near_eager_and_the_report_names_each_weight(compile_with, q
     assert bits_of(report) == {"embed.weight": 8, "up.weight": bits, "down.weight": bits}
     table = next(x for x in report.quantized if "embed" in x.name)
     assert (table.shape, table.bytes_before, table.bytes_after) == ((80, 64), 80 * 64 * 4, 80 * 64 * 17 // 16)
-    assert "quantised" in repr(report) and "embed.weight" in repr(report) and "left in float" not in repr(report)
+    assert "quantised" in repr(report) and "up.weight" in repr(report) and "left in float" not in repr(report)
 
 
 def test_a_plan_from_the_cache_reports_its_own_weights():
@@ -141,7 +141,8 @@ def test_a_call_in_grad_mode_is_quantised_and_has_no_derivatives():
     fast = firesteel.compile(model, quantize="int8")
     want = fast(x)
     with torch.enable_grad():
-        assert torch.equal(got := fast(x), want)
+        got = fast(x)
+        assert torch.equal(got, want)
         with pytest.raises(firesteel.UnsupportedError, match="no gradients"):
             got.sum().backward()
     assert model.weight.grad is None

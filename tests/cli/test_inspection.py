@@ -38,6 +38,15 @@ def firesteel(tmp_path, monkeypatch):
     return lambda line, *more: CliRunner().invoke(main, [*line.split(), *more], catch_exceptions=False)
 
 
+def test_run_profile_and_explain_take_quantize(firesteel):
+    facts = json.loads(firesteel("run nets.py:mixed --quantize int8 --seconds 0 --json").stdout)
+    assert [(x["name"], x["bits"]) for x in facts["report"]["quantized"]] == [("layer.weight", 8)]
+    facts = json.loads(firesteel("profile nets.py:mixed --quantize int8 --seconds 0 --json").stdout)
+    assert facts["steps"][0]["algorithm"] == "quantized"
+    assert "0: quantized" in firesteel("explain nets.py:mixed --quantize int4 --graph fused.dot").stdout
+    assert "dequantized(" in firesteel("explain nets.py:mixed --quantize int4 --ir schedules").stdout
+
+
 def test_profile_gives_each_step_its_time_work_and_line(firesteel):
     facts = json.loads(firesteel("profile nets.py:mixed --seconds 0 --json").stdout)
     linear, factoring, doubling = facts["steps"]

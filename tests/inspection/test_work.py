@@ -22,6 +22,14 @@ def test_a_linear_layer_counts_its_products_and_each_byte_once():
     assert work == Work(2 * 8 * 64 * 32, 2 * 8 * 64 * 32, 1.0, 4 * (8 * 64 + 64 * 32 + 8 * 32), 4 * 64 * 32)
 
 
+def test_a_quantised_layer_counts_its_codes_and_scales():
+    model = torch.nn.Sequential(torch.nn.Embedding(100, 64), torch.nn.Linear(64, 32, bias=False))
+    with torch.no_grad():
+        plan = plan_program(model, (torch.tensor([1, 7, 9]),), {}, resolve_options({"quantize": "int8"})).plan
+    lookup, product = (work_of(plan, step).weight_bytes for step in launches(plan)[-2:])
+    assert lookup // (64 + 4) == 3 and product == 32 * (64 + 4)
+
+
 def test_a_repeated_launch_counts_every_turn():
     plan = plan_program(torch.nn.GRU(8, 16), (torch.randn(50, 2, 8),), {}, resolve_options({})).plan
     assert sum(work_of(plan, step).flops for step in launches(plan)) == 2 * 50 * 2 * (8 + 16) * 48

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from jobs import scaling
+from quantizing import Tied, words
 
 import firesteel
 from firesteel import build
@@ -43,6 +44,7 @@ PROGRAMS = {
     "scans and sorts": lambda: (lambda x: (x.cumsum(1), x.sort(1), x.topk(3)), torch.randn(5, 70)),
     "indexing": lambda: (mixed, torch.randn(6, 20), torch.tensor([0, 3, 3, 5])),
     "branches": lambda: (branching, torch.randn(70, 90)),
+    "quantised": lambda: (Tied(), words(2, 5)),
 }
 
 
@@ -64,7 +66,7 @@ def test_every_job_of_a_real_program_passes(name, dynamic, monkeypatch, tmp_path
     monkeypatch.setenv("FIRESTEEL_CACHE_DIR", str(tmp_path))
     program, *args = PROGRAMS[name]()
     with torch.no_grad(), pytest.raises(Planned):
-        firesteel.compile(program, dynamic=dynamic)(*args)
+        firesteel.compile(program, dynamic=dynamic, quantize="int4" if name == "quantised" else None)(*args)
 
 
 def test_the_target_of_any_cpu_passes(monkeypatch):

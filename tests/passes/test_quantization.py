@@ -67,7 +67,7 @@ def test_a_symbolic_run_of_columns():
     w = parameter(48, 64)
 
     def program(x):
-        return F.linear(x, w[: len(x)]), F.linear(x, w[3 : 3 + len(x)])
+        return F.linear(x, w[: x.shape[0]]), F.linear(x, w[3 : 3 + x.shape[0]])
 
     fast = firesteel.compile(program, quantize="int8", strict=True, dynamic=True)
     for x in (torch.randn(20, 64), torch.randn(45, 64), torch.randn(2, 64)):

@@ -49,7 +49,7 @@ def test_a_file_holds_each_weights_codes_once_and_gives_the_same_bits(path, quan
     for loaded in loaded_both_ways(path):
         assert all(torch.equal(loaded(ids), want) for ids, want in calls)
         assert loaded.report().quantized == fast.report().quantized and not loaded.report().unquantized
-        assert not any(x.variant.weights.buffers for x in loaded._variants)  # it makes no second copy
+        assert not any(x.variant._weights.buffers for x in loaded._variants)  # it makes no second copy
     loaded.save(path)
     assert torch.equal(firesteel.load(path)(calls[0][0]), calls[0][1]) and version_of(path) == "3"
 

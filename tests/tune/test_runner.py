@@ -7,16 +7,21 @@ from random import Random
 import pytest
 import torch
 import torch.nn.functional as F
+from quantizing import Tied, words
 from torch import nn
 from tuning import linear_task, only_task
 
 from firesteel.build import cache
 from firesteel.cpu.algorithms import Attention
 from firesteel.cpu.emit import emit_kernel
+from firesteel.driver.options import resolve_options
+from firesteel.inspection.program import plan_program
 from firesteel.ir.image import Image
 from firesteel.tune.builder import build
+from firesteel.tune.operands import MARGIN, Operands
 from firesteel.tune.runner import LocalExecutor, Runner
 from firesteel.tune.search import random_picks
+from firesteel.tune.session import tasks_of
 from firesteel.tune.trials import Outcome, Trial, time_ratio
 
 SAMPLES = int(os.environ.get("TUNING_SAMPLES", "4"))
@@ -61,6 +66,26 @@ def test_random_schedules_build_and_agree_with_the_default(name, executor):
     assert len(trials) >= 4
     for trial, outcome in executor.measure(trials):
         assert outcome.status == "ok" and outcome.seconds > 0 < outcome.reference_seconds, (trial.schedule, outcome)
+
+
+def test_quantised_kernels_get_whole_buffers_and_only_integer_schedules(executor):
+    options = resolve_options({"quantize": "int4"})
+    with torch.no_grad():
+        program = plan_program(Tied(words=2000, hidden=1000), (words(9),), {}, options)
+    graph, target = program.stages["graph"], program.traced.target
+    tasks = [x for x in tasks_of(graph, program.plan, target) if "uint8" in x.space.kernel.buffers]
+    lengths = {x.result.shape[0] for x in graph.nodes if x.result.dtype == "uint8"}
+    for kernel in (task.space.kernel for task in tasks):
+        operands, at = Operands(kernel, {}, positive=False), kernel.buffers.index("uint8")
+        assert len(operands.tensors[at]) - operands.starts[at] - MARGIN + 1 in lengths
+    trials = [
+        x.trial(pick)
+        for x in tasks
+        if x.space.kernel.anchor is not None
+        for pick in random_picks(x.space, {}, 2, Random(0))
+    ]
+    assert len(tasks) == 4 and {trial.schedule.algorithm for trial in trials} == {"quantized"}
+    assert all(outcome.status == "ok" for _, outcome in executor.measure(trials))
 
 
 @pytest.mark.parametrize("name", ["linear", "product", "3x3", "attention", "transposing"])

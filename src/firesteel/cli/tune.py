@@ -76,6 +76,10 @@ def command(
     """
     if cpu is not None and (cluster is None or target):
         raise BadInput("--cpu chooses among a cluster's workers: it needs --cluster, and excludes --target.")
+    if quantize and cluster is not None:
+        raise BadInput(
+            "A cluster tunes float kernels only. To tune with --quantize on this machine, leave --cluster out."
+        )
     from firesteel.bench.models import describe_inputs
     from firesteel.tune.database import Database, cpu_model
 

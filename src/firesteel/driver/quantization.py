@@ -7,7 +7,7 @@ from dataclasses import replace
 from firesteel.build import cache
 from firesteel.capture.result import Capture
 from firesteel.driver.options import Options
-from firesteel.ir.signature import Tensor
+from firesteel.ir.signature import Same, Tensor
 
 
 def quantized(capture: Capture, options: Options, names: Sequence[str]) -> Capture:
@@ -26,4 +26,5 @@ def input_names(capture: Capture, argument_names: Sequence[str] = ()) -> tuple[s
     signature = capture.signature
     found = [*zip(signature.args, argument_names, strict=False), *((x.expected, x.name) for x in signature.guards)]
     names = {x.position: name for x, name in reversed(found) if type(x) is Tensor}
-    return tuple(names.get(at) or f"input {at}" for at in range(len(signature.inputs)))
+    held = {id(x.value): name for x, name in reversed(found) if type(x) is Same}
+    return tuple(names.get(at) or held.get(id(x)) or f"input {at}" for at, x in enumerate(capture.inputs))
