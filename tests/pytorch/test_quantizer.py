@@ -1,7 +1,9 @@
 import pytest
 import torch
 from quantizing import error
+from support import assert_matches_eager
 
+from firesteel.ir.quantized import Matrices
 from firesteel.pytorch import quantization
 from firesteel.pytorch.quantization import dequantize, quantize
 
@@ -23,6 +25,18 @@ def test_balancing_keeps_the_small_weights_on_one_input():
     weight[..., 5] /= 10
     plain, balanced = (error(round_trip(weight, 4, on)[..., 5].clone(), weight[..., 5].clone()) for on in (False, True))
     assert balanced < 0.15 and plain > 0.5
+
+
+@pytest.mark.parametrize(("shape", "along"), [((20, 70), 1), ((70, 20), 0), ((3, 40, 17), 1)])
+def test_the_rule_of_dequantize_agrees_with_its_operator(shape, along):
+    weight = torch.randn(shape)
+    parts = quantize(weight.movedim(along, -1).reshape(Matrices.of(shape, along)), 4, True)
+
+    def program(codes, scales, balance):
+        return torch.ops.firesteel.dequantize(codes, scales, balance, 4, shape, weight.stride(), along, torch.float32)
+
+    assert error(program(*parts), weight) < 0.1
+    assert_matches_eager(program, *parts)
 
 
 @pytest.mark.parametrize("bits", [8, 4])

@@ -118,7 +118,7 @@ class QuantizedWeight(NamedTuple):
 
 def loads_among(nodes: Iterable[Any]) -> list[Scalar]:
     """A kernel's loads, with those that its `dequantized` nodes stand for."""
-    loads = []
+    loads: list[Scalar] = []
     for node in nodes:
         loads += QuantizedWeight(*node.args).loads() if node.op == "dequantized" else [node] * (node.op == "load")
     return loads

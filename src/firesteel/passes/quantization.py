@@ -63,7 +63,8 @@ def quantize_weights(graph: Graph, bits: int, names: Sequence[str]) -> Graph:
     stored = dict(_already_stored(graph))
     given = {value for value, _ in stored}
     weights = _named_weights(graph, names)
-    weights |= {value: weights[made.codes] for (value, _), made in stored.items()}
+    positions = {x.result: x.position for x in graph.nodes if isinstance(x, Input)}
+    weights |= {value: names[positions[made.codes]] for (value, _), made in stored.items()}
     uses = _uses(graph, weights)
     uses = {at: use for at, use in uses.items() if use.value not in given or (use.value, use.along) in stored}
     sensitive = {uses[result].value for result in _last_products(graph, uses)}
@@ -100,8 +101,9 @@ def _already_stored(graph: Graph) -> Iterator[tuple[tuple[Value, int], _Stored]]
 
 
 def _named_weights(graph: Graph, names: Sequence[str]) -> dict[Value, str]:
-    """Each is named after the inputs that it comes from. A table that the program makes from nothing is no weight."""
-    sources = {x.result.number: {x.position} for x in graph.nodes if isinstance(x, Input)}
+    """Each is named after the matrices that it comes from. A table made from none, as of angles, is no weight."""
+    inputs = [x for x in graph.nodes if isinstance(x, Input)]
+    sources = {x.result.number: {x.position} if _is_matrix(x.result) else set() for x in inputs}
     for call in graph.recipes:
         operands = set[int]().union(*(sources[x.source] for x in windows_in((call.args, call.kwargs))))
         sources.update((x.source, operands) for x in call.results if x)
@@ -243,6 +245,6 @@ def _is_matrix(value: Value) -> bool:
 
 def _summary(value: Value, name: str, bits: int | None, parts: Iterable[Value]) -> StoredWeight:
     def size(x: Value) -> int:
-        return prod(x.shape) * BYTES[x.dtype]  # type: ignore[arg-type]
+        return prod(x.shape) * BYTES[x.dtype]  # type: ignore[return-value]
 
     return StoredWeight(name, value.shape, bits, size(value), sum(map(size, parts)))  # type: ignore[arg-type]

@@ -28,9 +28,9 @@ def quantize(weight: torch.Tensor, bits: int, balanced: bool) -> tuple[torch.Ten
     codes = weight.new_empty((sizes.count, sizes.panels, sizes.groups, bits, PANEL), dtype=torch.int32)
     scales = weight.new_empty((sizes.count, sizes.panels, sizes.groups, PANEL), dtype=torch.bfloat16)
     step, padding = -(-sizes.panels // -(-sizes.columns * sizes.depth // _AT_ONCE)), -sizes.depth % GROUP
-    balance = _balance(weight, step * PANEL) if balanced else weight.new_ones(sizes.depth, dtype=torch.float32)
+    room = weight.new_empty(step * PANEL * sizes.groups * GROUP, dtype=torch.float32)  # fresh memory is slow to touch
+    balance = _balance(weight, step * PANEL, room) if balanced else weight.new_ones(sizes.depth, dtype=torch.float32)
     rotations = _rotation(bits) / functional.pad(balance, (0, padding), value=1.0).view(-1, 1, GROUP)
-    room = balance.new_empty(step * PANEL * sizes.groups * GROUP)
     for matrix, its_codes, its_scales in zip(weight, codes, scales, strict=True):
         for part, lines, steps in zip(
             matrix.split(step * PANEL), its_codes.split(step), its_scales.split(step), strict=True
@@ -44,11 +44,11 @@ def quantize(weight: torch.Tensor, bits: int, balanced: bool) -> tuple[torch.Ten
     return codes.view(-1).view(torch.uint8), scales.view(-1), balance
 
 
-def _balance(weight: torch.Tensor, rows: int) -> torch.Tensor:
+def _balance(weight: torch.Tensor, rows: int, room: torch.Tensor) -> torch.Tensor:
     """The typical size of the weights on each input. Those on a large input are small, and would be rounded away."""
     total = weight.new_zeros(weight.shape[-1], dtype=torch.float32)
     for part in (part.float() for matrix in weight for part in matrix.split(rows)):
-        squares = part * part
+        squares = torch.mul(part, part, out=room[: part.numel()].view(part.shape))
         total.addmv_(squares.t(), squares.sum(1).clamp_(min=1e-30).reciprocal_())
     return (total / total.mean().clamp_(min=1e-30)).sqrt_().clamp_(1 / _MOST_BALANCE, _MOST_BALANCE)
 
@@ -61,7 +61,9 @@ def _encode(rotated: torch.Tensor, lines: torch.Tensor, scales: torch.Tensor) ->
     scale = torch.maximum(top, -bottom).copysign_(top.add_(bottom)).mul_(-1 / zero).bfloat16()
     scales.copy_(scale.view(groups, panels, PANEL).transpose(0, 1))
     inverse = scale.float().reciprocal_().nan_to_num_(0, 0, 0)
-    rotated.mul_(inverse).add_(_WHOLE + zero).clamp_(_WHOLE, _WHOLE + 2 * zero - 1)
+    torch.addcmul(rotated.new_tensor(_WHOLE + zero), rotated, inverse, out=rotated).clamp_(
+        _WHOLE, _WHOLE + 2 * zero - 1
+    )
     words, excess, shift = rotated.view(torch.int32), _WHOLE_BITS, bits
     while shift < 32:  # each turn puts the second half of the codes above the first
         words, high = words.chunk(2, 1)

@@ -118,6 +118,8 @@ def _compute(
                 flat = torch.frombuffer(block.pages, dtype=dtype, count=count or 1, offset=block.start + offset)
             address = flat.data_ptr()
             if buffer.packing is None:
+                if block is not None:
+                    populate(address, flat.nbytes)
                 flat[:count].copy_(value.as_strided((count,), (1,)))
                 flat = flat.as_strided(*layouts[buffer.value][1:])
             elif count:
