@@ -1,0 +1,30 @@
+"""Applies the option `quantize` to a capture."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from firesteel.build import cache
+from firesteel.capture.result import Capture
+from firesteel.driver.options import Options
+from firesteel.ir.signature import Same, Tensor
+
+
+def quantized(capture: Capture, options: Options, names: Sequence[str]) -> Capture:
+    """The plan holds the inputs' `names`, for the report and for errors, so they count in the fingerprint."""
+    if not options.quantize:
+        return capture
+    from firesteel.passes.quantization import quantize_weights
+
+    unquantized, bits = capture.lower, int(options.quantize.removeprefix("int"))
+    lower = functools.cache(lambda: quantize_weights(unquantized(), bits, names))
+    return replace(capture, lower=lower, fingerprint=cache.key_of(options.quantize, capture.fingerprint, *names))
+
+
+def input_names(capture: Capture, argument_names: Sequence[str] = ()) -> tuple[str, ...]:
+    """Each input as the program would write it, where that is known."""
+    signature = capture.signature
+    found = [*zip(signature.args, argument_names, strict=False), *((x.expected, x.name) for x in signature.guards)]
+    names = {x.position: name for x, name in reversed(found) if type(x) is Tensor}
+    held = {id(x.value): name for x, name in reversed(found) if type(x) is Same}
+    return tuple(names.get(at) or held.get(id(x)) or f"input {at}" for at, x in enumerate(capture.inputs))
