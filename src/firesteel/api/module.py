@@ -15,7 +15,7 @@ from firesteel.api.compiled import Compiled
 from firesteel.driver.options import Options
 from firesteel.driver.tracing import inline, is_traced
 from firesteel.ir.access import native_base
-from firesteel.pytorch import torch_private
+from firesteel.pytorch import roomy, torch_private
 
 _OWN_METHODS = ("report", "refresh", "wait", "save")
 
@@ -203,7 +203,7 @@ def _method(name: str) -> Callable[..., Any]:
         _follow(self)
         # The method may mean the original's own `save` or the like. A graph module reads and rewrites its `__call__`.
         hides = isinstance(original, fx.GraphModule) or any(hasattr(original, own) for own in _OWN_METHODS)
-        with self._firesteel._modules.compiled():
+        with self._firesteel._modules.compiled(), roomy.allowed():
             result = function(original if hides else self, *args, **kwargs)
         return self if result is original else result
 

@@ -9,6 +9,7 @@ from firesteel.capture.fallback import is_dense
 from firesteel.capture.result import Untraceable
 from firesteel.ir.index import SMALLEST_SYMBOL, Formula, Index, Shape, symbol
 from firesteel.ir.signature import InputSpec
+from firesteel.pytorch import roomy
 from firesteel.pytorch.eager import byte_range, dtype_name
 
 
@@ -31,6 +32,7 @@ class Symbols:
 
     def spec(self, tensor: torch.Tensor, axes: Collection[int], weight: bool) -> InputSpec:
         """The spec of `tensor`, with symbols for the sizes along `axes`."""
+        roomy.settle(tensor)  # it may be from another thread
         if not is_dense(tensor) or tensor.is_conj() or tensor.is_neg():
             raise Untraceable(f"only plain, dense CPU and CUDA tensors are compiled, not {_describe(tensor)}")
         shape: list[Index] = list(tensor.shape)

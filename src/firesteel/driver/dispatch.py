@@ -22,6 +22,7 @@ from firesteel.driver.specialization import Invocation, Specializer
 from firesteel.driver.tracing import ProgramFailed, inline, is_traced, trace_alone
 from firesteel.errors import first_line
 from firesteel.ir.signature import Guard
+from firesteel.pytorch import roomy
 
 if TYPE_CHECKING:
     from firesteel.driver.background import Build
@@ -136,6 +137,8 @@ class Dispatcher(functools.partial[Any]):
         """Returns what has now been done for the call, or 0 if it must run as Python."""
         if generation != self._generation or self._building is not None:  # another thread has been here meanwhile
             return 0
+        if roomy.settle_all() and not done:  # only a variant that appends to such a tensor takes it
+            return _RETRIED
         compared = [(x, x.matcher.differences(call.args, call.kwargs)) for x in self._variants]
         if not done and any(not differences and not x.source.branches() for x, differences in compared):
             return _RETRIED  # it may have met the stand-ins of another thread's trace

@@ -26,6 +26,7 @@ from firesteel.ir.plan import Launch, Plan, Prepared
 from firesteel.ir.schedule import Problem, Schedule
 from firesteel.ir.signature import Modes
 from firesteel.ir.target import AMX, CUDA, Target
+from firesteel.pytorch import roomy
 from firesteel.pytorch.containers import leaves_of
 from firesteel.pytorch.eager import CPU
 
@@ -100,6 +101,8 @@ def trace_variant(
             captured = with_weights_in_place(captured)
         if options.quantize:
             captured = _quantized(captured, int(options.quantize.removeprefix("int")))
+        if roomy.register() is not None and not (trusted or target.is_gpu):
+            captured = _growing(captured)
         assert captured.record is not None
         specs, supplied, sizes = captured.signature.inputs, captured.signature.supplied(), dict(captured.record.hints)
         inputs = tuple(
@@ -120,6 +123,17 @@ def _quantized(capture: Capture, bits: int) -> Capture:
     unquantized = capture.lower
     lower = functools.cache(lambda: quantize_weights(unquantized(), bits))
     return replace(capture, lower=lower, fingerprint=f"{capture.fingerprint} in {bits} bits")
+
+
+def _growing(capture: Capture) -> Capture:
+    from firesteel.passes.growth import grow_inputs
+
+    assert capture.record is not None
+    if not any(step.operator.startswith("aten.cat.") for step in capture.record.steps):
+        return capture  # which shares its code with direct calls
+    copying = capture.lower
+    lower = functools.cache(lambda: grow_inputs(copying()))
+    return replace(capture, lower=lower, fingerprint=f"{capture.fingerprint} growing")
 
 
 def _gpu_among(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> torch.device | None:

@@ -11,6 +11,7 @@ from firesteel.ir.frozen import distinct, frozen
 from firesteel.ir.index import Formula, Index, Shape, axes_of
 from firesteel.ir.loop import Loop
 from firesteel.ir.node import walk
+from firesteel.ir.plan import Grown
 from firesteel.ir.scalar import Scalar, make
 
 
@@ -39,6 +40,7 @@ class Input:
     result: Value
     position: int
     weight: bool
+    grown: Grown | None = None  # if so, the value is that buffer, of which the tensor is the beginning
 
 
 @frozen

@@ -45,11 +45,26 @@ class Owned:
 
 
 @frozen
+class Grown:
+    """Memory of `shape` that already begins, along `axis`, with the input at `position`. One output is its end.
+
+    The symbol `pitch` in `strides` is `capacity` in a call that may leave room, and the length in any other.
+    """
+
+    position: int
+    axis: int
+    shape: Shape
+    strides: Shape
+    pitch: Formula
+    capacity: Index
+
+
+@frozen
 class Status:
     """Two int64 words, zero at first. A check that fails sets the first, with its detail in the second."""
 
 
-Buffer: TypeAlias = External | Prepared | Scratch | Owned | Status
+Buffer: TypeAlias = External | Prepared | Scratch | Owned | Grown | Status
 
 
 @frozen
@@ -100,7 +115,7 @@ class Plan:
     buffers: tuple[Buffer, ...]
     steps: tuple[Step, ...]
     arena_bytes: Index
-    outputs: tuple[Window, ...]  # of external or owned buffers
+    outputs: tuple[Window, ...]  # of external, owned or grown buffers
     written: tuple[int, ...]  # the positions of the inputs that the steps write
     recipes: tuple[EagerCall, ...]  # in order; their windows name values
     weights: tuple[tuple[int, int], ...]  # the value number and position of each input that is prepared from

@@ -95,7 +95,7 @@ class _Planner:
         offsets = self.arena.offsets()
         buffers = [Scratch(offsets[b.offset]) if isinstance(b, Scratch) else b for b in self.buffers]  # type: ignore[index]
         overwritten = {self.owners[old.number] for node in self.graph.nodes for old, _ in overwritten_by(node)}
-        written = tuple(node.position for value, node in self.inputs.items() if value in overwritten)
+        written = tuple(x.position for value, x in self.inputs.items() if value in overwritten and not x.grown)
         return Plan(
             tuple(self.kernels),
             tuple(buffers),
@@ -135,7 +135,7 @@ class _Planner:
         elif packing is not None or owner in self.precomputed:
             buffer = Prepared(owner.number, packing)
         elif owner in self.inputs:
-            buffer = External(self.inputs[owner].position)
+            buffer = self.inputs[owner].grown or External(self.inputs[owner].position)
         elif owner in self.visible:
             buffer = Owned(owner.dtype, owner.shape, owner.strides)
             self.steps.append(Allocate(len(self.buffers)))

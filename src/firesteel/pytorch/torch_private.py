@@ -312,6 +312,9 @@ KEY_INCLUDED_SYMBOL = "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchK
 JIT_TRACER_KEY = int(torch._C._dispatch_key_parse("Tracer"))  # type: ignore[arg-type,call-overload]
 
 empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+# (tensor, shape, strides, further offset): a plain tensor on the same storage, which autograd does not know as a view.
+reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+storage_use_count = torch._C._storage_Use_Count
 
 
 def extension_path() -> str:
@@ -364,10 +367,6 @@ def read_address(x: torch.Tensor) -> int:
 
 def use_count(x: torch.Tensor) -> int:
     return x._use_count()  # type: ignore[attr-defined]
-
-
-def storage_use_count(storage: int) -> int:
-    return torch._C._storage_Use_Count(storage)
 
 
 def storage_at(address: int) -> torch.UntypedStorage:

@@ -25,6 +25,7 @@ class Inputs:
         self._kinds = [type(example) for example in examples]
         self.supplied = arguments.tensors.keys()
         self.objects = [arguments.tensors.get(at) or code.constant(example) for at, example in enumerate(examples)]
+        self.described = list(self.objects)  # the tensors whose layouts are checked
         self.slots = [code.slot(TENSOR_SLOTS) for _ in examples]
         self._checked: Sequence[int] = ()
         self._pinned = code.owned()
@@ -52,7 +53,7 @@ class Inputs:
         dtype = getattr(torch, spec.dtype)
         pairs = [self._compared(size, 0) for size in spec.shape]
         pairs += [self._compared(stride, size) for size, stride in zip(spec.shape, spec.strides, strict=True)]
-        code.emit(Op.TENSOR, self.slots[position], self.objects[position], code.address_of(self._kinds[position]))
+        code.emit(Op.TENSOR, self.slots[position], self.described[position], code.address_of(self._kinds[position]))
         code.emit(dtype_code(dtype), dtype.itemsize, len(spec.shape), *(slot for pair in pairs for slot in pair))
         if spec.starts_storage:
             code.require(code.load(self.slots[position] + IMPL, layout().impl_offset), code.zero)

@@ -8,7 +8,7 @@ import torch
 from firesteel.ir.bytecode import Op
 from firesteel.ir.calls import Window
 from firesteel.ir.index import Formula
-from firesteel.ir.plan import Owned, Plan
+from firesteel.ir.plan import Grown, Owned, Plan
 from firesteel.ir.signature import Container, Known, NumberOutput, Pattern, Plain, Same, Signature, Size, Tensor
 from firesteel.pytorch import containers, eager
 from firesteel.runtime.assembler import Assembler
@@ -46,7 +46,7 @@ def _build(code: Assembler, outputs: Sequence[int], registers: Mapping[int, int]
 
 def _output(code: Assembler, plan: Plan, steps: Steps, window: Window) -> int:
     source, buffer = steps.tensors[window.source], plan.buffers[window.source]
-    if window.whole:
+    if window.whole or isinstance(buffer, Grown):
         return source
     if window.source in steps.allocated and isinstance(buffer, Owned) and buffer.dtype == window.dtype:
         shape, strides = code.boxed_shape(window.shape), code.boxed_shape(window.strides)

@@ -19,6 +19,7 @@ from firesteel.ir.signature import Modes, Signature
 from firesteel.pytorch import eager, torch_private
 from firesteel.runtime.arguments import Arguments, check_modes
 from firesteel.runtime.assembler import BYTE, Assembler
+from firesteel.runtime.growth import Growth
 from firesteel.runtime.inputs import Inputs
 from firesteel.runtime.loader import load
 from firesteel.runtime.matching import current_modes
@@ -88,6 +89,7 @@ class Variant:
         given = Inputs(code, signature, arguments, inputs)
         assumed = _assumed(plan, given) if freeze else set()
         self._weights.relax(freeze, assumed)
+        growth = Growth(code, plan, given, gradients is not None and gradients.in_any_mode)
         given.check([position for position in range(len(inputs)) if position not in assumed], plan.written)
         given.require_writable(plan.written)
         if not trusted:
@@ -108,6 +110,7 @@ class Variant:
             with code.when(code.compute(Op.LEAST, needed, bytecode.ARENA_BYTES), needed, equal=False):
                 given.pin()
                 code.apply(frames.grow_arena, code.box(bytecode.FRAME), code.box(needed))
+        growth.allocate(steps.tensors, steps.addresses)
         steps.write()
         code.mark("result")
         given.count_writes(plan.written)
