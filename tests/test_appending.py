@@ -11,7 +11,6 @@ from torch import nn
 import firesteel
 from firesteel.pytorch import roomy
 
-
 pytestmark = pytest.mark.usefixtures("no_grad")
 
 
@@ -106,13 +105,22 @@ def test_the_method_sees_eager_tensors(window):
         kept = []
         for use in uses:
             for written in ("old", "kept", "new"):
-                module.run(2)
+                module.run(4)
                 kept += [old := module.state, made := use(old)]
-                module.run(2)
+                module.run(4)
                 {"old": old, "kept": made, "new": module.state}[written].add_(1)
         return kept
 
     assert_runs_as_eager(15, use_and_write, window=window)
+
+
+def test_calls_stop_leaving_room_while_it_goes_unused(copies):
+    fast = firesteel.compile(Memory(), strict=True)
+    kinds = [fast.run(1, lambda module: type(module.state))[1] for _ in range(100)]
+    assert 0 < kinds.count(roomy.Roomy) < 10
+    copies.clear()
+    fast.run(100)
+    assert len(copies) < 50
 
 
 def test_two_continuations_of_one_state_stay_apart():
@@ -130,7 +138,7 @@ def test_a_call_that_fails_or_takes_another_branch_leaves_the_state(copies):
     def stumble(module):
         with pytest.raises(IndexError):
             module.step(1, at=7)
-        results = [module.step(-50), module.step(1)]
+        results = [module.step(value) for value in (-50, 1, -50, 1)]
         copies.clear()
         results += [module.step(value) for value in (-50, 1, -60, 2)]
         assert not copies
@@ -154,11 +162,12 @@ def test_another_program_reads_the_state(threaded):
         if hasattr(module, "report"):
             program = firesteel.compile(lambda: module.state * 2, strict=True, dynamic=True)
             doubled = lambda: results.append(program())  # noqa: E731
-        for _ in range(3):
-            module.run(2)
+        for _ in range(5):
+            module.run(4)
             (thread := threading.Thread(target=doubled)).start() if threaded else doubled()
             if threaded:
                 thread.join()
+        assert not hasattr(module, "report") or program.report().variants <= 3
         return results
 
     assert_runs_as_eager(5, read)
@@ -167,9 +176,9 @@ def test_another_program_reads_the_state(threaded):
 def test_gradients_and_modes_may_change_within_the_method():
     def differentiate(module):
         with torch.inference_mode():
-            module.run(2)
+            module.run(4)
             inferred = module.state
-        module.run(2)
+        module.run(4)
         x = torch.ones(3, 1, 3, requires_grad=True)
         with torch.enable_grad():
             (module(x, torch.tensor([0])).sum() + module.state.sum()).backward()

@@ -101,7 +101,7 @@ def trace_variant(
             captured = with_weights_in_place(captured)
         if options.quantize:
             captured = _quantized(captured, int(options.quantize.removeprefix("int")))
-        if roomy.register() is not None and not (trusted or target.is_gpu):
+        if roomy.is_allowed() and not (trusted or target.is_gpu):
             captured = _growing(captured)
         assert captured.record is not None
         specs, supplied, sizes = captured.signature.inputs, captured.signature.supplied(), dict(captured.record.hints)

@@ -16,8 +16,10 @@ from firesteel.pytorch import torch_private
 from firesteel.pytorch.containers import leaves_of
 
 # The attribute of a `Roomy` that holds a tuple: a tensor with eager's layout and no contents; a tuple of the axis, the
-# capacity along it and the inference mode; and where along the axis it starts in its base, or None if it is no view.
+# capacity along it and the inference mode; where along the axis it starts in its base, or None if it is no view; and
+# the `Maker` that it is from.
 RECORD = "_firesteel_room"
+_CALLS_THAT_PAY, _LONGEST_PAUSE = 3, 255
 
 # These tell nothing about strides, and keep no view.
 _BLIND = frozenset(
@@ -60,9 +62,30 @@ def allowed() -> Iterator[None]:
             _this_thread.made = None
 
 
-def register() -> "dict[int, ref[Any]] | None":
-    """Where to note each new roomy tensor. None if there may be none."""
-    return _this_thread.made
+def is_allowed() -> bool:
+    return _this_thread.made is not None
+
+
+class Maker:
+    """Decides whether a variant's calls leave room. Settling is a second copy, so it pauses where that comes soon."""
+
+    __slots__ = ("_calls", "_pause", "_waiting")
+
+    def __init__(self) -> None:
+        self._calls = self._pause = self._waiting = 0
+
+    def begin(self) -> "dict[int, ref[Any]] | None":
+        """Where this call notes each roomy tensor that it makes. None if it must make none."""
+        if self._waiting > 0:
+            self._waiting -= 1
+            return None
+        self._calls += _this_thread.made is not None
+        return _this_thread.made
+
+    def note_settled(self) -> None:
+        if self._calls:
+            self._pause = 0 if self._calls >= _CALLS_THAT_PAY else min(2 * self._pause + 1, _LONGEST_PAUSE)
+            self._calls, self._waiting = 0, self._pause
 
 
 def settle_all() -> bool:
@@ -77,7 +100,8 @@ def settle(x: Any) -> bool:
     """If `x` is roomy, give it memory of its own in eager's layout, and return True."""
     if type(x) is not Roomy or (record := vars(x).get(RECORD)) is None:
         return False
-    _, (axis, _, inference), start = record
+    _, (axis, _, inference), start, maker = record
+    maker.note_settled()
     with torch_private.above_autograd(), torch.inference_mode(inference), torch.no_grad():
         filled = x.detach()  # another thread may be settling it too
         shape, strides = list(filled.shape), filled.stride()
@@ -86,7 +110,8 @@ def settle(x: Any) -> bool:
         base = whole.clone(memory_format=torch.contiguous_format)
         plain = base if start is None else base.narrow(axis, start, filled.shape[axis])
         if type(x) is Roomy:
-            x.__class__ = torch.Tensor  # first, since the class promises room
+            # The class promises room, so it goes first.
+            x.__class__ = torch.Tensor  # type: ignore[assignment]
             x.data = plain
     vars(x).pop(RECORD, None)
     return True

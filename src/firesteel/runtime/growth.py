@@ -1,5 +1,6 @@
 """The part of a program that finds memory for each `Grown` buffer: its input's if that has room, or else a copy."""
 
+import operator
 import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -40,12 +41,12 @@ class Growth:
         self._shared: dict[object, _Shared] = {}
         if not (positions := [buffer.position for _, buffer in self._grown]):
             return
-        self._register, self._none = code.owned(), code.constant(None)
+        self._maker, self._register, self._none = roomy.Maker(), code.owned(), code.constant(None)
         code.symbols[_MODE] = mode = code.compute(Op.ADD, code.number(SMALLEST_SYMBOL), code.zero)
         for position in positions:
             inputs.described[position] = code.compute(Op.ADD, inputs.objects[position], code.zero)
         recording = code.number(1) if may_record else code.native(torch_private.GRAD_MODE_SYMBOL, mask=BYTE)
-        with code.when(recording, code.zero), code.when(made := code.apply(roomy.register), self._none, equal=False):
+        with code.when(recording, code.zero), code.when(made := code.apply(self._maker.begin), self._none, equal=False):
             code.emit(Op.HOLD, self._register, made)
             code.emit(Op.ADD, mode, mode, code.number(1))
             for position in positions:  # a roomy tensor matches if the one that eager would have made does
@@ -80,7 +81,7 @@ class Growth:
         with code.when(self._register, code.zero, equal=False):
             code.apply(setattr, new, code.constant(roomy.RECORD), shared.record)
             code.apply(setattr, new, code.constant("__class__"), code.constant(roomy.Roomy))
-            code.apply(dict.__setitem__, self._register, code.box(new), code.apply(weakref.ref, new))
+            code.apply(operator.setitem, self._register, code.box(new), code.apply(weakref.ref, new))
         return new
 
     def _take_over(self, old: int, new: int, buffer: Grown, shared: _Shared) -> None:
@@ -106,7 +107,8 @@ class Growth:
         key = code.tuple_of([*place, code.apply(torch.is_inference_mode_enabled)])
         dense, dtype = code.boxed_shape(dense_strides(buffer.shape)), code.constant(getattr(torch, window.dtype))
         untouched = code.apply(torch_private.empty_strided_cpu, shape, dense, dtype)
-        record = code.tuple_of([code.apply(torch_private.reinterpret, untouched, kept, dense, offset), key, start])
+        stand_in = code.apply(torch_private.reinterpret, untouched, kept, dense, offset)
+        record = code.tuple_of([stand_in, key, start, code.constant(self._maker)])
         return _Shared((shape, strides, *place, start), (kept, strides, offset), key, record)
 
     def _type_of(self, tensor: int) -> int:

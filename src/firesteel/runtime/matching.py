@@ -30,7 +30,7 @@ from firesteel.ir.signature import (
     Size,
     Tensor,
 )
-from firesteel.pytorch import containers, torch_private
+from firesteel.pytorch import containers, roomy, torch_private
 from firesteel.pytorch.eager import byte_range, dtype_name
 from firesteel.runtime.packing import span_of
 from firesteel.runtime.sizes import Sizes
@@ -266,6 +266,7 @@ class Matcher:
 
     def _tensor(self, match: Match, position: int) -> Iterator[Difference]:
         spec, x, text = self._signature.inputs[position], match.inputs[position], ""
+        roomy.settle(x)  # it may be from another thread
         if type(x) not in self._kinds[position]:
             text = f"is a {type(x).__name__}, not a Tensor"
         elif x.device != _plain_tensors(spec.device)[0]:
