@@ -70,7 +70,7 @@ def stage_filters(graph: Graph) -> Graph:
         if isinstance(node, Map) and node.body.op == "dot" and len(node.body.bound) > 1:
             left, right = node.body.args[:2]
             (narrow,), depth = narrowest(right), node.body.bound
-            kept = [x for x in axes_of(node.result.shape) if x in right.free]
+            kept = [x for x in axes_of(node.result.shape) if isinstance(x, Formula) and x in right.free]
             rows = points(left.free.difference(right.free, depth), graph.hints)
             is_plain = narrow.op == "read" and (narrow.args[0] in constant or _stride(narrow, depth[-1]) == 1)
             if not is_plain and rows >= _ROWS_WORTH_A_COPY and not any(x.symbolic for x in (*kept, *depth)):
