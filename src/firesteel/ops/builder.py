@@ -41,6 +41,7 @@ class GraphBuilder:
     values: list[Value] = field(default_factory=list)
     definitions: dict[Value, Callable[[], GraphNode]] = field(default_factory=dict)
     required: set[Value] = field(default_factory=set)  # kept even if nothing reads them
+    choices: set[Value] = field(default_factory=set)  # the positions that each top-k has picked
     raises: list[str] = field(default_factory=list)  # the exception of each check so far
     origin: str = ""
     loops: int = 0

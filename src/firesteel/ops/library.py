@@ -10,6 +10,7 @@ from firesteel.ops import (
     comparison,
     convolution,
     creation,
+    grouping,
     indexing,
     insertion,
     interpolation,

@@ -70,8 +70,10 @@ def _size_along(x: Array, dim: int) -> tuple[int, Index]:
 @rule("sort.default", "sort.stable")
 def sort(x: Array, dim: int = -1, descending: bool = False, stable: bool | None = None) -> tuple[Array, Array]:
     axis, size = _size_along(x, dim)
+    # Sorting a top-k's picks puts the rows that made them into groups, as for experts. Any order within a group serves.
+    is_routing = x.value in builder.current.get().choices
     require(
-        stable or x.dtype in RARELY_TIED or (not builder.on_gpu() and size <= ALWAYS_STABLE),
+        stable or x.dtype in RARELY_TIED or (not builder.on_gpu() and (is_routing or size <= ALWAYS_STABLE)),
         f"ties are common in {x.dtype}",
     )
     return _leading(x, axis, size, descending, preserved(x))
@@ -83,7 +85,9 @@ def topk(x: Array, k: Index, dim: int = -1, largest: bool = True, sorted: bool =
     require(x.dtype in RARELY_TIED, f"ties are common in {x.dtype}")
     require(holds(k >= (0 if x.rank else 1)) and k <= size, "k is out of range")
     require(sorted or k == 1, "eager's order follows from its algorithm")
-    return _leading(x, axis, k, largest)
+    values, places = _leading(x, axis, k, largest)
+    builder.current.get().choices.add(places.value)
+    return values, places
 
 
 @rule("kthvalue")
