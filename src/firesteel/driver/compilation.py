@@ -1,6 +1,6 @@
 """A compiled variant, with what it was made from."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -60,6 +60,7 @@ class Compilation:
             source = source._replace(inputs=tuple(inputs), code=None)
         self.variant, self.source, self.device = variant, source, device
         self.is_replan = False  # whether an earlier variant differs from it only in the sizes that it is planned for
+        self.form: Hashable = None  # of the call that it was compiled for
         self._written, self._trusted = written, trusted
 
     @cached_property

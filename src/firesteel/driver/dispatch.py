@@ -165,7 +165,7 @@ class Dispatcher(functools.partial[Any]):
         options, ledger = self._options, self._ledger
         self._specializer.learn(call, [x for _, differences in compared for x in differences])
         is_replan = recompilation.needs_replan(compared)
-        if not is_replan and (limit := recompilation.why_no_more(compared)):
+        if not is_replan and (limit := recompilation.why_no_more(compared, call.form)):
             self._give_up(call, call.with_names(limit), None)
             return False
         try:
@@ -192,10 +192,11 @@ class Dispatcher(functools.partial[Any]):
         else:
             added.is_replan = is_replan
             ledger.counts["replans"] += is_replan
-            self._keep(added)
+            self._keep(added, call)
         return True
 
-    def _keep(self, added: Compilation) -> None:
+    def _keep(self, added: Compilation, call: Invocation) -> None:
+        added.form = call.form
         added.variant.name_range(f"firesteel: {self._name()}")
         if getattr(added.variant, "wants_referee", False):
             added.variant.referee = _Referee(self)  # type: ignore[union-attr]
@@ -228,7 +229,7 @@ class Dispatcher(functools.partial[Any]):
                 announce(self._name(), reason, self._ledger, strict=False)
                 return
             if added is not None:
-                self._keep(added)
+                self._keep(added, building.call)
 
 
 class _Referee:

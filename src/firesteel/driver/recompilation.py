@@ -1,5 +1,6 @@
 """Whether and why a call gets another variant, and which variants that one replaces."""
 
+import re
 import sys
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
@@ -13,7 +14,8 @@ from firesteel.ir.signature import Guard, Plain, Same
 if TYPE_CHECKING:
     from firesteel.runtime.matching import Difference
 
-VARIANT_LIMIT = 16
+VARIANT_LIMIT = 16  # for each form of call
+OVERALL_LIMIT = 64
 _DIFFERENCES_SHOWN = 3
 
 Compared: TypeAlias = list[tuple[Compilation, list["Difference"]]]  # each variant, with how a call differs from it
@@ -29,17 +31,19 @@ def needs_replan(compared: Compared) -> bool:
 def why_another(compared: Compared) -> str:
     nearest, differences = _nearest(compared)
     if differences:
-        return "; ".join(dict.fromkeys(f"{x.name} {x.text}{_at(x)}" for x in differences[:_DIFFERENCES_SHOWN]))
+        return "; ".join(f"{x.name} {x.text}{_at(x)}" for x in _telling(differences)[:_DIFFERENCES_SHOWN])
     return nearest.source.other_branch()
 
 
-def why_no_more(compared: Compared) -> str:
-    """Empty while there is room for another variant."""
-    if sum(not x.is_replan and not any(map(_is_replaced, differences)) for x, differences in compared) < VARIANT_LIMIT:
+def why_no_more(compared: Compared, form: Hashable) -> str:
+    """Empty while there is room for another variant, for a call of this `form`."""
+    forms = [x.form for x, differences in compared if not x.is_replan and not any(map(_is_replaced, differences))]
+    if forms.count(form) < VARIANT_LIMIT and len(forms) < OVERALL_LIMIT:
         return ""
+    limit = VARIANT_LIMIT if len(forms) < OVERALL_LIMIT else OVERALL_LIMIT
     _, differences = _nearest(compared)
     cause = f"{differences[0].name} keeps changing{_at(differences[0])}" if differences else why_another(compared)
-    return f"it has reached the limit of {VARIANT_LIMIT} variants, as {cause}"
+    return f"it has reached the limit of {limit} variants, as {cause}"
 
 
 def superseded(compared: Compared, guards: Sequence[Guard]) -> list[Compilation]:
@@ -50,6 +54,14 @@ def superseded(compared: Compared, guards: Sequence[Guard]) -> list[Compilation]
 
 def _nearest(compared: Compared) -> tuple[Compilation, list["Difference"]]:
     return min(reversed(compared), key=lambda x: sum(y.weight for y in x[1]))
+
+
+def _telling(differences: list["Difference"]) -> list["Difference"]:
+    """The arguments' own come first, and one stands for all that differ only in an index, as a model's layers do."""
+    kept: dict[Hashable, Difference] = {}
+    for x in sorted(differences, key=lambda x: x.guard is not None):
+        kept.setdefault((re.sub(r"\[\d+\]", "", x.name), x.text), x)
+    return list(kept.values())
 
 
 def _is_replaced(difference: "Difference") -> bool:

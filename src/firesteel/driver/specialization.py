@@ -32,11 +32,14 @@ class Invocation:
         # Equal for calls that differ only in sizes and numbers, which seldom decide whether a program traces.
         self.kind: Hashable = (modes, *kwargs, *dict.fromkeys(map(_kind, self.leaves)))
         self.options = tuple([x for x in self.leaves if isinstance(x, (str, enum.Enum))])  # which may well decide it
+        # Calls of different forms can never share a variant, however symbolic.
+        units = [tuple([size == 1 for size in shape]) for shape in map(_shape, self.leaves) if shape]
+        self.form: Hashable = (frozenset(kwargs), frozenset(units))
 
     def described(self) -> "Invocation":
         """A copy that keeps neither the program nor its arguments."""
         made = Invocation(tuple, (), {})
-        made.kind, made.options = self.kind, self.options
+        made.kind, made.options, made.form = self.kind, self.options, self.form
         return made
 
     def with_names(self, text: str) -> str:
@@ -71,7 +74,8 @@ class Specializer:
     def __init__(self, dynamic: bool | None) -> None:
         self._dynamic = dynamic
         self.changing: set[Hashable] = set()  # the places of guards, and the numbers of leaves among the arguments
-        self._sizes: dict[Hashable, set[int]] = {}
+        self._sizes: dict[tuple[Hashable, int | None, int | None], set[int]] = {}  # by place, rank and axis
+        self._expected: set[Hashable] = set()  # the sizes that were likely to change when they were first met
         self._numbers: dict[int, Any] = {}
         self._replaced: Counter[Hashable] = Counter()
 
@@ -83,15 +87,25 @@ class Specializer:
             return marked
         if self._dynamic is not None:
             return self._dynamic
-        seen = self._sizes.setdefault((place, getattr(x, "ndim", None), axis), set())
+        key = place, getattr(x, "ndim", None), axis
+        # A new size that equals a value of a changing one, as a cache's length equals the prompt's, will change too.
+        # If the program ties it to a number, the trace drops the symbol, so a coincidence costs nothing.
+        if key not in self._sizes and axis is not None and size in self._changed_sizes():
+            self._expected.add(key)
+        seen = self._sizes.setdefault(key, set())
         seen.add(size)
-        return len(seen) > 1
+        return len(seen) > 1 or key in self._expected
+
+    def _changed_sizes(self) -> set[int]:
+        return {size for key, seen in self._sizes.items() if len(seen) > 1 and key[2] is not None for size in seen}
 
     def learn(self, call: Invocation, differences: Sequence["Difference"]) -> None:
         """Record what changes, from a call that is about to be traced and its differences from the variants."""
         for leaf, x in enumerate(call.leaves):
             if type(x) is int and self._dynamic is None:
                 self._sizes.setdefault((leaf, None, None), set()).add(x)
+            for axis, size in enumerate(_shape(x)):  # before the trace, which may meet a new size first
+                self._sizes.get((leaf, x.ndim, axis), set()).add(size)
             if values.is_number(x) and not is_same(x, self._numbers.setdefault(leaf, x)):
                 self.changing |= {leaf} if type(x) is not int or self._dynamic is not False else set()
         for name in {x.name for x in differences if x.resized and x.guard is None}:
@@ -104,6 +118,11 @@ class Specializer:
             numbers = type(pattern) is Plain and (values.is_number(pattern.value) or isinstance(pattern.value, tuple))
             if numbers or type(pattern) is Container or self._replaced[place] >= _REPLACEMENTS:
                 self.changing.add(place)
+
+
+def _shape(x: Any) -> Sequence[int]:
+    with torch_private.no_torch_function():
+        return x.shape if isinstance(x, torch.Tensor) and not x.is_nested else ()
 
 
 def _kind(x: Any) -> Any:

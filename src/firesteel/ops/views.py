@@ -179,9 +179,10 @@ def narrowed(x: Array, axis: int, start: Index, length: Index, step: Index = 1) 
 def _slice_bound(bound: Index, size: Index) -> Index:
     if isinstance(bound, int) and abs(bound) >= OPEN_END:
         return size if bound > 0 else 0
-    if holds(bound < 0):
-        return bound + size if holds(bound + size >= 0) else 0
     # Where the two are equal either answer serves: take the one that holds for more sizes.
+    if holds(bound < 0):
+        start = bound + size
+        return start if holds(start >= (1 if hint(start) < 0 else 0)) else 0
     return size if holds(bound >= size if isinstance(bound, int) and bound > 2 else bound > size) else bound
 
 
