@@ -164,8 +164,8 @@ def test_architecture_matches_eager_with_symbolic_sizes(name):
 
 
 @torch.no_grad()
-def test_grouped_experts_match_eager_though_pytorch_runs_their_products():
-    assert_agrees(from_transformers("mixtral"), firesteel.compile)
+def test_grouped_experts_match_eager():
+    assert_agrees(from_transformers("mixtral"), firesteel.compile, strict=True)
 
 
 def assert_agrees(build, compile, **options):

@@ -1,5 +1,6 @@
 """The inputs that each call looks up again, in its arguments or through its guards, and their stand-ins."""
 
+import functools
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
@@ -89,9 +90,10 @@ class Bindings:
     def _position(self, x: torch.Tensor, place: Hashable, name: str, weight: bool = False, fixed: bool = False) -> int:
         tracer, assembly = self.tracer, self.assembly
         if id(x) not in tracer.held:
-            sizes = [] if weight or fixed or x.is_nested else enumerate(x.shape)
+            sizes = [] if weight or fixed or x.is_nested else list(enumerate(x.shape))
             axes = [axis for axis, size in sizes if self.symbolic(place, axis, size) and size >= SMALLEST_SYMBOL]
-            tracer.held[id(x)] = assembly.add_input(tracer.symbols.spec(x, axes, weight), x)
+            pitched = functools.partial(self.symbolic, (place, "pitch")) if sizes else None
+            tracer.held[id(x)] = assembly.add_input(tracer.symbols.spec(x, axes, weight, pitched), x)
         position = assembly.position_of(tracer.held[id(x)])
         if id(x) not in self.heap.entries:
             self.heap.enter(x, Tensor(position), name, place, pinned=False, rooted=True)
@@ -115,7 +117,8 @@ class Bindings:
     def supply(self, x: torch.Tensor, name: str, place: Hashable, replaceable: bool) -> tuple[Pattern, torch.Tensor]:
         with torch_private.no_torch_function(), torch_private.no_torch_dispatch():
             position = self._position(x, place, name, fixed=not replaceable)
-            symbolic = self.assembly.specs[position].shape != x.shape
+            spec = self.assembly.specs[position]
+            symbolic = (spec.shape, spec.strides) != (x.shape, x.stride())
             replaced = replaceable and (symbolic or position in self.stand_ins)
             return Tensor(position), self._stand_in(position) if replaced else x
 

@@ -1,7 +1,7 @@
 """The tensors that a program is given or holds: their specs, their symbols and their overlaps."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 
@@ -10,6 +10,10 @@ from firesteel.capture.result import Untraceable
 from firesteel.ir.index import SMALLEST_SYMBOL, Formula, Index, Shape, symbol
 from firesteel.ir.signature import InputSpec
 from firesteel.pytorch.eager import byte_range, dtype_name
+
+# Whether the stride of an axis becomes a symbol. It is given the axis and its *pitch*: the stride, counted in steps of
+# the next axis inwards. Where the tensor is a slice, that is the size that was sliced.
+Pitched = Callable[[int, int], bool]
 
 
 class Symbols:
@@ -29,7 +33,9 @@ class Symbols:
             self.shared[size, occurrence] = self.new(size)
         return self.shared[size, occurrence]
 
-    def spec(self, tensor: torch.Tensor, axes: Collection[int], weight: bool) -> InputSpec:
+    def spec(
+        self, tensor: torch.Tensor, axes: Collection[int], weight: bool, pitched: Pitched | None = None
+    ) -> InputSpec:
         """The spec of `tensor`, with symbols for the sizes along `axes`."""
         if not is_dense(tensor) or tensor.is_conj() or tensor.is_neg():
             raise Untraceable(f"only plain, dense CPU and CUDA tensors are compiled, not {_describe(tensor)}")
@@ -39,21 +45,24 @@ class Symbols:
             size = tensor.shape[axis]
             shape[axis] = self.of(size, seen[size])
             seen[size] += 1
-        strides = self._strides(tensor, shape) if axes else tensor.stride()
+        strides = self._strides(tensor, shape, pitched) if axes or pitched else tensor.stride()
         return InputSpec(dtype_name(tensor.dtype), tuple(shape), strides, weight, device=str(tensor.device))
 
-    def _strides(self, tensor: torch.Tensor, shape: Sequence[Index]) -> Shape:
-        """A stride that spans an inner axis follows its size, and one that leaves a gap beyond it is a symbol."""
+    def _strides(self, tensor: torch.Tensor, shape: Sequence[Index], pitched: Pitched | None) -> Shape:
+        """A stride that spans an inner axis follows its size. One that leaves a gap is a symbol if either varies."""
         sizes, steps = tensor.shape, tensor.stride()
         strides: list[Index] = list(steps)
         spans: dict[int, Index] = {}
+        inner = 0  # the stride of the next axis inwards
         for axis in sorted(range(len(sizes)), key=lambda axis: (steps[axis], sizes[axis] > 1)):
             varies = any(isinstance(span, Formula) for span in spans.values())
+            is_outer = inner and sizes[axis] > 1 and steps[axis] >= SMALLEST_SYMBOL
             if steps[axis] in spans:
                 strides[axis] = spans[steps[axis]]
-            elif varies and sizes[axis] > 1 and steps[axis] >= SMALLEST_SYMBOL:
+            elif is_outer and (varies or (pitched and pitched(axis, steps[axis] // inner))):
                 strides[axis] = self.new(steps[axis])
             if sizes[axis] > 1 and steps[axis]:
+                inner = steps[axis]
                 spans[steps[axis] * sizes[axis]] = strides[axis] * shape[axis]
         return tuple(strides)
 
