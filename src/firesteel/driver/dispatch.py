@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 
 from firesteel.capture.result import Untraceable
-from firesteel.driver import exclusion, recompilation
+from firesteel.driver import exclusion, recompilation, stateful
 from firesteel.driver.compilation import Compilation
 from firesteel.driver.interception import intercepting
 from firesteel.driver.interpreter import compile_settings
@@ -70,16 +70,9 @@ class Dispatcher(functools.partial[Any]):
     def _link(self) -> None:
         """Chain the variants. The chain refers back weakly, so dropping this object frees them at once."""
         self._generation += 1
-        following: Any = functools.partial(_missed, weakref.ref(self), self._generation)
-        for compilation in reversed(self._variants):
-            signature = compilation.source.signature
-            if signature.carried or signature.repeats_errors or signature.lock:
-                from firesteel.driver import stateful
-
-                following = stateful.wrapped(compilation, following, self._state_lock, weakref.ref(self))
-            else:
-                compilation.variant.on_miss, following = following, compilation.variant.function
-        self.__setstate__((following, (), None, self.__dict__))  # type: ignore[attr-defined]
+        last = functools.partial(_missed, weakref.ref(self), self._generation)
+        first = stateful.chained(self._variants, last, self._state_lock, weakref.ref(self))
+        self.__setstate__((first, (), None, self.__dict__))  # type: ignore[attr-defined]
 
     # Calls that no variant has answered
 

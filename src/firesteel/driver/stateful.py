@@ -1,38 +1,66 @@
-"""Wrappers for a variant that writes Python state."""
+"""The chain of a program's variants, with wrappers around those that write Python state."""
 
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import torch
 
-from firesteel.capture.rerun import random_state
 from firesteel.driver.compilation import Compilation
-from firesteel.gradients import draws
 from firesteel.pytorch import torch_private
 
 _MISS = object()
 
 
-def wrapped(compilation: Compilation, following: Any, lock: Any, owner: "weakref.ref[Any]") -> Callable[..., Any]:
+class _Needs(NamedTuple):
     """State that is read before the kernels and written after them is locked, or two threads would lose an update.
 
-    Effects come last, so an operator's error would skip those that precede it. Then `owner` runs the call as Python.
+    Effects come last, so an operator's error would skip those that precede it. Then the call is repeated as Python.
     """
-    compilation.variant.on_miss = _miss
+
+    locks: bool
+    repeats: bool
+    is_random: bool
+    own_lock: Compilation | None  # the variant, if the program takes a lock
+
+
+def chained(variants: Sequence[Compilation], following: Any, lock: Any, owner: "weakref.ref[Any]") -> Any:
+    """A function that tries the variants in turn, and then `following`. Neighbours share a wrapper if they can."""
+    for needs, neighbours in groupby(reversed(variants), _needs):
+        function = _miss if any(needs) else following
+        for compilation in neighbours:
+            compilation.variant.on_miss, function = function, compilation.variant.function
+        if own := needs.own_lock:
+            function = partial(_under_own_lock, function, own.source.signature.lock, own.matcher)
+        if any(needs):
+            settings = owner if needs.repeats else None, lock if needs.locks else nullcontext(), needs.is_random
+            function = partial(_call, function, following, *settings)
+        following = function
+    return following
+
+
+def _needs(x: Compilation) -> _Needs:
+    signature = x.source.signature
     # On a GPU, eager would end in a device-side assert, which no program survives.
-    repeats = compilation.source.signature.repeats_errors and compilation.device == "cpu"
-    settings = (
-        lock if compilation.source.signature.carried else nullcontext(),
-        repeats and draws(compilation.source.record),
-    )
-    function = compilation.variant.function
-    if (own := compilation.source.signature.lock) is not None:
-        function = partial(_under_own_lock, function, own, compilation.matcher)
-    return partial(_call, function, following, owner if repeats else None, *settings)
+    repeats = signature.repeats_errors and x.device == "cpu"
+    own_lock = None if signature.lock is None else x
+    return _Needs(bool(signature.carried), repeats, repeats and _draws(x), own_lock)
+
+
+def _draws(x: Compilation) -> bool:
+    from firesteel.gradients import draws
+
+    return draws(x.source.record)
+
+
+def _random_state() -> dict[torch.Generator, torch.Tensor]:
+    from firesteel.capture.rerun import random_state
+
+    return random_state(())
 
 
 def _under_own_lock(function: Any, lock: Any, matcher: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -60,7 +88,7 @@ def _is_from_signal_handler(error: Any) -> bool:
 def _call(function: Any, following: Any, owner: Any, lock: Any, is_random: bool, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():
         return following(*args, **kwargs)
-    state = random_state(()) if is_random and not torch_private.in_dispatch_mode() else None
+    state = _random_state() if is_random and not torch_private.in_dispatch_mode() else None
     try:
         with lock:
             result = function(*args, **kwargs)

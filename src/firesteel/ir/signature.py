@@ -70,6 +70,9 @@ class Container:
     children: tuple["Pattern", ...]
     keys: Any = None
     register: int | None = None  # where the object itself is kept, as for `Object`
+    # For a subclass of dict that holds the children under `keys` and can be built without its constructor: each
+    # attribute's name, with its value or the position of the child that it is.
+    attributes: tuple[tuple[str, "Plain | int"], ...] | None = field(default=None, compare=False)
 
 
 @dataclass(slots=True, eq=False)  # comparing by field would call the `==` of any object

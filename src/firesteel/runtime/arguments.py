@@ -1,31 +1,66 @@
 """The first part of a program: match the call's arguments and its surroundings against the signature."""
 
+import operator
 import struct
 from array import array
 from collections.abc import Sequence
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
 
 from firesteel.ir import access, bytecode
 from firesteel.ir.bytecode import Op
-from firesteel.ir.index import Formula, Index
-from firesteel.ir.signature import Container, Guard, Known, Modes, Object, Pattern, Plain, Same, Signature, Size, Tensor
+from firesteel.ir.index import SMALLEST_SYMBOL, Formula, Index
+from firesteel.ir.signature import (
+    Container,
+    Guard,
+    Known,
+    Modes,
+    Object,
+    Pattern,
+    Plain,
+    Same,
+    Signature,
+    Size,
+    Tensor,
+    is_fixed,
+)
 from firesteel.pytorch import containers, torch_private
 from firesteel.runtime import watchpoints
 from firesteel.runtime.assembler import BYTE, C_INT, WHOLE, Assembler
+from firesteel.runtime.direct import direct
 from firesteel.runtime.layout import dtype_code
 from firesteel.runtime.native import function_address
 
 _PY_EQ = 2
+_MANY_GUARDS = 100
+# These mean the same whatever has become of the fixed objects, so they may come before the guards on those.
+_LOOKUPS = (
+    dict.get,
+    operator.call,
+    access.itself,
+    access.attributes_of,
+    access.item_at,
+    access.length_of,
+    access.is_filled,
+)
 
 
 class Arguments:
-    """Holds slots: `tensors` for the inputs that a call supplies, `sizes` for its ints (unchecked), and `registers`."""
+    """Holds slots: `tensors` for the inputs that a call supplies, `sizes` for its ints (unchecked), and `registers`.
 
-    def __init__(self, code: Assembler, signature: Signature, more: Sequence[Guard] = ()) -> None:
-        self._code = code
+    A call passes through the variants in turn, so what most often tells them apart is looked at first: the arguments,
+    and the objects and tensors that they hold.
+    """
+
+    def __init__(
+        self, code: Assembler, signature: Signature, examples: Sequence[torch.Tensor], more: Sequence[Guard] = ()
+    ) -> None:
+        self._code, self._signature, self._examples = code, signature, examples
+        self._previewed: set[Any] = set()
+        self.kinds: dict[int, type] = {}  # of the objects in the registers
         self.tensors: dict[int, int] = {}
         self.sizes: list[tuple[int, Index]] = []
         self.registers: dict[int, int] = {}
@@ -36,10 +71,37 @@ class Arguments:
             self._match(code.load(bytecode.ARGS, 8 * at), pattern)
         for value, (_, pattern) in zip(keywords, signature.kwargs, strict=True):
             self._match(value, pattern)
-        for guard in self._watch(watchpoints.Watchpoints([*signature.guards, *more])):
-            operands = [self._operand(x) for x in guard.operands]
-            value = operands[0] if guard.operation is access.itself else code.ask(guard.operation, *operands)
-            self._match(value, guard.expected)
+        watched = watchpoints.Watchpoints([*signature.guards, *more])
+        early = [*takewhile(lambda x: x.operation in _LOOKUPS, (x for x in watched.others if not is_fixed(x)))]
+        for guard in early:
+            self._check(guard)
+        self._watch(watched)
+        done = {*map(id, early)}
+        for guard in watched.others:
+            if id(guard) not in done:
+                self._check(guard)
+
+    def _check(self, guard: Guard) -> None:
+        function, operands = direct(guard.operation, guard.operands, self.kinds, guard.expected)
+        slots = [self._operand(x) for x in operands]
+        self._match(slots[0] if function is access.itself else self._code.ask(function, *slots), guard.expected)
+
+    def _preview(self, position: int) -> None:
+        """Miss now for a wrong size, rather than after many guards. `Inputs` makes the whole check, after them all."""
+        code, spec = self._code, self._signature.inputs[position]
+        if len(self._signature.guards) < _MANY_GUARDS or spec.shape in self._previewed:
+            return
+        self._previewed.add(spec.shape)
+        dtype, sizes = getattr(torch, spec.dtype), [code.slot() for _ in spec.shape]
+        code.emit(Op.TENSOR, code.slot(bytecode.TENSOR_SLOTS), self.tensors[position])
+        code.emit(code.address_of(type(self._examples[position])), dtype_code(dtype), dtype.itemsize, len(sizes))
+        for slot in (*sizes, *[code.ignored] * len(sizes)):
+            code.emit(slot, slot)
+        for slot, size in zip(sizes, spec.shape, strict=True):
+            if isinstance(size, int):
+                code.require(slot, code.number(size))
+            elif size.op == "symbol":
+                code.require_at_least(slot, code.number(SMALLEST_SYMBOL))
 
     def _keywords(self, signature: Signature) -> list[int]:
         code, names, first = self._code, tuple(name for name, _ in signature.kwargs), 8 * len(signature.args)
@@ -60,8 +122,7 @@ class Arguments:
                     code.load(code.compute(Op.ADD, bytecode.ARGS, code.load(offsets, 8 * at)), first, into=slot)
         return slots
 
-    def _watch(self, watched: watchpoints.Watchpoints) -> list[Guard]:
-        """Returns the guards that are left."""
+    def _watch(self, watched: watchpoints.Watchpoints) -> None:
         code, start = self._code, len(self._code.words)
         if watched.lookups:
             tables = code.address_of_words(watched.pairs), code.address_of_words(watched.lookups)
@@ -78,7 +139,6 @@ class Arguments:
                 code.drop(holds)
                 code.drop(boxed)
                 code.jump_back(start)
-        return watched.others
 
     def _operand(self, pattern: Any) -> int:
         if isinstance(pattern, Tensor):
@@ -90,6 +150,7 @@ class Arguments:
         if isinstance(pattern, Tensor):
             if self.tensors.setdefault(pattern.position, value) != value:
                 code.require(value, self.tensors[pattern.position])
+            self._preview(pattern.position)
         elif isinstance(pattern, Size) and isinstance(pattern.value, Formula):
             self._require_type(value, int)
             overflow = code.slot()
@@ -104,7 +165,7 @@ class Arguments:
             assert isinstance(pattern, (Object, Container))
             self._require_type(value, pattern.kind)
             if pattern.register is not None:
-                self.registers[pattern.register] = value
+                self.registers[pattern.register], self.kinds[pattern.register] = value, pattern.kind
             if isinstance(pattern, Container):
                 items = self._items(value, pattern)
                 self._require_length(items, len(pattern.children))

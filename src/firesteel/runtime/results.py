@@ -5,13 +5,16 @@ from functools import partial
 
 import torch
 
+from firesteel.ir import access
 from firesteel.ir.bytecode import Op
 from firesteel.ir.calls import Window
 from firesteel.ir.index import Formula
 from firesteel.ir.plan import Owned, Plan
 from firesteel.ir.signature import Container, Known, NumberOutput, Pattern, Plain, Same, Signature, Size, Tensor
 from firesteel.pytorch import containers, eager
+from firesteel.runtime.arguments import Arguments
 from firesteel.runtime.assembler import Assembler
+from firesteel.runtime.direct import direct
 from firesteel.runtime.steps import Steps, symbols_of
 
 
@@ -19,10 +22,10 @@ def outputs_of(code: Assembler, plan: Plan, steps: Steps) -> list[int]:
     return [_output(code, plan, steps, window) for window in plan.outputs]
 
 
-def return_result(code: Assembler, signature: Signature, outputs: Sequence[int], filled: Mapping[int, int]) -> None:
-    """`filled` has the slots of the registers that the arguments and the guards have filled."""
-    registers = dict(filled)
-    for operation, operands, register in signature.effects:
+def return_result(code: Assembler, signature: Signature, outputs: Sequence[int], arguments: Arguments) -> None:
+    registers = dict(arguments.registers)
+    for effect, patterns, register in signature.effects:
+        operation, operands = direct(effect, patterns, arguments.kinds)
         made = code.apply(operation, *[_build(code, outputs, registers, x) for x in operands])
         if register is not None:
             registers[register] = made
@@ -63,6 +66,16 @@ def _contain(code: Assembler, pattern: Container, children: Sequence[int]) -> in
     kind = pattern.kind
     if kind is dict and all(type(key) is str for key in pattern.keys):
         return code.apply(dict, *children, keywords=tuple(pattern.keys))
+    if pattern.attributes is not None:
+        base = access.native_base(kind)
+        made = code.apply(base.__new__, code.constant(kind))
+        for key, child in zip(pattern.keys, children, strict=True):
+            code.apply(base.__setitem__, made, code.constant(key), child)
+        table = code.apply(base.__getattribute__, made, code.constant("__dict__"))
+        for name, x in pattern.attributes:
+            value = code.constant(x.value) if isinstance(x, Plain) else children[x]
+            code.apply(dict.__setitem__, table, code.constant(name), value)
+        return made
     items = code.tuple_of(children)
     if kind is tuple:
         return items

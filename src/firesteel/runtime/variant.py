@@ -84,7 +84,7 @@ class Variant:
         self._marks = code.marks
         code.mark("argument checks")
         frames = Frames(code.frame)
-        arguments = Arguments(code, signature, () if trusted else check_modes(code, modes))
+        arguments = Arguments(code, signature, inputs, () if trusted else check_modes(code, modes))
         given = Inputs(code, signature, arguments, inputs)
         assumed = _assumed(plan, given) if freeze else set()
         self._weights.relax(freeze, assumed)
@@ -112,9 +112,7 @@ class Variant:
         code.mark("result")
         given.count_writes(plan.written)
         outputs = outputs_of(code, plan, steps)
-        return_result(
-            code, signature, _recorded(code, recording, outputs) if recording else outputs, arguments.registers
-        )
+        return_result(code, signature, _recorded(code, recording, outputs) if recording else outputs, arguments)
 
         self._owner: list[Any] = [code.finish(), no_variant, frames.new, kernels, code.kept]
         self.function = new_function(entry, self._owner)

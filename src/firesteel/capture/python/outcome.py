@@ -5,7 +5,7 @@ import functools
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import numpy
@@ -99,7 +99,8 @@ class Effects:
         keys = concrete(parts[1])
         if kind is dict and not all(values.is_value(key) or values.is_value_tuple(key) for key in keys):
             return self._object(x)
-        return Container(kind, tuple([self.pattern(child, is_result) for child in parts[0]]), keys)
+        children = tuple([self.pattern(child, is_result) for child in parts[0]])
+        return Container(kind, children, keys, attributes=_attributes_beside(x, keys, parts[0]))
 
     def _all(self, items: Any) -> Pattern:
         return Container(tuple, tuple(map(self.pattern, items)))
@@ -233,6 +234,22 @@ class Effects:
             raise Untraceable("the program changes a container that it is given under two names")
         operands = (*map(Same, constants), *[entry.source for entry in unpinned])
         self.heap.guard(access.are_apart, operands, Same(True), "whether the objects that it changes are distinct")
+
+
+def _attributes_beside(x: Any, keys: Any, children: Sequence[Any]) -> tuple[tuple[str, Plain | int], ...] | None:
+    """As `Container` has them. None unless these and the children are all that `x` holds."""
+    kind = type(x)
+    if access.native_base(kind) not in (dict, OrderedDict) or not kind.__dictoffset__ or values.slots_of(kind):
+        return None
+    names, table = access.items_of(x), access.attributes_of(x)
+    if type(keys) not in (list, tuple) or not all(type(key) is str for key in (*keys, *names)) or tuple(keys) != names:
+        return None
+    if [id(access.item_at(x, name)) for name in names] != [*map(id, children)]:
+        return None
+    positions = {id(child): at for at, child in enumerate(children)}
+    if not all(id(value) in positions or type(value) in values.INERT - {slice} for value in table.values()):
+        return None
+    return tuple([(name, positions.get(id(value), Plain(value))) for name, value in table.items()])
 
 
 def _is_unchanged(expected: Any, new: Any) -> bool:
