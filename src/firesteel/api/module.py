@@ -11,7 +11,9 @@ from typing import Any
 
 from torch import fx, nn
 
+from firesteel.api import generation
 from firesteel.api.compiled import Compiled
+from firesteel.api.hot import HotFunctions
 from firesteel.driver.options import Options
 from firesteel.driver.tracing import inline, is_traced
 from firesteel.ir.access import native_base
@@ -24,7 +26,7 @@ class CompiledModule:
     """What a compiled module has beside the original's methods."""
 
     __slots__ = ()
-    _firesteel: Compiled
+    _firesteel: "_Whole"
     __wrapped__: Any
 
     def __init_subclass__(cls) -> None:
@@ -117,6 +119,7 @@ class _Whole(Compiled):
     """The calls of a compiled module, with their hooks."""
 
     _owner: "weakref.ref[Any]"
+    _loop: generation.Loop
 
     @property
     def func(self) -> Any:
@@ -137,7 +140,7 @@ def compile_module(module: nn.Module, options: Options) -> Any:
     members = {"__slots__": ("_firesteel", "__wrapped__"), **_members(kind)}
     subclass: Any = metaclass(kind.__name__, (CompiledModule, kind), members)
     made, whole = native_base(kind).__new__(subclass), _Whole(module, options)
-    whole._owner = weakref.ref(made)
+    whole._owner, whole._loop = weakref.ref(made), generation.Loop(HotFunctions(options, whole._ledger))
     type.__setattr__(subclass, "__call__", _Call(whole))
     for name, value in (("__dict__", vars(module)), ("_firesteel", whole), ("__wrapped__", module)):
         object.__setattr__(made, name, value)
@@ -167,6 +170,8 @@ def _members(kind: type) -> dict[str, Any]:
             name[0] == "_" or name in _OWN_METHODS or hasattr(nn.Module, name)
         ):
             members[name] = functools.wraps(function)(_method(name))
+        if generation.is_hook(name, function):
+            members[name] = functools.wraps(function)(_hook(name, members.get(name)))
     return members
 
 
@@ -188,6 +193,19 @@ def _forward_method() -> Callable[..., Any]:
         return self._firesteel._modules.program(original, function)(*args, **kwargs)
 
     return forward
+
+
+def _hook(name: str, public: Callable[..., Any] | None) -> Callable[..., Any]:
+    """A method through which a generation loop's own steps can be compiled. `public` is what it would otherwise be."""
+
+    def hook(self: CompiledModule, /, *args: Any, **kwargs: Any) -> Any:
+        original = self.__wrapped__
+        function = _function_of(original, name)
+        if not is_traced() and (faster := self._firesteel._loop.replacement(name, function)):
+            return faster(self, original, *args, **kwargs)
+        return public(self, *args, **kwargs) if public else _apply(function, self, *args, **kwargs)
+
+    return hook
 
 
 def _method(name: str) -> Callable[..., Any]:
