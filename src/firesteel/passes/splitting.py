@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from math import gcd
 
 from firesteel.ir import scalar
 from firesteel.ir.cost import Hints, ceil, guess, points, volume
@@ -25,9 +26,10 @@ def split_reductions(graph: Graph, target: Target, weights: Collection[Value]) -
     numbers = unused_numbers(graph)
     nodes: list[GraphNode] = []
     for node in graph.nodes:
-        if isinstance(node, Map) and (reduction := _long_reduction(node, target, graph.hints, weights)) is not None:
-            shape, combiner = node.result.shape, "add" if reduction.op == "dot" else reduction.args[0]
-            count, partial = _part(reduction, shape, graph.hints)
+        if isinstance(node, Map) and (found := _reduction_to_split(node, target, graph.hints, weights)):
+            reduction, shape = found[0], node.result.shape
+            combiner = "add" if reduction.op == "dot" else reduction.args[0]
+            count, partial = _part(*found, shape, graph.hints)
             wider = (count, *shape)
             parts = replace(
                 node.result, number=next(numbers), dtype=reduction.dtype, shape=wider, strides=dense_strides(wider)
@@ -38,6 +40,29 @@ def split_reductions(graph: Graph, target: Target, weights: Collection[Value]) -
             node = replace(node, body=rewrite(node.body, {reduction: total}, lambda part: part.loads))
         nodes.append(node)
     return replace(graph, nodes=tuple(nodes))
+
+
+def _reduction_to_split(
+    node: Map, target: Target, hints: Hints, weights: Collection[Value]
+) -> tuple[Scalar, int] | None:
+    """With its number of parts."""
+    if not target.is_gpu and (parts := _parts_for_threads(node, target.threads, hints)) > 1:
+        return node.body, parts
+    reduction = _long_reduction(node, target, hints, weights)
+    return None if reduction is None else (reduction, PARTS)
+
+
+def _parts_for_threads(node: Map, threads: int, hints: Hints) -> int:
+    """For a few vectors times a few matrices of growing depth, as a decoder's values are: how many parts of each
+    matrix give all threads equally much to read."""
+    body, shape = node.body, node.result.shape
+    if body.op != "dot" or len(body.bound) != 1 or isinstance(body.bound[0].extent, int) or shape[-2:-1] != (1,):
+        return 1
+    reads = reads_in(body.args[1:2])
+    if len(reads) != 1 or not all(isinstance(size, int) for size in shape):
+        return 1
+    matrices = volume(reads[0].args[0].shape, hints) // max(1, points(body.bound, hints) * guess(shape[-1], hints))
+    return threads // gcd(matrices, threads) if 0 < matrices < BUSY * ceil(matrices, threads) * threads else 1
 
 
 def _long_reduction(node: Map, target: Target, hints: Hints, weights: Collection[Value]) -> Scalar | None:
@@ -71,7 +96,7 @@ def _results_a_task(node: Map, reduction: Scalar, hints: Hints) -> int:
     return 1
 
 
-def _part(node: Scalar, shape: Shape, hints: Hints) -> tuple[Index, Scalar]:
+def _part(node: Scalar, parts: int, shape: Shape, hints: Hints) -> tuple[Index, Scalar]:
     """The number of parts, and the partial result, whose first axis counts them."""
     longest = max(node.bound, key=lambda v: guess(v.extent, hints))
     cut: Formula = next((v for v in node.bound if guess(v.extent, hints) >= PARTS), longest)
@@ -79,9 +104,9 @@ def _part(node: Scalar, shape: Shape, hints: Hints) -> tuple[Index, Scalar]:
     if guess(cut.extent, hints) < PARTS * PARTS and others:
         count, position, inner = cut.extent, var("i0", cut.extent), []
     else:  # parts of whole vectors; the last ones may reach past the end
-        length = (cut.extent + 16 * PARTS - 1) // (16 * PARTS) * 16
-        count, inner = PARTS, [var(str(cut), length)]
-        position = var("i0", PARTS) * length + inner[0]
+        length = (cut.extent + 16 * parts - 1) // (16 * parts) * 16
+        count, inner = parts, [var(str(cut), length)]
+        position = var("i0", parts) * length + inner[0]
     moved = {old: new for old, new in zip(axes_of(shape), axes_of((count, *shape))[1:], strict=True) if old != 0}
     inside = scalar.inside(position, cut.extent)
 

@@ -27,7 +27,7 @@ from firesteel.ir.signature import (
     Tensor,
     is_fixed,
 )
-from firesteel.pytorch import containers, torch_private
+from firesteel.pytorch import containers, roomy, torch_private
 from firesteel.runtime import watchpoints
 from firesteel.runtime.assembler import BYTE, C_INT, WHOLE, Assembler
 from firesteel.runtime.direct import direct
@@ -92,6 +92,12 @@ class Arguments:
         if len(self._signature.guards) < _MANY_GUARDS or spec.shape in self._previewed:
             return
         self._previewed.add(spec.shape)
+        kind = code.load(self.tensors[position], 8 * bytecode.TYPE_WORD)
+        with code.when(kind, code.constant(roomy.Roomy), equal=False):
+            self._require_sizes(position)
+
+    def _require_sizes(self, position: int) -> None:
+        code, spec = self._code, self._signature.inputs[position]
         dtype, sizes = getattr(torch, spec.dtype), [code.slot() for _ in spec.shape]
         code.emit(Op.TENSOR, code.slot(bytecode.TENSOR_SLOTS), self.tensors[position])
         code.emit(code.address_of(type(self._examples[position])), dtype_code(dtype), dtype.itemsize, len(sizes))

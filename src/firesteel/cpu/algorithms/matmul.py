@@ -84,7 +84,7 @@ class Matmul(TiledContraction):
         inner_static = all(isinstance(axis.extent, int) for axis in dot.depth[1:])
         step_bytes = points(dot.depth[1:], hints) * lanes * vectors * size
         is_small = rows <= 2 * height or depth * columns <= LARGEST_UNPACKED
-        in_place = along_memory and dot.right.op == "load" and is_small
+        in_place = along_memory and _is_plain(dot.right, widened=True) and is_small
         stage_right = not packed and not in_place and inner_static and step_bytes <= BLOCK_BYTES
         instruction = max(_instructions(dot, target, lanes, packed), key=lambda x: x.rate)
         left = _left_operand(dot, instruction)
@@ -92,6 +92,7 @@ class Matmul(TiledContraction):
         can_stage_left = isinstance(dot.depth_count, int) and height * depth * size <= BLOCK_BYTES
         depth_block = _depth_block(dot, step_bytes // instruction.depth, stage_right, rows > height)
         is_streamed = packed and batch * depth * columns * size > WORTH_SHARING
+        is_streamed |= in_place and not isinstance(dot.depth_count, int) and rows <= height  # a decoder's values
         large = is_streamed or points(kernel.axes, hints) * depth > WORTH_THREADS * lanes
         parallel = target.threads > 1 and (large or may_grow(kernel))
         schedule = cls(
@@ -257,11 +258,11 @@ def _left_operand(dot: Contraction, instruction: Dot) -> Scalar:
     return left
 
 
-def _is_plain(operand: Scalar) -> bool:
-    """Whether reading an element costs one instruction."""
+def _is_plain(operand: Scalar, widened: bool = False) -> bool:
+    """Whether reading an element costs one instruction, or if `widened` perhaps also a cast."""
     if operand.op == "guard":
-        return operand.otherwise is const(0, operand.dtype) and _is_plain(operand.args[1])
-    return operand.op == "load"
+        return operand.otherwise is const(0, operand.dtype) and _is_plain(operand.args[1], widened)
+    return (operand.args[0] if widened and operand.op == "cast" else operand).op == "load"
 
 
 def _register_tile(target: Target, rows: Index, vectors_in_all: int, is_padded: bool) -> tuple[int, int]:
