@@ -117,7 +117,7 @@ class Assembly:
         record = Record(specs, tuple(recorder.steps), numbers, tuple(graph.hints.items()), default_dtype)
         signature = replace(outline, inputs=specs, conditions=tuple(graph.conditions))
         fallbacks = tuple(Fallback(x.operator.family, x.place, f"it {self._why_no_kernel(x)}") for x in calls)
-        fingerprint = record.fingerprint() + "+" * defers
+        fingerprint = record.fingerprint(signature.conditions) + "+" * defers
         return Capture(
             signature, tuple(self.tensors), fingerprint, lower, fallbacks, record, device=flow.examples.device
         )

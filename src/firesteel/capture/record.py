@@ -1,8 +1,10 @@
 """The ATen-level record of a program: plain data, from which its graph can be built again."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from firesteel.ir.index import Formula
+from firesteel.ir.scalar import Scalar
 from firesteel.ir.signature import InputSpec
 
 # The steps that are not operators.
@@ -43,9 +45,11 @@ class Record(NamedTuple):
     hints: tuple[tuple[Formula, int], ...]
     default_dtype: str
 
-    def fingerprint(self) -> str:
-        """A hash of all that decides the graph."""
+    def fingerprint(self, conditions: Sequence[Scalar]) -> str:
+        """A hash of all that decides the graph. Given the `conditions`, the example's sizes decide only its speed."""
         from hashlib import blake2b
 
-        text = repr(self._replace(steps=tuple([step[:5] for step in self.steps if step.operator != FUNCTION])))  # type: ignore[misc]
+        steps = tuple([step[:5] for step in self.steps if step.operator != FUNCTION])
+        hints = tuple([(symbol, size.bit_length()) for symbol, size in self.hints])
+        text = repr(self._replace(steps=steps, hints=hints)) + "".join(map(repr, conditions))  # type: ignore[arg-type]
         return blake2b(text.encode(), digest_size=16).hexdigest()
