@@ -39,10 +39,11 @@ class CpuBackend:
 
     def candidates(self, problem: Problem) -> Iterator[Schedule]:
         """Plain loops are left out where an algorithm tiles the anchor: they would be too slow to be worth timing."""
-        anchor = self.default(problem).anchor
-        return (
-            x for kind in self._algorithms_for(problem.kernel) if kind.anchor == anchor for x in kind.seeds(problem)
-        )
+        default = self.default(problem)
+        kinds = [kind for kind in self._algorithms_for(problem.kernel) if kind.anchor == default.anchor]
+        if default.algorithm == "quantized":  # so would a float product that decodes each weight
+            kinds = [type(default)]
+        return (x for kind in kinds for x in kind.seeds(problem))
 
     def accepts(self, kernel: Kernel, schedule: Any) -> bool:
         if type(schedule) not in self._algorithms_for(kernel):
@@ -61,7 +62,9 @@ class CpuBackend:
 
             graph = choose_precisions(graph, self.target)
         plan = optimize(graph, self.target, choose or self.default, watch)
-        return replace(plan, uses_amx=any(schedule.algorithm == "amx" for _, schedule in plan.kernels))
+        return replace(
+            plan, uses_amx=any(schedule.algorithm in ("amx", "quantized_amx") for _, schedule in plan.kernels)
+        )
 
     def runtime_jobs(self) -> list[Job]:
         """The entry point gains nothing from wide vectors, so all CPUs of an architecture share one."""

@@ -21,7 +21,9 @@ def _dpbf16ps(code: Code, total: Reg, row: Reg, column: Reg) -> Reg:
 
 
 def _dpbusd(code: Code, total: Reg, row: Reg, column: Reg) -> Reg:
-    return code.named_intrinsic(f"x86.avx512.vpdpbusd.{32 * total.lanes}", total, total, code.reinterpret(row, "i8"), column)
+    return code.named_intrinsic(
+        f"x86.avx512.vpdpbusd.{32 * total.lanes}", total, total, code.reinterpret(row, "i8"), column
+    )
 
 
 def _pmaddwd(code: Code, total: Reg, row: Reg, column: Reg) -> Reg:

@@ -1,11 +1,13 @@
 """Finding, from example calls, how large the inputs of each product and convolution get."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
+from firesteel.capture.result import Capture
+from firesteel.ir.quantized import Calibration
 from firesteel.pytorch import torch_private
 
 # Where each operator has its input and its weight, and which axis of the input has the channels.
@@ -38,3 +40,14 @@ def calibrate(program: Callable[..., Any], examples: Iterable[tuple[Any, ...]]) 
         key: tuple((sizes if ranges.counts[key] >= _TELLING else sizes.max().expand_as(sizes)).tolist())
         for key, sizes in ranges.largest.items()
     }
+
+
+def calibration_of(capture: Capture, ranges: Mapping[int, tuple[float, ...]]) -> Calibration:
+    """`ranges` is by the address of each weight, which may lie inside one of the capture's inputs."""
+    found = []
+    for position, (spec, x) in enumerate(zip(capture.signature.inputs, capture.inputs, strict=True)):
+        if ranges and spec.weight and x.dim() > 1:
+            start = torch_private.read_address(x)
+            inside = [at for at in ranges if start <= at < start + x.nbytes]
+            found += [((position, (at - start) // x.itemsize), ranges[at]) for at in sorted(inside)]
+    return Calibration(tuple(found))

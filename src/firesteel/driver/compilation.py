@@ -1,6 +1,6 @@
 """A compiled variant, with what it was made from."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -28,6 +28,7 @@ class Source(NamedTuple):
     modes: Modes
     fallbacks: tuple[str, ...]
     code: bytes | None  # the plan and the images
+    names: tuple[str, ...] = ()  # of the inputs, if it was compiled with `quantize`
     traced_for: Any = None  # while saving, the form of the variant that this trace replaces or accompanies
 
     def held(self) -> dict[int, torch.Tensor]:
@@ -60,6 +61,7 @@ class Compilation:
             source = source._replace(inputs=tuple(inputs), code=None)
         self.variant, self.source, self.device = variant, source, device
         self.is_replan = False  # whether an earlier variant differs from it only in the sizes that it is planned for
+        self.form: Hashable = None  # of the call that it was compiled for
         self._written, self._trusted = written, trusted
 
     @cached_property

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 
 from firesteel.capture.result import Untraceable
-from firesteel.driver import exclusion, recompilation
+from firesteel.driver import exclusion, recompilation, stateful
 from firesteel.driver.compilation import Compilation
 from firesteel.driver.interception import intercepting
 from firesteel.driver.interpreter import compile_settings
@@ -22,6 +22,7 @@ from firesteel.driver.specialization import Invocation, Specializer
 from firesteel.driver.tracing import ProgramFailed, inline, is_traced, trace_alone
 from firesteel.errors import first_line
 from firesteel.ir.signature import Guard
+from firesteel.pytorch import roomy
 
 if TYPE_CHECKING:
     from firesteel.driver.background import Build
@@ -70,16 +71,9 @@ class Dispatcher(functools.partial[Any]):
     def _link(self) -> None:
         """Chain the variants. The chain refers back weakly, so dropping this object frees them at once."""
         self._generation += 1
-        following: Any = functools.partial(_missed, weakref.ref(self), self._generation)
-        for compilation in reversed(self._variants):
-            signature = compilation.source.signature
-            if signature.carried or signature.repeats_errors or signature.lock:
-                from firesteel.driver import stateful
-
-                following = stateful.wrapped(compilation, following, self._state_lock, weakref.ref(self))
-            else:
-                compilation.variant.on_miss, following = following, compilation.variant.function
-        self.__setstate__((following, (), None, self.__dict__))  # type: ignore[attr-defined]
+        last = functools.partial(_missed, weakref.ref(self), self._generation)
+        first = stateful.chained(self._variants, last, self._state_lock, weakref.ref(self))
+        self.__setstate__((first, (), None, self.__dict__))  # type: ignore[attr-defined]
 
     # Calls that no variant has answered
 
@@ -136,6 +130,8 @@ class Dispatcher(functools.partial[Any]):
         """Returns what has now been done for the call, or 0 if it must run as Python."""
         if generation != self._generation or self._building is not None:  # another thread has been here meanwhile
             return 0
+        if roomy.settle_all() and not done:  # only a variant that appends to such a tensor takes it
+            return _RETRIED
         compared = [(x, x.matcher.differences(call.args, call.kwargs)) for x in self._variants]
         if not done and any(not differences and not x.source.branches() for x, differences in compared):
             return _RETRIED  # it may have met the stand-ins of another thread's trace
@@ -165,7 +161,7 @@ class Dispatcher(functools.partial[Any]):
         options, ledger = self._options, self._ledger
         self._specializer.learn(call, [x for _, differences in compared for x in differences])
         is_replan = recompilation.needs_replan(compared)
-        if not is_replan and (limit := recompilation.why_no_more(compared)):
+        if not is_replan and (limit := recompilation.why_no_more(compared, call.form)):
             self._give_up(call, call.with_names(limit), None)
             return False
         try:
@@ -192,10 +188,11 @@ class Dispatcher(functools.partial[Any]):
         else:
             added.is_replan = is_replan
             ledger.counts["replans"] += is_replan
-            self._keep(added)
+            self._keep(added, call)
         return True
 
-    def _keep(self, added: Compilation) -> None:
+    def _keep(self, added: Compilation, call: Invocation) -> None:
+        added.form = call.form
         added.variant.name_range(f"firesteel: {self._name()}")
         if getattr(added.variant, "wants_referee", False):
             added.variant.referee = _Referee(self)  # type: ignore[union-attr]
@@ -228,7 +225,7 @@ class Dispatcher(functools.partial[Any]):
                 announce(self._name(), reason, self._ledger, strict=False)
                 return
             if added is not None:
-                self._keep(added)
+                self._keep(added, building.call)
 
 
 class _Referee:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -14,10 +14,12 @@ from firesteel.backends import backend_of
 from firesteel.backends.protocol import Binding
 from firesteel.build import cache
 from firesteel.capture.result import Capture, Untraceable
+from firesteel.driver.calibration import calibrate, calibration_of
 from firesteel.driver.compilation import Compilation, Source, fits, stand_in
 from firesteel.driver.host import target_for
 from firesteel.driver.interpreter import on_a_large_stack
 from firesteel.driver.options import Options
+from firesteel.driver.quantization import input_names, quantized
 from firesteel.driver.report import Ledger
 from firesteel.errors import BuildError, LaunchError, first_line
 from firesteel.ir import serial
@@ -25,7 +27,8 @@ from firesteel.ir.image import Image, Job
 from firesteel.ir.plan import Launch, Plan, Prepared
 from firesteel.ir.schedule import Problem, Schedule
 from firesteel.ir.signature import Modes
-from firesteel.ir.target import AMX, CUDA, Target
+from firesteel.ir.target import CUDA, Target
+from firesteel.pytorch import roomy
 from firesteel.pytorch.containers import leaves_of
 from firesteel.pytorch.eager import CPU
 
@@ -64,6 +67,7 @@ class TracedVariant(NamedTuple):
     example: Capture | None = None  # with the arguments themselves, for tuning to run
     beside_gpu: tuple[Any, ...] = ()  # the tracing thread's settings, for a program on a GPU
     replans: bool = False  # whether calls with very different sizes can get another plan
+    names: tuple[str, ...] = ()  # as in `Source`
 
 
 def trace_variant(
@@ -79,6 +83,7 @@ def trace_variant(
     trusted: bool = False,
     changing: set[Hashable] | None = None,
     outcomes: Sequence[bool] | None = None,
+    argument_names: Sequence[str] = (),
 ) -> TracedVariant:
     """The only part of compiling that touches the program. Unless tuning, it keeps no argument but weights."""
     with ledger.stage("capture"):
@@ -98,11 +103,12 @@ def trace_variant(
             target, early_entry = target_for(options, captured.device), None
         if target.is_gpu and not options.freeze:  # a GPU has arithmetic to spare, and a check would have to wait for it
             captured = with_weights_in_place(captured)
-        if options.quantize:
-            from firesteel.driver.calibration import calibrate
-            with ledger.stage("calibrate"):
-                ranges = calibrate(program, options.calibration or ())
-            captured = _quantized(captured, int(options.quantize.removeprefix("int")), ranges)
+        names = input_names(captured, argument_names) if options.quantize else ()
+        with ledger.stage("calibrate") if options.calibration else nullcontext():
+            calibration = calibration_of(captured, calibrate(program, options.calibration or ()))
+        captured = quantized(captured, options, names, calibration)
+        if roomy.is_allowed() and not (trusted or target.is_gpu):
+            captured = _growing(captured)
         assert captured.record is not None
         specs, supplied, sizes = captured.signature.inputs, captured.signature.supplied(), dict(captured.record.hints)
         inputs = tuple(
@@ -113,28 +119,20 @@ def trace_variant(
         modes = current_modes(captured.device.type)
         beside_gpu = () if captured.device == CPU else thread_settings()
         return TracedVariant(
-            replace(captured, inputs=inputs), modes, target, schedules, trusted, early_entry, example, beside_gpu
-        )
+            replace(captured, inputs=inputs), modes, target, schedules, trusted, early_entry, example, beside_gpu,
+            names=names,
+        )  # fmt: skip
 
 
-def _quantized(capture: Capture, bits: int, ranges: Any) -> Capture:
-    from firesteel.passes.quantization import quantize_weights
+def _growing(capture: Capture) -> Capture:
+    from firesteel.passes.growth import grow_inputs
 
-    unquantized = capture.lower
-    from firesteel.passes.integer_products import multiply_as_integers
-    from firesteel.ir.graph import Input
-    addresses = [x.data_ptr() for x in capture.inputs]
-    @functools.cache
-    def lower():
-        graph = unquantized()
-        at = {x.result: addresses[x.position] for x in graph.nodes if isinstance(x, Input)}
-        for call in graph.recipes:
-            if call.operator == "aten.clone.default":
-                src = next((a for v, a in at.items() if v.number == call.args[0].source), 0)
-                at |= {x.result: src for x in graph.nodes if hasattr(x, "result") and x.result.number == call.results[0].source}
-        graph = multiply_as_integers(graph, lambda *_: True, lambda v, o: ranges.get(at.get(v, 0) + 4 * o))
-        return quantize_weights(graph, bits)
-    return replace(capture, lower=lower, fingerprint=f"{capture.fingerprint} in {bits} bits {len(ranges)}")
+    assert capture.record is not None
+    if not any(step.operator.startswith("aten.cat.") for step in capture.record.steps):
+        return capture  # which shares its code with direct calls
+    copying = capture.lower
+    lower = functools.cache(lambda: grow_inputs(copying()))
+    return replace(capture, lower=lower, fingerprint=f"{capture.fingerprint} growing")
 
 
 def _gpu_among(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> torch.device | None:
@@ -181,7 +179,7 @@ def _build_variant(
         from firesteel.passes.reach import reach_of
 
         signature = replace(signature, reach=reach_of(plan, signature, dict(capture.record.hints)))
-    source = Source(signature, capture.record, capture.inputs, traced.modes, fallbacks, code)
+    source = Source(signature, capture.record, capture.inputs, traced.modes, fallbacks, code, traced.names)
     gradients = None
     if not traced.trusted and capture.grad_mode is not None:
         gradients = _gradients(source, plan, capture.grad_mode, ledger)
@@ -189,6 +187,8 @@ def _build_variant(
         gradients=gradients, trusted=traced.trusted, device=capture.device, settings=traced.beside_gpu
     )
     variant = _load(plan, images, target, binding, ledger, weights)
+    if options.quantize:
+        ledger.add_weights(plan.stored_weights)
     ledger.add_variant(len(images) - len(backend_of(target).runtime_jobs()), fallbacks, capture.notes, bool(cached))
     return Compilation(variant, source, plan.written, capture.device.type, traced.trusted)
 
@@ -206,13 +206,14 @@ def fallback_for(plan: Plan, traced: TracedVariant) -> TracedVariant | None:
     """What to plan instead, if this plan may not run."""
     if may_run(plan, traced.target):
         return None
-    return traced._replace(target=traced.target.without(AMX.feature), early_entry=None)
+    return traced._replace(target=traced.target.without_tiles(), early_entry=None)
 
 
 def _gradients(source: Source, plan: Plan, grad_mode: bool, ledger: Ledger) -> "Gradients":
     from firesteel.gradients import Gradients
 
-    return Gradients(source.record, plan.written, grad_mode, source.modes.dual_level >= 0, ledger.counts)
+    dual, rounded = source.modes.dual_level >= 0, any(x.bits for x in plan.stored_weights)
+    return Gradients(source.record, plan.written, grad_mode, dual, ledger.counts, rounded)
 
 
 def from_code(source: Source, options: Options, ledger: Ledger) -> Compilation | None:
@@ -223,6 +224,8 @@ def from_code(source: Source, options: Options, ledger: Ledger) -> Compilation |
     if not may_run(plan, target := target_for(options)):
         return None
     variant = _load(plan, images, target, _binding(source, options, ledger), ledger)
+    if options.quantize:
+        ledger.add_weights(plan.stored_weights)
     ledger.add_variant(len(images) - 1, source.fallbacks, (), cached=True)
     return Compilation(variant, source, plan.written)
 
@@ -318,7 +321,8 @@ def _plan(
     if checkpoint:
         checkpoint()
     with ledger.stage("optimize"):
-        return backend_of(choices.adjusted(traced.fingerprint, target)).plan(graph, choose)
+        plan = backend_of(choices.adjusted(traced.fingerprint, target)).plan(graph, choose)
+    return replace(plan, stored_weights=graph.stored_weights)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from firesteel.ir.dtypes import BF16, F16, U8, DType
 from firesteel.ir.index import Formula, Index, product, stride_along, terms
 from firesteel.ir.kernel import Kernel, Packing
 from firesteel.ir.node import free_in, walk
-from firesteel.ir.scalar import BINDERS, Scalar, const, guard
+from firesteel.ir.scalar import BINDERS, Scalar, guard
 
 
 class Contraction(NamedTuple):
@@ -95,6 +95,11 @@ def weight_load(kernel: Kernel, dot: Contraction) -> Scalar | None:
         return None
     others = [node for node in walk(kernel.expressions) if node.op == "load" and node.args[0] == load.args[0]]
     return load if len(others) == 1 else None
+
+
+def stored_right(dot: Contraction) -> Scalar:
+    """The right operand before it is converted."""
+    return dot.right.args[0] if dot.right.op == "cast" else dot.right
 
 
 def before_widening(operand: Scalar, dtype: DType) -> Scalar | None:

@@ -13,24 +13,51 @@ from firesteel.ir import scalar
 from firesteel.ir.calls import EagerCall, Named, Window
 from firesteel.ir.cost import ceil, points
 from firesteel.ir.dtypes import F32, HALVES, I8, I32, U8, DType
-from firesteel.ir.graph import Concat, Graph, GraphNode, Map, Precomputed, Value, constant_values, reads_in, unused_numbers
-from firesteel.ir.index import Formula, Index, Shape, axes_of, ceildiv, dense_strides, offset_of, stride_along, terms, var
+from firesteel.ir.graph import (
+    Concat,
+    Graph,
+    GraphNode,
+    Map,
+    Precomputed,
+    Value,
+    constant_values,
+    reads_in,
+    unused_numbers,
+)
+from firesteel.ir.index import (
+    Formula,
+    Index,
+    Shape,
+    axes_of,
+    ceildiv,
+    dense_strides,
+    offset_of,
+    stride_along,
+    terms,
+    var,
+)
 from firesteel.ir.node import free_in, rewrite, substitute
-from firesteel.ir.quantized import QUANTIZE_COLUMNS, STEP, VECTOR
+from firesteel.ir.quantized import QUANTIZE_COLUMNS, STEP, VECTOR, StoredWeight
 from firesteel.ir.scalar import TRUE, Scalar
+from firesteel.passes.weight_names import summary_of
 
 FEWEST_TERMS, MOST_TERMS = 16, 1 << 16  # of a sum; more could overflow 32 bits
 FEWEST_COLUMNS = 8
 SMALLEST_TABLE = 1 << 10  # elements
-# The power of a channel's size that is moved into the weights. Where scales are fixed, a faint channel that outgrows
-# its examples is clipped, so less is moved, and there is room to spare.
-SHARE, FIXED_SHARE, DEPTHWISE_SHARE, HEADROOM = 0.5, 0.25, 0.75, 1.25
-FAINTEST = 1 / 64  # a channel's scale, over the largest one's
+# A channel that outgrows its examples is clipped if scales are fixed, so those leave room to spare.
+HEADROOM = 1.25
+FAINTEST, FAINTEST_FIXED = 1 / 64, 1 / 4  # a channel's step, over the largest one's
 _WHOLE = 1.5 * 2**23  # a small number that is added to this is rounded, and lies in the low bits of the sum
 _SMALLEST = 1e-35
 
-# For a weight, and the offset of the part that a product reads: the largest size that each input channel has had.
-Ranges = Callable[[Value, int], tuple[float, ...] | None]
+
+class Layer(NamedTuple):
+    name: str  # of its weight
+    ranges: tuple[float, ...] | None  # the largest size that each input channel has had
+
+
+# For a node, its weight and the offset of the part that it reads. None leaves the node as it is.
+LayerOf = Callable[[Map, Value, int], Layer | None]
 
 
 class _Product(NamedTuple):
@@ -53,12 +80,12 @@ class _Codes(NamedTuple):
     row_axes: tuple[int, ...]
 
 
-def multiply_as_integers(graph: Graph, is_wanted: Callable[[Map, Value, int], bool], ranges: Ranges) -> Graph:
-    """`is_wanted` gets a product's node, and its weight as `ranges` does."""
-    rewriter = _Rewriter(graph, is_wanted, ranges)
+def multiply_as_integers(graph: Graph, layer_of: LayerOf) -> tuple[Graph, list[StoredWeight]]:
+    rewriter = _Rewriter(graph, layer_of)
     for node in graph.nodes:
         rewriter.add(node)
-    return replace(graph, nodes=tuple(rewriter.nodes), recipes=tuple(rewriter.recipes))
+    summary = [summary_of(weight, name, 8, parts) for (weight, name), parts in rewriter.stored.items()]
+    return replace(graph, nodes=tuple(rewriter.nodes), recipes=tuple(rewriter.recipes)), summary
 
 
 def is_convolution(node: Map) -> bool:
@@ -101,8 +128,11 @@ def _product_in(node: Map, constant: set[Value]) -> _Product | None:
     return None
 
 
-def _is_lookup(body: Scalar, constant: set[Value]) -> bool:
-    """Whether it reads whole rows of a large table, as an embedding does."""
+def _is_lookup(node: Map, constant: set[Value]) -> bool:
+    """Whether it is a large embedding. Any other table, such as one of masks, may need its exact values."""
+    body = node.body
+    if not node.result.origin.startswith("aten.embedding"):
+        return False
     if body.op != "read" or len(body.args) != 3 or body.args[0] not in constant or body.dtype not in (F32, *HALVES):
         return False
     table, row, at = body.args
@@ -111,8 +141,9 @@ def _is_lookup(body: Scalar, constant: set[Value]) -> bool:
 
 
 class _Rewriter:
-    def __init__(self, graph: Graph, is_wanted: Callable[[Map, Value, int], bool], ranges: Ranges) -> None:
-        self.is_wanted, self.ranges = is_wanted, ranges
+    def __init__(self, graph: Graph, layer_of: LayerOf) -> None:
+        self.layer_of = layer_of
+        self.stored: dict[tuple[Value, str], dict[Value, None]] = {}  # for each weight, what is made of it
         self.constant, self.numbers = constant_values(graph), unused_numbers(graph)
         self.nodes: list[GraphNode] = []
         self.recipes = list(graph.recipes)
@@ -124,10 +155,10 @@ class _Rewriter:
     def add(self, node: GraphNode) -> None:
         if isinstance(node, Map):
             self.like, product = node.result, _product_in(node, self.constant)
-            if product and self.is_wanted(node, product.weight.args[0], terms(_address(product.weight))[1]):
-                node = (self.integer_form if node.body.op == "dot" else self.depthwise_form)(node, product)
-            elif _is_lookup(node.body, self.constant) and self.is_wanted(node, node.body.args[0], 0):
-                node = self.lookup_form(node)
+            if product and (layer := self.layer_of(node, product.weight.args[0], terms(_address(product.weight))[1])):
+                node = (self.integer_form if node.body.op == "dot" else self.depthwise_form)(node, product, layer)
+            elif _is_lookup(node, self.constant) and (layer := self.layer_of(node, node.body.args[0], 0)):
+                node = self.lookup_form(node, layer)
             elif node.body.op != "dot" and not node.result.loop:
                 node = replace(node, body=self.reading_codes(node.body))
             self.positive.update([node.result] * self.is_positive(node.body))
@@ -169,11 +200,13 @@ class _Rewriter:
         self.nodes.append(Map(result := self.value(body.dtype, shape), body, innermost))
         return result
 
-    def prepared(self, operator: str, args: tuple[Any, ...], *forms: tuple[DType, Shape]) -> list[Value]:
+    def prepared(
+        self, operator: str, args: tuple[Any, ...], *forms: tuple[DType, Shape], origin: str = ""
+    ) -> list[Value]:
         if (operator, args) not in self.known:
             made = self.known[operator, args] = [replace(self.value(*form), loop=None) for form in forms]
             results = tuple(Window(x.number, x.dtype, x.shape, x.strides, whole=True) for x in made)
-            self.recipes.append(EagerCall(operator, args, (), results, origin=self.like.origin))
+            self.recipes.append(EagerCall(operator, args, (), results, origin=origin))
             self.nodes += map(Precomputed, made)
         return self.known[operator, args]
 
@@ -182,10 +215,10 @@ class _Rewriter:
 
     # Products
 
-    def integer_form(self, node: Map, product: _Product) -> Map:
+    def integer_form(self, node: Map, product: _Product, layer: Layer) -> Map:
         """The node as an epilogue, after the maps that it needs."""
-        source, inside, weight, columns, depth = product
-        (*taps, last), ranges = depth, self.ranges(weight.args[0], terms(_address(weight))[1])
+        source, inside, _, columns, depth = product
+        (*taps, last), ranges = depth, layer.ranges
         channels = [axis for axis, coord in enumerate(source.args[1:]) if last in free_in(coord)]
         is_image = is_convolution(node) and len(channels) == 1 and stride_along(source.args[1 + channels[0]], last) == 1
         if not is_image:
@@ -203,9 +236,9 @@ class _Rewriter:
         row_axes = tuple(axis for axis, coord in enumerate(coords) if free_in(coord).isdisjoint(depth))
         width = wider.extent if wider is not last else value.shape[channel]
         is_fixed = is_image and ranges is not None
-        made = self.codes_of(value, channel, width, None if is_fixed else row_axes, ranges, FIXED_SHARE if is_fixed else SHARE)
+        made = self.codes_of(value, channel, width, None if is_fixed else row_axes, ranges)
 
-        codes, scales, offsets = self.weights_of(product, made, coords[channel])
+        codes, scales, offsets = self.weights_of(product, layer, made, coords[channel])
         left = scalar.guard(inside, made.codes.read([substitute(x, {last: wider}) for x in coords]).to(I32), made.zero)
         total = scalar.dot(left, codes.read((*columns, *taps, wider)).to(I32), *taps, wider)
         whole = self.computed(node.result.shape, total, node.innermost).read(axes_of(node.result.shape))
@@ -214,14 +247,14 @@ class _Rewriter:
             result = result * made.scales.read([coords[axis] for axis in made.row_axes])
         return replace(node, body=result)
 
-    def depthwise_form(self, node: Map, product: _Product) -> Map:
+    def depthwise_form(self, node: Map, product: _Product, layer: Layer) -> Map:
         """Only with fixed scales: finding them would take longer than the sum. Floats add such integers exactly."""
-        source, inside, weight, columns, depth = product
-        value, coords, ranges = source.args[0], source.args[1:], self.ranges(weight.args[0], terms(_address(weight))[1])
+        source, inside, _, columns, depth = product
+        value, coords, ranges = source.args[0], source.args[1:], layer.ranges
         if ranges is None or len(columns) != 1 or columns[0] not in coords or len(ranges) != columns[0].extent:
             return node
-        made = self.codes_of(value, coords.index(columns[0]), len(ranges), None, ranges, DEPTHWISE_SHARE)
-        codes, scales, _ = self.weights_of(product, made, columns[0])
+        made = self.codes_of(value, coords.index(columns[0]), len(ranges), None, ranges)
+        codes, scales, _ = self.weights_of(product, layer, made, columns[0])
         shape = tuple(x.extent for x in (*depth, *columns))
         moved = Window(codes.number, I8, shape, (*codes.strides[1:], codes.strides[0]))
         (taps,) = self.prepared("aten.to.dtype", (moved, Named("dtype", F32)), (F32, shape))
@@ -230,12 +263,12 @@ class _Rewriter:
         whole = self.computed(node.result.shape, total, node.innermost).read(axes_of(node.result.shape))
         return replace(node, body=whole * scales.read(columns))
 
-    def lookup_form(self, node: Map) -> Map:
+    def lookup_form(self, node: Map, layer: Layer) -> Map:
         table, row, at = node.body.args
-        codes, scales, _ = self.quantized(Window(table.number, table.dtype, table.shape, table.strides), None, 1, 0)
+        codes, scales, _ = self.quantized(table, layer, Window(table.number, table.dtype, table.shape, table.strides))
         return replace(node, body=(codes.read((row, at)).to(F32) * scales.read([row])).to(node.result.dtype))
 
-    def weights_of(self, product: _Product, made: _Codes, channel: Index) -> list[Value]:
+    def weights_of(self, product: _Product, layer: Layer, made: _Codes, channel: Index) -> list[Value]:
         """The codes, scales and offsets, with the steps of `made` multiplied in."""
         variables = (*product.columns, *product.depth)
 
@@ -243,13 +276,24 @@ class _Rewriter:
             strides: Any = tuple(stride_along(address, x) for x in variables)
             return Window(value.number, value.dtype, tuple(x.extent for x in variables), strides, terms(address)[1])
 
-        weight = window(product.weight.args[0], _address(product.weight))
-        return self.quantized(weight, made.steps and window(made.steps, channel), len(product.depth), made.zero)
+        weight, factors = product.weight.args[0], made.steps and window(made.steps, channel)
+        part = window(weight, _address(product.weight))
+        return self.quantized(weight, layer, part, factors, len(product.depth), made.zero)
 
-    def quantized(self, weight: Window, factors: Window | None, depth_axes: int, zero: int) -> list[Value]:
-        (*others, last), kept = weight.shape, weight.shape[:-depth_axes]
+    def quantized(
+        self,
+        weight: Value,
+        layer: Layer,
+        part: Window,
+        factors: Window | None = None,
+        depth_axes: int = 1,
+        zero: int = 0,
+    ) -> list[Value]:
+        (*others, last), kept = part.shape, part.shape[:-depth_axes]
         forms = (I8, (*others, ceildiv(last, STEP) * STEP)), (F32, kept), (I32, kept)
-        return self.prepared(QUANTIZE_COLUMNS, (weight, factors, depth_axes, zero), *forms)
+        made = self.prepared(QUANTIZE_COLUMNS, (part, factors, depth_axes, zero), *forms, origin=layer.name)
+        self.stored.setdefault((weight, layer.name), {}).update(dict.fromkeys(made[:2]))
+        return made
 
     def as_rows(self, source: Scalar, axes: Shape, depth: tuple[Formula, ...]) -> Scalar:
         """The same read, of a value that has just the product's rows and depth."""
@@ -263,18 +307,20 @@ class _Rewriter:
 
     def codes_of(
         self, value: Value, channel: int, width: Index, row_axes: tuple[int, ...] | None, ranges: tuple[float, ...] | None,
-        share: float,
     ) -> _Codes:  # fmt: skip
-        """The channels are padded to `width`. With no `row_axes`, the `ranges` fix the scale."""
-        key = value, channel, width, row_axes, ranges, share, self.like.loop
+        """The channels are padded to `width`. With `ranges`, the root of each one's size moves into the weights.
+
+        With no `row_axes`, the ranges also fix the scale.
+        """
+        key = value, channel, width, row_axes, ranges, self.like.loop
         if key in self.known:
             return self.known[key]
         zero, shape = 0 if value in self.positive else 128, (*value.shape[:channel], width, *value.shape[channel + 1 :])
         top, axes, steps, inverses = 255 - zero, axes_of(shape), None, None
         if ranges is not None:
             largest = max(*ranges, _SMALLEST)
-            step = HEADROOM * largest / top if row_axes is None else 1
-            sizes = [max((x / largest) ** share, FAINTEST) * step for x in ranges]
+            step, faintest = (HEADROOM * largest / top, FAINTEST_FIXED) if row_axes is None else (1, FAINTEST)
+            sizes = [max((x / largest) ** 0.5, faintest) * step for x in ranges]
             steps, inverses = self.vector(tuple(sizes)), self.vector(tuple(1 / x for x in sizes))
 
         def element(coords: Shape) -> Scalar:
@@ -296,7 +342,9 @@ class _Rewriter:
             self.fixed[value] = made, channel
         return made
 
-    def row_scales(self, shape: Shape, row_axes: tuple[int, ...], element: Callable[[Shape], Scalar], top: int) -> Value:
+    def row_scales(
+        self, shape: Shape, row_axes: tuple[int, ...], element: Callable[[Shape], Scalar], top: int
+    ) -> Value:
         """As integers, the sizes of floats are in order, with NaN above them all."""
         rows = tuple(shape[axis] for axis in row_axes)
         outer: Iterator[Index] = iter(axes_of(rows))

@@ -4,8 +4,8 @@ from math import prod
 
 import torch
 
-from firesteel.errors import FiresteelError
 from firesteel.ir.quantized import STEP
+from firesteel.pytorch.quantization import NotFinite
 
 _AT_ONCE = 1 << 17  # elements, so that each pass finds them in the cache
 _TOP = 127
@@ -31,7 +31,7 @@ def quantize_columns(
         if zero:
             sums[rows] = whole.sum(depth)
     if not scales.isfinite().all():
-        raise FiresteelError(f"A weight of shape {list(weight.shape)} holds NaN or infinity, so it cannot be quantised.")
+        raise NotFinite("The weight holds NaN or infinity, so it cannot be quantised.")
     return codes, scales, sums.int() * -zero
 
 
@@ -40,7 +40,9 @@ def vector(numbers: list[float]) -> torch.Tensor:
 
 
 _library = torch.library.Library("firesteel", "FRAGMENT")
-_library.define("quantize_columns(Tensor weight, Tensor? factors, int depth_axes, int zero) -> (Tensor, Tensor, Tensor)")
+_library.define(
+    "quantize_columns(Tensor weight, Tensor? factors, int depth_axes, int zero) -> (Tensor, Tensor, Tensor)"
+)
 _library.impl("quantize_columns", quantize_columns, "CPU")
 _library.define("vector(float[] numbers) -> Tensor")
 _library.impl("vector", vector, "CompositeExplicitAutograd")

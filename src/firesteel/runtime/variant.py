@@ -19,6 +19,7 @@ from firesteel.ir.signature import Modes, Signature
 from firesteel.pytorch import eager, torch_private
 from firesteel.runtime.arguments import Arguments, check_modes
 from firesteel.runtime.assembler import BYTE, Assembler
+from firesteel.runtime.growth import Growth
 from firesteel.runtime.inputs import Inputs
 from firesteel.runtime.loader import load
 from firesteel.runtime.matching import current_modes
@@ -84,10 +85,11 @@ class Variant:
         self._marks = code.marks
         code.mark("argument checks")
         frames = Frames(code.frame)
-        arguments = Arguments(code, signature, () if trusted else check_modes(code, modes))
+        arguments = Arguments(code, signature, inputs, () if trusted else check_modes(code, modes))
         given = Inputs(code, signature, arguments, inputs)
         assumed = _assumed(plan, given) if freeze else set()
         self._weights.relax(freeze, assumed)
+        growth = Growth(code, plan, given, gradients is not None and gradients.in_any_mode)
         given.check([position for position in range(len(inputs)) if position not in assumed], plan.written)
         given.require_writable(plan.written)
         if not trusted:
@@ -108,13 +110,12 @@ class Variant:
             with code.when(code.compute(Op.LEAST, needed, bytecode.ARENA_BYTES), needed, equal=False):
                 given.pin()
                 code.apply(frames.grow_arena, code.box(bytecode.FRAME), code.box(needed))
+        growth.allocate(steps.tensors, steps.addresses)
         steps.write()
         code.mark("result")
         given.count_writes(plan.written)
         outputs = outputs_of(code, plan, steps)
-        return_result(
-            code, signature, _recorded(code, recording, outputs) if recording else outputs, arguments.registers
-        )
+        return_result(code, signature, _recorded(code, recording, outputs) if recording else outputs, arguments)
 
         self._owner: list[Any] = [code.finish(), no_variant, frames.new, kernels, code.kept]
         self.function = new_function(entry, self._owner)
