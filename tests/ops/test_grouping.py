@@ -7,8 +7,8 @@ from plans import algorithms, graph_of, plan_of
 from support import assert_matches_eager, assert_same
 
 import firesteel
-from firesteel.ir.quantized import QUANTIZE
-from firesteel.passes.quantization import quantize_weights
+from firesteel.ir.quantized import QUANTIZE, Calibration
+from firesteel.passes.quantization import quantize
 
 
 def offsets(*ends):
@@ -63,7 +63,7 @@ def test_the_chosen_matrices_are_read_in_place_or_quantised(rows):
         return torch._grouped_mm(x, weight.mT, ends)
 
     assert "matvec" in algorithms(plan_of(experts, *args))
-    assert [x.operator for x in quantize_weights(graph_of(experts, *args), 8, ["input"] * 9).recipes] == [QUANTIZE]
+    assert [x.operator for x in quantize(graph_of(experts, *args), 8, ["input"] * 9, Calibration()).recipes] == [QUANTIZE]
     got, want = firesteel.compile(experts, strict=True, quantize="int8")(*args), experts(*args)
     assert 0 < (got - want).norm() < 0.02 * want.norm()
 

@@ -13,7 +13,7 @@ def dequantize(
     codes: Array, scales: Array, balance: Array | None, bits: int, shape: Shape, strides: Shape, along: int,
     dtype: DType,
 ) -> Array:  # fmt: skip
-    """`passes/quantization.py` knows this map, and has its readers use the codes."""
+    """`passes/grouped_weights.py` knows this map, and has its readers use the codes."""
     sizes = Matrices.of(shape, along)
     forms = zip((codes, scales, balance), (U8, BF16, F32), (*sizes.lengths(bits), sizes.depth), strict=True)
     fit = all(x is None or (x.dtype, x.shape, x.strides, x.steps) == (kind, (n,), (1,), None) for x, kind, n in forms)
