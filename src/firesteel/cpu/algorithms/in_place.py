@@ -29,7 +29,7 @@ from firesteel.cpu.tiles import (
 )
 from firesteel.ir import scalar
 from firesteel.ir.cost import ceil, divisors, guess, points
-from firesteel.ir.dtypes import BYTES
+from firesteel.ir.dtypes import BYTES, FLOATS
 from firesteel.ir.frozen import frozen
 from firesteel.ir.index import Formula, Index, ceildiv, least, stride_along, unflatten, var
 from firesteel.ir.kernel import Kernel, indices_in, stores_reading
@@ -160,6 +160,8 @@ def _sizes(dot: Contraction) -> Any:
 
 def _is_suitable(dot: Contraction) -> bool:
     right = stored_right(dot)
+    if dot.node.dtype not in FLOATS:
+        return False
     if len(dot.depth) != 1 or right.op != "load" or not all(isinstance(size, int) for size in _sizes(dot)[1:]):
         return False
     address, (depth,) = right.args[1], dot.depth
