@@ -42,6 +42,7 @@ class TileUnit:
         """`sums += left @ right`. Row k of `right` holds terms 2k and 2k + 1 side by side in each column."""
         self.code.effect("x86.tdpbf16ps", *(constant(tile, "i8") for tile in (sums, left, right)))
 
-    def multiply_bytes(self, sums: int, left: int, right: int) -> None:
-        """The same in integers, with `left` signed and `right` unsigned. Row k has terms 4k to 4k + 3."""
-        self.code.effect("x86.tdpbsud", *(constant(tile, "i8") for tile in (sums, left, right)))
+    def multiply_bytes(self, sums: int, left: int, right: int, signed_left: bool = False) -> None:
+        """The same in integers, of which one operand is signed and the other not. Row k has terms 4k to 4k + 3."""
+        name = "x86.tdpbsud" if signed_left else "x86.tdpbusd"
+        self.code.effect(name, *(constant(tile, "i8") for tile in (sums, left, right)))

@@ -71,12 +71,13 @@ class ModelTileUnit(TileUnit):
             total = code.binary("fadd", self._flushed(code.load(place, "float", columns)), both)
             code.store(place, self._flushed(total))
 
-    def multiply_bytes(self, sums: int, left: int, right: int) -> None:
+    def multiply_bytes(self, sums: int, left: int, right: int, signed_left: bool = False) -> None:
         code, (rows, steps, columns) = self.code, self._product_shape(sums, left, right)
         with code.loop(0, rows) as row, code.loop(0, steps) as step:
             a = code.load(code.offset(self._row(left, row.counter), "i32", step.counter), "i32")
             b = code.load(self._row(right, step.counter), "i32", columns)
             total = code.load(place := self._row(sums, row.counter), "i32", columns)
+            a, b = (a, b) if signed_left else (b, a)
             for shift in range(0, 32, 8):
                 signed = code.binary("ashr", code.binary("shl", a, shift), 24)
                 unsigned = code.binary("lshr", code.binary("shl", b, shift), 24)

@@ -25,6 +25,7 @@ from firesteel.runtime.loader import load
 from firesteel.runtime.permission import request_tiles
 
 _ROWS, _DEPTH, _COLUMNS = 70, 96, 50  # whole tiles, and a tail each way
+_PADDED_DEPTH = 128  # whole tiles of bytes
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from firesteel.driver.amx_check import main; main()"
 _FAULTS = (signal.SIGILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE)
 _DIFFERS = 3  # an exit status
@@ -70,7 +71,7 @@ def _jobs(target: Target) -> list[Job]:
     """Each product as one task, on tiles and then on vectors. They have every tile instruction that kernels use."""
     from firesteel.backends import schedule_named
     from firesteel.ir import scalar
-    from firesteel.ir.dtypes import BF16, F32, U8
+    from firesteel.ir.dtypes import BF16, F32, I8, I32, U8
     from firesteel.ir.index import var
     from firesteel.ir.kernel import Kernel, Store
     from firesteel.ir.quantized import GROUP, QuantizedWeight
@@ -78,18 +79,26 @@ def _jobs(target: Target) -> list[Job]:
     i, j, k, lanes = var("i0", _ROWS), var("i1", _COLUMNS), var("k0", _DEPTH), target.vector_bytes // 4
     floats = scalar.load(1, BF16, k * _COLUMNS + j).to(F32)
     codes = QuantizedWeight(scalar.load(2, U8, 0), scalar.load(1, BF16, 0), 8, _DEPTH // GROUP, j, k).element()
+    rows = scalar.load(0, BF16, i * _DEPTH + k).to(F32)
+    of_floats, of_codes = scalar.dot(rows, floats, k), scalar.dot(rows, codes, k)
+    # Random bytes are as good a packed weight as any. The vector kernel reads them where the tiles expect them.
+    unsigned, tiles = scalar.load(4, U8, i * _DEPTH + k).to(I32), {"rows": 32, "vectors": 32 // lanes}
+    places = j * _DEPTH + k, j // 16 * 16 * _PADDED_DEPTH + k // 4 * 64 + j % 16 * 4 + k % 4
+    packed, in_place = (scalar.dot(unsigned, scalar.load(5, I8, at).to(I32), k).to(F32) for at in places)
     cases: list[tuple[str, Any, str, dict[str, Any]]] = [
-        (AMX.feature, floats, "amx", {"rows": 32, "vectors": 32 // lanes, "stream": True}),
-        (AMX.feature, floats, "matmul", {}),
-        (AMX_INT8, codes, "quantized_amx", {"rows": 12, "vectors": 32 // lanes}),
-        (AMX_INT8, codes, "quantized", {}),
+        (AMX.feature, of_floats, "amx", {**tiles, "stream": True}),
+        (AMX.feature, of_floats, "matmul", {}),
+        (AMX_INT8, of_codes, "quantized_amx", {**tiles, "rows": 12}),
+        (AMX_INT8, of_codes, "quantized", {}),
+        (AMX_INT8, packed, "amx", {**tiles, "packed": True, "stage_left": True}),
+        (AMX_INT8, in_place, "matmul", {}),
     ]
     shared: Any = {"lanes": lanes, "vector_axis": 1, "row_block": _ROWS, "column_block": _COLUMNS}
     jobs = []
-    for feature, right, name, fields in cases:
+    for feature, total, name, fields in cases:
         if target.has(feature):
-            store = Store(3, i * _COLUMNS + j, scalar.dot(scalar.load(0, BF16, i * _DEPTH + k).to(F32), right, k))
-            kernel = Kernel((i, j), (store,), (BF16, BF16, U8, F32))  # type: ignore[arg-type]
+            store, weights = Store(3, i * _COLUMNS + j, total), (5,) * (total is packed)
+            kernel = Kernel((i, j), (store,), (BF16, BF16, U8, F32, U8, I8), weights=weights)  # type: ignore[arg-type]
             jobs.append(Job(target, kernel, schedule_named(name)(**shared, **fields)))
     return jobs
 
@@ -104,10 +113,13 @@ def main() -> None:
         for count in (_ROWS * _DEPTH, _DEPTH * _COLUMNS)
     ]
     operands.append(ctypes.create_string_buffer(random.randbytes(_DEPTH * 64)))  # whole panels of codes
+    unsigned = ctypes.create_string_buffer(random.randbytes(_ROWS * _DEPTH))
+    panels = (random.randbytes(16 * _DEPTH).ljust(16 * _PADDED_DEPTH, b"\0") for _ in range(0, _COLUMNS, 16))
+    signed = ctypes.create_string_buffer(b"".join(panels))
     results = [(ctypes.c_float * (_ROWS * _COLUMNS))() for _ in code.addresses]
     for address, result in zip(code.addresses, results, strict=True):
         kernel = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)(address)
-        kernel(0, 1, (ctypes.c_void_p * 4)(*map(ctypes.addressof, operands), ctypes.addressof(result)))
+        kernel(0, 1, (ctypes.c_void_p * 6)(*map(ctypes.addressof, (*operands, result, unsigned, signed))))
     if any(ours[:] != theirs[:] or not any(ours) for ours, theirs in zip(results[::2], results[1::2], strict=True)):
         sys.exit(_DIFFERS)
     sys.stdout.write("equal")

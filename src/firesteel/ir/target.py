@@ -32,6 +32,7 @@ FMA = Dot("fma", "", None, 1, 1)
 AMX = Dot("tdpbf16ps", "+amx-bf16", BF16, 32, 16, rows=16)
 VNNI, SDOT = ("+avx512vnni", "+avxvnni"), "+dotprod"  # the features for dot products of bytes
 AMX_INT8 = "+amx-int8"  # and for tiles of them
+AMX_BYTES = Dot("tdpbusd", AMX_INT8, U8, 64, 32, rows=16, weights=I8)
 X86 = "+x86"  # a feature that every such target has, and none names
 DOTS = {
     dot.name: dot
@@ -39,6 +40,7 @@ DOTS = {
         FMA,
         Dot("dpbf16ps", "+avx512bf16", BF16, 2, 2, fewest_lanes=4),
         AMX,
+        AMX_BYTES,
         Dot("pmaddwd", X86, U8, 2, 1.5, fewest_lanes=4, weights=I8),
         Dot("dpbusd", VNNI[0], U8, 4, 4, fewest_lanes=4, weights=I8),
         Dot("dpbusd.avx", VNNI[1], U8, 4, 4, fewest_lanes=4, weights=I8),

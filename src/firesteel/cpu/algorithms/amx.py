@@ -1,4 +1,4 @@
-"""Products and convolutions in bfloat16 on AMX: four tiles of sums make a block of 32 x 32 outputs.
+"""Products and convolutions in bfloat16 or bytes on AMX: four tiles of sums make a block of 32 x 32 outputs.
 
 The axes of the sum count as one, padded with zeros to whole tiles. The right operand is packed, or a task copies
 each panel. The left one is read in place, or a task copies its rows. A block's sums go to scratch memory, and its
@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Self
 
 from firesteel.cpu.amx import ROW_BYTES, TILE_ROWS, configuration
 from firesteel.cpu.amx_model import tile_unit
+from firesteel.cpu.arithmetic import IN_MEMORY
 from firesteel.cpu.code import Reg, constant, constants
 from firesteel.cpu.contraction import TiledContraction
 from firesteel.cpu.memory import pointer_to
@@ -21,7 +22,7 @@ from firesteel.cpu.stores import emit_stores
 from firesteel.cpu.tiles import TileRange, copy_block, flat, get, panel_vectors, prefetch_share, put
 from firesteel.ir import scalar
 from firesteel.ir.cost import ceil, divisors, guess, points
-from firesteel.ir.dtypes import BF16, BYTES, F32
+from firesteel.ir.dtypes import BF16, BYTES, F32, I32, DType
 from firesteel.ir.frozen import frozen
 from firesteel.ir.index import Formula, Index, ceildiv, least, most, product, stride_along, unflatten, var
 from firesteel.ir.kernel import Kernel, Packing, indices_in, stores_reading, walk_as_one
@@ -29,10 +30,10 @@ from firesteel.ir.lanes import fitted
 from firesteel.ir.node import substitute
 from firesteel.ir.scalar import Scalar
 from firesteel.ir.schedule import Problem
-from firesteel.ir.target import AMX, Target
+from firesteel.ir.target import AMX, AMX_BYTES, Dot, Target
 from firesteel.ir.tiling import Contraction, before_widening, column_axis, contraction_of, weight_load, weight_packing
 
-HALF, STEP = AMX.rows, AMX.depth  # a tile's rows or columns of sums; the terms that it adds to each at once
+HALF = AMX.rows  # a tile's rows or columns of sums
 SIDE = 2 * HALF
 SUMS, LEFT, RIGHT = ((0, 1), (2, 3)), (4, 5), (6, 7)  # the numbers of the tiles
 
@@ -59,14 +60,17 @@ class Amx(TiledContraction):
     def default(cls, problem: Problem) -> Self | None:
         """None where tiles would be mostly padding, or the product is too small to pay for them."""
         kernel, target, hints = problem
-        if not target.has(AMX.feature) or (vector_axis := column_axis(kernel, hints)) is None:
+        if not (target.has(AMX.feature) or target.has(AMX_BYTES.feature)):
             return None
-        if not _can_multiply(kernel, dot := contraction_of(kernel, vector_axis)):
+        if (vector_axis := column_axis(kernel, hints)) is None:
+            return None
+        if not _can_multiply(kernel, dot := contraction_of(kernel, vector_axis), target):
             return None
         depth, packed = _depth(dot), weight_load(kernel, dot) is not None
         products, grows = points(kernel.axes, hints) * depth, may_grow(kernel)
         few_rows = isinstance(dot.row_count, int) and dot.row_count < (4 if packed else HALF)
-        if few_rows or min(depth, guess(dot.column.extent, hints)) < HALF or (products < FEWEST_PRODUCTS and not grows):
+        is_narrow = depth < _step(dot) // 2 or guess(dot.column.extent, hints) < HALF
+        if few_rows or is_narrow or (products < FEWEST_PRODUCTS and not grows):
             return None
         parallel, lanes = target.threads > 1 and (products > WORTH_THREADS or grows), target.vector_bytes // BYTES[F32]
         schedule = cls(
@@ -89,9 +93,10 @@ class Amx(TiledContraction):
         kernel, target, hints = problem
         dot, threads = self.contraction(kernel), target.threads if self.parallel else 1
         row_tiles, column_tiles = (max(1, count) for count in self.tiles(problem))
-        steps, (extra, width) = ceil(_depth(dot), STEP), self.left_shape(dot)
+        steps, (extra, width) = _steps(dot), self.left_shape(dot)
+        row_lines = width // _step(dot)
         room = min(target.l2_bytes // 2, SCRATCH_BYTES * 3 // 4) if self.stage_left else target.l2_bytes // 2
-        tallest = max(1, min(16, (room // (width * BYTES[BF16]) - extra) // SIDE))
+        tallest = max(1, min(16, (room // (row_lines * ROW_BYTES) - extra) // SIDE))
         panel_fits = steps * SIDE * ROW_BYTES <= target.l1_bytes * 3 // 4
         for row_parts in sorted({ceil(ceil(row_tiles, tallest), step) * step for step in divisors(threads)}):
             for column_parts in divisors(threads):
@@ -100,7 +105,7 @@ class Amx(TiledContraction):
                 turns = ceil(max(1, points(dot.batch, hints)) * parts[0] * parts[1], threads)
                 height = row_block if turns == 1 else row_tiles / parts[0]
                 products = height * column_block * steps * STEP_CYCLES
-                left = (height * SIDE + extra) * width / STEP * (COPY_CYCLES if self.stage_left else 1)
+                left = (height * SIDE + extra) * row_lines * (COPY_CYCLES if self.stage_left else 1)
                 lines = column_block * steps * SIDE
                 again = 0 if lines * ROW_BYTES < target.l2_bytes // 2 else lines * SHARED_CYCLES
                 if self.packed:
@@ -120,36 +125,38 @@ class Amx(TiledContraction):
     def left_shape(self, dot: Contraction) -> tuple[int, int]:
         """Of a copy of the left operand: how many rows it has beyond those of the sums, and the elements in each."""
         if not self.halo:
-            return 0, ceil(_depth(dot), STEP) * STEP
+            return 0, _steps(dot) * _step(dot)
         down, across, channels = (int(axis.high) + 1 for axis in dot.depth)
         return (down - 1) * (int(dot.rows[-1].high) + across) + across - 1, channels
 
     def pitch(self, dot: Contraction) -> int:
         """Between copied rows: an odd number of cache lines, so that a tile's rows fall in different sets."""
-        return (self.left_shape(dot)[1] // STEP | 1) * STEP
+        return (self.left_shape(dot)[1] // _step(dot) | 1) * _step(dot)
 
     def packings(self, kernel: Kernel) -> dict[int, Packing]:
         if not self.packed:
             return {}
-        return weight_packing(kernel, self.contraction(kernel), panel=HALF, group=2, depth_multiple=STEP)
+        dot = self.contraction(kernel)
+        return weight_packing(kernel, dot, panel=HALF, group=_step(dot) // TILE_ROWS, depth_multiple=_step(dot))
 
     def blocks(self, kernel: Kernel) -> Blocks:
         dot = self.contraction(kernel)
-        blocks: Any = {"sums": (F32, SIDE * SIDE)}
+        blocks: Any = {"sums": (dot.node.dtype, SIDE * SIDE)}
+        narrow = _operands(dot)[0]
         if self.stage_left:
-            blocks["left"] = BF16, (self.row_block * SIDE + self.left_shape(dot)[0]) * self.pitch(dot)
+            blocks["left"] = narrow, (self.row_block * SIDE + self.left_shape(dot)[0]) * self.pitch(dot)
         elif dot.row_count % HALF != 0:
-            blocks["left"] = BF16, SIDE * self.pitch(dot)
+            blocks["left"] = narrow, SIDE * self.pitch(dot)
         if not self.packed:
-            blocks["right"] = BF16, ceil(_depth(dot), STEP) * STEP * SIDE
+            blocks["right"] = BF16, _steps(dot) * _step(dot) * SIDE
         return blocks
 
     def fma_count(self, kernel: Kernel, defined: int) -> tuple[int, float]:
-        return defined, AMX.rate
+        return defined, _instruction(self.contraction(kernel)).rate
 
     def suits(self, kernel: Kernel, target: Target) -> bool:
         dot = self.contraction(kernel)
-        if not (target.has(AMX.feature) and self.rows == self.panel == SIDE and _can_multiply(kernel, dot)):
+        if not (self.rows == self.panel == SIDE and _can_multiply(kernel, dot, target)):
             return False
         left_fits = self.stage_left and _slides(dot) if self.halo else self.stage_left or _row_stride(dot) is not None
         return left_fits and self.packed == (weight_load(kernel, dot) is not None)
@@ -167,22 +174,35 @@ class Amx(TiledContraction):
         return replace(self, stage_left=self.stage_left or self.halo).with_even_blocks(problem)
 
     def features(self, problem: Problem) -> dict[str, float]:
-        depth = _depth(self.contraction(problem.kernel))
-        return self.tile_features(problem, depth, depth) | {"rate": AMX.rate}
+        dot = self.contraction(problem.kernel)
+        return self.tile_features(problem, _depth(dot), _depth(dot)) | {"rate": _instruction(dot).rate}
 
     def emit(self, point: Point, kernel: Kernel, scratch: Mapping[Any, int]) -> None:
         assert self.suits(kernel, point.frame.target), "the schedule does not suit the kernel"
         _AmxEmitter(point, kernel, self, scratch).emit(point)
 
 
-def _can_multiply(kernel: Kernel, dot: Contraction) -> bool:
-    if any(before_widening(operand, BF16) is None for operand in (dot.left, dot.right)):
+def _instruction(dot: Contraction) -> Dot:
+    return AMX_BYTES if dot.node.dtype == I32 else AMX
+
+
+def _operands(dot: Contraction) -> tuple[DType, DType]:
+    """The types of the left and the right one in a tile."""
+    instruction = _instruction(dot)
+    assert instruction.operands is not None
+    return instruction.operands, instruction.weights or instruction.operands
+
+
+def _can_multiply(kernel: Kernel, dot: Contraction, target: Target) -> bool:
+    if not target.has(_instruction(dot).feature):
+        return False
+    if None in map(before_widening, (dot.left, dot.right), _operands(dot)):
         return False
     if not dot.rows or not isinstance(dot.depth_count, int):
         return False
     if weight_load(kernel, dot) is not None:
         return dot.depth_count <= DEEPEST
-    return len(dot.depth) == 1 and dot.depth_count <= DEEPEST // 2
+    return _instruction(dot) is AMX and len(dot.depth) == 1 and dot.depth_count <= DEEPEST // 2
 
 
 def _depth(dot: Contraction) -> int:
@@ -190,16 +210,25 @@ def _depth(dot: Contraction) -> int:
     return dot.depth_count
 
 
-def _narrow(operand: Scalar) -> Scalar:
-    narrow = before_widening(operand, BF16)
-    assert narrow is not None
-    return narrow
+def _step(dot: Contraction) -> int:
+    """The terms that one instruction adds to each sum. They fill a row of a tile."""
+    return _instruction(dot).depth
+
+
+def _steps(dot: Contraction) -> int:
+    return ceil(_depth(dot), _step(dot))
+
+
+def _narrow(dot: Contraction) -> tuple[Scalar, Scalar]:
+    left, right = map(before_widening, (dot.left, dot.right), _operands(dot))
+    assert left is not None and right is not None
+    return left, right
 
 
 def _row_stride(dot: Contraction) -> Index | None:
     """Between the rows of a left operand that tiles can load in place."""
-    left = _narrow(dot.left)
-    if left.op != "load" or _depth(dot) % STEP or stride_along(left.args[1], dot.depth[-1]) != 1:
+    left = _narrow(dot)[0]
+    if left.op != "load" or _depth(dot) % _step(dot) or stride_along(left.args[1], dot.depth[-1]) != 1:
         return None
     if not all(walk_as_one(*pair, left.args[1:]) for axes in (dot.rows, dot.depth) for pair in pairwise(axes)):
         return None
@@ -208,7 +237,7 @@ def _row_stride(dot: Contraction) -> Index | None:
 
 def _slides(dot: Contraction) -> bool:
     """Whether it is a convolution in which the next tap reads what the next pixel does, both down and across."""
-    if len(dot.depth) != 3 or len(dot.rows) < 2 or dot.depth[2].extent % STEP != 0:
+    if len(dot.depth) != 3 or len(dot.rows) < 2 or dot.depth[2].extent % _step(dot) != 0:
         return False
     pairs = list(zip(dot.rows[-2:], dot.depth, strict=False))
     strides = [(stride_along(x, pixel), stride_along(x, tap)) for x in indices_in([dot.left]) for pixel, tap in pairs]
@@ -236,11 +265,12 @@ class _AmxEmitter:
         self.frame, self.code, self.kernel, self.schedule = point.frame, point.code, kernel, schedule
         self.unit = tile_unit(self.code, point.frame.target)
         self.gemm = gemm = schedule.contraction(kernel)
-        self.scratch, self.left, self.right = scratch, _narrow(gemm.left), _narrow(gemm.right)
+        self.scratch, (self.left, self.right) = scratch, _narrow(gemm)
+        self.element, self.is_float = IN_MEMORY[self.left.dtype], _instruction(gemm) is AMX
         self.row_count = product(schedule.row_extents(gemm))
         self.row_tiles, self.column_tiles = schedule.tile_counts(gemm)
-        self.steps, self.pitch = ceil(_depth(gemm), STEP), schedule.pitch(gemm)
-        self.lanes = 2 * schedule.lanes  # of bfloat16
+        self.step, self.steps, self.pitch = _step(gemm), _steps(gemm), schedule.pitch(gemm)
+        self.lanes = schedule.lanes * BYTES[F32] // BYTES[self.left.dtype]  # of an operand
         # The block whose epilogue is still to run: its count of rows, its tiles of rows and of columns, and its batch.
         self.waiting_extents = (SIDE + 1, self.row_tiles, self.column_tiles, *(axis.extent for axis in gemm.batch))
         self.waiting = self.code.allocate("i64", len(self.waiting_extents))
@@ -283,10 +313,10 @@ class _AmxEmitter:
         with self.code.when(task.nonnegative(count - 1)):
             span = TileRange(self.gemm.rows[-1], first, frame.named(count, height + 1), height)
             (self.copy_pixels if schedule.halo else self.copy_rows)(task.at({}), span)
-            if rest := _depth(self.gemm) % STEP:  # zero weights would not cancel a stale NaN
-                goal, kept = self.scratch["left"], constants([-1] * rest + [0] * (STEP - rest), "i16")
+            if self.is_float and (rest := _depth(self.gemm) % self.step):  # zero weights would not cancel a stale NaN
+                goal, kept = self.scratch["left"], constants([-1] * rest + [0] * (self.step - rest), "i16")
                 for row in frame.steps(height, 0, span.length):
-                    end = row * self.pitch + width - STEP
+                    end = row * self.pitch + width - self.step
                     put(task, goal, end, self.code.binary("and", get(task, goal, end, kept), kept))
 
     def copy_rows(self, task: Point, span: TileRange) -> None:
@@ -317,7 +347,7 @@ class _AmxEmitter:
         start, extent = column_tile * SIDE, gemm.column.extent
         columns = TileRange(gemm.column, start, SIDE if extent % SIDE == 0 else least(SIDE, extent - start), SIDE)
         copy_block(task, self.right, TileRange(gemm.depth[0], 0, depth, depth), columns, self.lanes, goal, 0)
-        for step in self.frame.steps(self.steps * STEP, depth):
+        for step in self.frame.steps(self.steps * self.step, depth):
             put(task, goal, step * SIDE, zeros)
         for pair in self.frame.steps(ceil(depth, 2)):
             even, odd = (get(task, goal, (2 * pair + at) * SIDE, zeros) for at in range(2))
@@ -329,13 +359,13 @@ class _AmxEmitter:
 
     def left_rows(self, task: Point, row_tile: Index, tile: Index) -> tuple[Reg, Reg]:
         """Where a block's rows start, and the bytes between them."""
-        gemm, code, pitch = self.gemm, self.code, constant(self.pitch * BYTES[BF16])
+        gemm, code, pitch = self.gemm, self.code, constant(self.pitch * BYTES[self.left.dtype])
         if self.schedule.stage_left:
-            return pointer_to(task, self.scratch["left"], "i16", tile * SIDE * self.pitch), pitch
+            return pointer_to(task, self.scratch["left"], self.element, tile * SIDE * self.pitch), pitch
         (buffer, address), stride = self.left.args, _row_stride(gemm)
         assert stride is not None
         corner = task.at(dict.fromkeys((*gemm.rows, *gemm.depth), 0)).bound(address) + row_tile * SIDE * stride
-        start, step = pointer_to(task, buffer, "i16", corner), task.integer(task.bound(stride) * BYTES[BF16])
+        start, step = pointer_to(task, buffer, self.element, corner), task.integer(task.bound(stride) * BYTES[self.left.dtype])
         if "left" not in self.scratch:
             return start, step
         whole, copy = (
@@ -345,25 +375,25 @@ class _AmxEmitter:
         return code.select(whole, start, copy), code.select(whole, step, pitch)
 
     def packed_start(self, panel: Index) -> Index:
-        return (flat(self.gemm.batch) * ceildiv(self.gemm.column.extent, HALF) + panel) * self.steps * STEP * HALF
+        return (flat(self.gemm.batch) * ceildiv(self.gemm.column.extent, HALF) + panel) * self.steps * self.step * HALF
 
     def right_tiles(self, task: Point, column_tile: Index, step: Index) -> list[tuple[Reg, Reg]]:
         if not self.schedule.packed:
-            starts = [pointer_to(task, self.scratch["right"], "i16", (step * STEP + j) * SIDE) for j in range(2)]
+            starts = [pointer_to(task, self.scratch["right"], "i16", (step * self.step + j) * SIDE) for j in range(2)]
             return [(start, constant(2 * ROW_BYTES)) for start in starts]
         last = ceildiv(self.gemm.column.extent, HALF) - 1  # with an odd number of panels, it is used twice
-        places = [self.packed_start(least(2 * column_tile + j, last)) + step * STEP * HALF for j in range(2)]
-        return [(pointer_to(task, self.right.args[0], "i16", task.bound(x)), constant(ROW_BYTES)) for x in places]
+        places = [self.packed_start(least(2 * column_tile + j, last)) + step * self.step * HALF for j in range(2)]
+        return [(pointer_to(task, self.right.args[0], self.element, task.bound(x)), constant(ROW_BYTES)) for x in places]
 
     def depth_steps(self) -> Iterator[tuple[Index, Index]]:
         """Each step of the sum, with where it lies in a row of the left operand."""
         if not self.schedule.halo:
-            yield from ((step, step * STEP) for step in self.frame.steps(self.steps))
+            yield from ((step, step * self.step) for step in self.frame.steps(self.steps))
             return
         down, across, channels = (axis.extent for axis in self.gemm.depth)
-        for y, x, part in self.frame.nest([down, across, channels // STEP]):
+        for y, x, part in self.frame.nest([down, across, channels // self.step]):
             pixel = y * _padded_image(self.gemm)[-1] + x
-            yield (y * across + x) * (channels // STEP) + part, pixel * self.pitch + part * STEP
+            yield (y * across + x) * (channels // self.step) + part, pixel * self.pitch + part * self.step
 
     def multiply(self, task: Point, row_tile: Index, tile: Index, column_tile: Index) -> None:
         code, unit, schedule = self.code, self.unit, self.schedule
@@ -372,24 +402,25 @@ class _AmxEmitter:
         lower = code.offset(upper, "i8", code.binary("mul", stride, HALF))
         stream_left, stream_right = (schedule.stream and x for x in (schedule.row_block > 1, schedule.row_block == 1))
         (waiting, *block), share = self.get_waiting(), ceil(SIDE, self.steps)
+        multiply = unit.multiply if self.is_float else unit.multiply_bytes
         for sums in (*SUMS[0], *SUMS[1]):
             unit.zero(sums)
         for step, offset in self.depth_steps():
-            unit.load(LEFT[0], code.offset(upper, "i16", task.integer(offset)), stride, stream_left)
+            unit.load(LEFT[0], code.offset(upper, self.element, task.integer(offset)), stride, stream_left)
             for sums, right, place in zip(SUMS[0], RIGHT, self.right_tiles(task, column_tile, step), strict=True):
                 unit.load(right, *place, stream_right)
-                unit.multiply(sums, LEFT[0], right)
+                multiply(sums, LEFT[0], right)
             with code.when(task.nonnegative(count - HALF - 1)):
-                unit.load(LEFT[1], code.offset(lower, "i16", task.integer(offset)), stride, stream_left)
+                unit.load(LEFT[1], code.offset(lower, self.element, task.integer(offset)), stride, stream_left)
                 for sums, right in zip(SUMS[1], RIGHT, strict=True):
-                    unit.multiply(sums, LEFT[1], right)
+                    multiply(sums, LEFT[1], right)
             if schedule.prefetch and schedule.packed:
                 following, turn = self.packed_start(2 * column_tile + 2), tile * self.steps + step
-                prefetch_share(task, self.right.args[0], BF16, following, turn, SIDE * STEP, schedule.row_block)
+                prefetch_share(task, self.right.args[0], self.right.dtype, following, turn, SIDE * self.step, schedule.row_block)
             self.finish(task, block, step * share, least((step + 1) * share, waiting))
         for i, pair in enumerate(SUMS):
             for j, sums in enumerate(pair):
-                corner = pointer_to(task, self.scratch["sums"], "float", (i * SIDE + j) * HALF)
+                corner = pointer_to(task, self.scratch["sums"], IN_MEMORY[self.gemm.node.dtype], (i * SIDE + j) * HALF)
                 unit.store(sums, corner, constant(SIDE * BYTES[F32]))
         self.set_waiting([count, row_tile, column_tile, *map(task.bound, self.gemm.batch)])
 
@@ -398,7 +429,7 @@ class _AmxEmitter:
         gemm, schedule, (row_tile, column_tile, *batch) = self.gemm, self.schedule, block
         point = point.at(dict(zip(gemm.batch, batch, strict=True)))
         for i in self.frame.steps(SIDE, start, stop):
-            result = scalar.load(self.scratch["sums"], F32, i * SIDE + gemm.column % SIDE)
+            result = scalar.load(self.scratch["sums"], gemm.node.dtype, i * SIDE + gemm.column % SIDE)
             for row in self.output_row(point, row_tile * SIDE + i):
                 for inner in panel_vectors(row, gemm.column, column_tile, schedule.lanes, schedule.vectors):
                     emit_stores(inner, stores_reading(self.kernel, result))

@@ -128,7 +128,7 @@ class _TileEmitter(QuantizedEmitter):
             for panel, (sums, right) in enumerate(zip(tiles, RIGHT, strict=True)):
                 self.unit.zero(sums)
                 self.unit.load(right, *self.codes(task, columns, group, panel))
-                self.unit.multiply_bytes(sums, left, right)
+                self.unit.multiply_bytes(sums, left, right, signed_left=True)
 
     def codes(self, task: Point, columns: list[Index], group: Index, panel: int) -> tuple[Reg, Reg]:
         """Where a panel's lines start, and the bytes between them."""
