@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from firesteel.backends.protocol import Binding, Choose, Watch
@@ -56,12 +57,14 @@ class CpuBackend:
 
     def plan(self, graph: "Graph", choose: Choose | None = None, watch: Watch = lambda *_: None) -> Plan:
         from firesteel.passes.optimize import optimize
+        from firesteel.passes.paired_codes import marked, pair_codes
 
         if self.target.has(AMX.feature) and _widens_bfloat16(graph):
             from firesteel.passes.gpu import choose_precisions
 
             graph = choose_precisions(graph, self.target)
-        plan = optimize(graph, self.target, choose or self.default, watch)
+        graph, paired = pair_codes(graph) if self.target.wants_paired_codes else (graph, set())
+        plan = optimize(graph, self.target, choose or self.default, watch, adapt=partial(marked, paired))
         return replace(
             plan, uses_amx=any(schedule.algorithm in ("amx", "quantized_amx") for _, schedule in plan.kernels)
         )

@@ -5,7 +5,7 @@ Where a step takes several elements, each 32-bit lane of `row` and of `column` h
 
 from collections.abc import Callable, Iterable, Sequence
 
-from firesteel.cpu.code import Code, Reg
+from firesteel.cpu.code import Code, Reg, constant
 from firesteel.ir.target import FMA, Dot
 
 
@@ -26,15 +26,31 @@ def _dpbusd(code: Code, total: Reg, row: Reg, column: Reg) -> Reg:
     )
 
 
-def _pmaddwd(code: Code, total: Reg, row: Reg, column: Reg) -> Reg:
-    """In 16 bits, since the instruction that takes bytes saturates."""
+def _plus_pairs(code: Code, total: Reg, a: Reg, b: Reg) -> Reg:
+    """Left to itself, LLVM would do the products of several steps first, and spill them."""
     name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[total.lanes]
-    operands = code.reinterpret(row, "i16"), code.convert("sext", column, "i16")
-    return code.binary("add", total, code.named_intrinsic(f"x86.{name}", total, *operands))
+    return code.opaque(code.binary("add", total, code.named_intrinsic(f"x86.{name}", total, a, b)))
+
+
+def _pmaddwd(code: Code, total: Reg, row: Reg, column: Reg) -> Reg:
+    """In 16 bits, so that no weight saturates it."""
+    return _plus_pairs(code, total, code.reinterpret(row, "i16"), code.convert("sext", column, "i16"))
+
+
+def _pmaddubsw(code: Code, total: Reg, row: Reg, column: Reg) -> Reg:
+    name = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[total.lanes]
+    ones = constant(1, "i16", 2 * total.lanes)
+    return _plus_pairs(
+        code, total, code.named_intrinsic(f"x86.{name}", ones, code.reinterpret(row, "i8"), column), ones
+    )
+
+
+def _sdot(code: Code, total: Reg, row: Reg, column: Reg) -> Reg:
+    return code.named_intrinsic("aarch64.neon.sdot.v4i32.v16i8", total, total, column, code.reinterpret(row, "i8"))
 
 
 EMITTERS: dict[str, Callable[[Code, Reg, Reg, Reg], Reg]] = {"fma": _fma, "dpbf16ps": _dpbf16ps}
-EMITTERS |= {"pmaddwd": _pmaddwd, "dpbusd": _dpbusd, "dpbusd.avx": _dpbusd}
+EMITTERS |= {"pmaddwd": _pmaddwd, "pmaddubsw": _pmaddubsw, "sdot": _sdot, "dpbusd": _dpbusd, "dpbusd.avx": _dpbusd}
 
 
 def add_products(code: Code, sums: list[Reg], rows: Iterable[Reg], columns: Sequence[Reg], dot: Dot = FMA) -> None:

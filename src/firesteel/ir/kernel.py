@@ -37,6 +37,7 @@ class Kernel:
     symbols: tuple[Formula, ...] = ()
     ordered: tuple[Formula, ...] = ()
     weights: tuple[int, ...] = ()  # the buffers that a schedule may ask to have repacked
+    paired: tuple[int, ...] = ()  # the buffers of bytes in which elements 2n and 2n + 1 add up to 128 at most in size
 
     @property
     def expressions(self) -> list[Scalar | Index]:

@@ -26,6 +26,8 @@ class Dot:
     fewest_lanes: int = 1
     rows: int = 1  # of sums; a tile has as many columns
     weights: DType | None = None  # the type of the right operand, if it differs
+    saturates: bool = False  # unless the weight is among `Kernel.paired`
+    signed: bool = False  # whether it takes the left operand's bytes less 128
 
 
 FMA = Dot("fma", "", None, 1, 1)
@@ -42,6 +44,8 @@ DOTS = {
         AMX,
         AMX_BYTES,
         Dot("pmaddwd", X86, U8, 2, 1.5, fewest_lanes=4, weights=I8),
+        Dot("pmaddubsw", X86, U8, 4, 2, fewest_lanes=4, weights=I8, saturates=True),
+        Dot("sdot", SDOT, U8, 4, 4, fewest_lanes=4, weights=I8, signed=True),
         Dot("dpbusd", VNNI[0], U8, 4, 4, fewest_lanes=4, weights=I8),
         Dot("dpbusd.avx", VNNI[1], U8, 4, 4, fewest_lanes=4, weights=I8),
     )
@@ -72,6 +76,11 @@ class Target:
     def dots(self) -> list[Dot]:
         """Those that it has for vectors."""
         return [dot for dot in DOTS.values() if dot.rows == 1 and (not dot.feature or self.has(dot.feature))]
+
+    @property
+    def wants_paired_codes(self) -> bool:
+        """Whether its quickest product of bytes saturates."""
+        return max(self.dots, key=lambda dot: dot.rate * (dot.weights == I8)).saturates
 
     def has(self, feature: str) -> bool:
         return self.triple == _X86 if feature == X86 else feature in self.features.split(",")

@@ -97,6 +97,14 @@ def weight_load(kernel: Kernel, dot: Contraction) -> Scalar | None:
     return load if len(others) == 1 else None
 
 
+def is_paired(kernel: Kernel, dot: Contraction) -> bool:
+    """Whether steps 2n and 2n + 1 of the sum read a pair of one of `kernel.paired`."""
+    if (load := weight_load(kernel, dot)) is None or load.args[0] not in kernel.paired:
+        return False
+    strides, offset = terms(load.args[1] - dot.depth[-1])
+    return dot.depth[-1] not in strides and all(x % 2 == 0 for x in (offset, *strides.values()))
+
+
 def stored_right(dot: Contraction) -> Scalar:
     """The right operand before it is converted."""
     return dot.right.args[0] if dot.right.op == "cast" else dot.right

@@ -273,7 +273,7 @@ def _check_kernel(kernel: Kernel) -> None:
     _require(len(axes) <= MOST_LOOPS, f"it has more than {MOST_LOOPS} axes")
     _require(axes.issuperset(kernel.ordered), "an ordered loop is no axis")
     _require(all(symbol.op == "symbol" for symbol in kernel.symbols), "Kernel.symbols holds what is no symbol")
-    _require(all(weight in buffers for weight in kernel.weights), "a weight is no buffer")
+    _require(all(weight in buffers for weight in (*kernel.weights, *kernel.paired)), "a weight is no buffer")
     for store in kernel.stores:
         _require(buffers.get(store.buffer) == store.value.dtype, "a store has no buffer of its dtype")
         _require(store.combiner in (None, *COMBINERS), "a store's combiner is unknown")

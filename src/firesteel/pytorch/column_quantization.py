@@ -12,11 +12,12 @@ _TOP = 127
 
 
 def quantize_columns(
-    weight: torch.Tensor, factors: torch.Tensor | None, depth_axes: int, zero: int
+    weight: torch.Tensor, factors: torch.Tensor | None, depth_axes: int, zero: int, paired: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The codes of `weight * factors`, whose last `depth_axes` are summed over and whose last is padded to whole steps.
 
     For each column there is also a scale, and what takes `zero` times its codes out of a sum.
+    With `paired`, codes 2n and 2n + 1 add up to 128 at most in size: 127, and a half for each rounding.
     """
     kept, depth = weight.shape[:-depth_axes], tuple(range(-depth_axes, 0))
     codes = torch.zeros(*weight.shape[:-1], -(-weight.shape[-1] // STEP) * STEP, dtype=torch.int8, device="cpu")
@@ -25,7 +26,10 @@ def quantize_columns(
     step = max(1, _AT_ONCE // prod(weight.shape[1:]))
     for rows in (slice(start, start + step) for start in range(0, len(weight), step)):
         part = weight[rows].float() if factors is None else weight[rows] * factors[rows]
-        scale = part.abs().amax(depth, keepdim=True).clamp_(min=1e-35).div_(_TOP)
+        sizes = part.abs()
+        if paired:
+            sizes[..., 1::2].clamp_(min=(part[..., :-1:2] + part[..., 1::2]).abs_())
+        scale = sizes.amax(depth, keepdim=True).clamp_(min=1e-35).div_(_TOP)
         whole = (part / scale).round_()
         codes[rows, ..., : weight.shape[-1]], scales[rows] = whole, scale.view(scales[rows].shape)
         if zero:
@@ -41,7 +45,8 @@ def vector(numbers: list[float]) -> torch.Tensor:
 
 _library = torch.library.Library("firesteel", "FRAGMENT")
 _library.define(
-    "quantize_columns(Tensor weight, Tensor? factors, int depth_axes, int zero) -> (Tensor, Tensor, Tensor)"
+    "quantize_columns(Tensor weight, Tensor? factors, int depth_axes, int zero, bool paired=False)"
+    " -> (Tensor, Tensor, Tensor)"
 )
 _library.impl("quantize_columns", quantize_columns, "CPU")
 _library.define("vector(float[] numbers) -> Tensor")

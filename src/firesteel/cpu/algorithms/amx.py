@@ -365,7 +365,10 @@ class _AmxEmitter:
         (buffer, address), stride = self.left.args, _row_stride(gemm)
         assert stride is not None
         corner = task.at(dict.fromkeys((*gemm.rows, *gemm.depth), 0)).bound(address) + row_tile * SIDE * stride
-        start, step = pointer_to(task, buffer, self.element, corner), task.integer(task.bound(stride) * BYTES[self.left.dtype])
+        start, step = (
+            pointer_to(task, buffer, self.element, corner),
+            task.integer(task.bound(stride) * BYTES[self.left.dtype]),
+        )
         if "left" not in self.scratch:
             return start, step
         whole, copy = (
@@ -383,7 +386,9 @@ class _AmxEmitter:
             return [(start, constant(2 * ROW_BYTES)) for start in starts]
         last = ceildiv(self.gemm.column.extent, HALF) - 1  # with an odd number of panels, it is used twice
         places = [self.packed_start(least(2 * column_tile + j, last)) + step * self.step * HALF for j in range(2)]
-        return [(pointer_to(task, self.right.args[0], self.element, task.bound(x)), constant(ROW_BYTES)) for x in places]
+        return [
+            (pointer_to(task, self.right.args[0], self.element, task.bound(x)), constant(ROW_BYTES)) for x in places
+        ]
 
     def depth_steps(self) -> Iterator[tuple[Index, Index]]:
         """Each step of the sum, with where it lies in a row of the left operand."""
@@ -416,7 +421,9 @@ class _AmxEmitter:
                     multiply(sums, LEFT[1], right)
             if schedule.prefetch and schedule.packed:
                 following, turn = self.packed_start(2 * column_tile + 2), tile * self.steps + step
-                prefetch_share(task, self.right.args[0], self.right.dtype, following, turn, SIDE * self.step, schedule.row_block)
+                prefetch_share(
+                    task, self.right.args[0], self.right.dtype, following, turn, SIDE * self.step, schedule.row_block
+                )
             self.finish(task, block, step * share, least((step + 1) * share, waiting))
         for i, pair in enumerate(SUMS):
             for j, sums in enumerate(pair):

@@ -40,7 +40,15 @@ from firesteel.ir.node import walk
 from firesteel.ir.scalar import BINDERS, Scalar, const
 from firesteel.ir.schedule import Problem
 from firesteel.ir.target import DOTS, FMA, Dot, Target
-from firesteel.ir.tiling import Contraction, before_widening, column_axis, contraction_of, weight_load, weight_packing
+from firesteel.ir.tiling import (
+    Contraction,
+    before_widening,
+    column_axis,
+    contraction_of,
+    is_paired,
+    weight_load,
+    weight_packing,
+)
 
 Step = dict[Formula, Index]  # the indices of one step of a sum
 
@@ -87,7 +95,7 @@ class Matmul(TiledContraction):
         is_small = rows <= 2 * height or depth * columns <= LARGEST_UNPACKED
         in_place = along_memory and _is_plain(dot.right, widened=True) and is_small
         stage_right = not packed and not in_place and inner_static and step_bytes <= BLOCK_BYTES
-        instruction = max(_instructions(dot, target, lanes, packed), key=lambda x: x.rate)
+        instruction = max(_instructions(kernel, dot, target, lanes, packed), key=lambda x: x.rate)
         left = _left_operand(dot, instruction)
         adjacent = instruction.depth == 1 or all(stride_along(x, dot.depth[-1]) in (0, 1) for x in indices_in([left]))
         can_stage_left = isinstance(dot.depth_count, int) and height * depth * size <= BLOCK_BYTES * instruction.depth
@@ -195,7 +203,7 @@ class Matmul(TiledContraction):
         return defined, DOTS[self.instruction].rate
 
     def suits(self, kernel: Kernel, target: Target) -> bool:
-        usable = _instructions(self.contraction(kernel), target, self.lanes, self.packed)
+        usable = _instructions(kernel, self.contraction(kernel), target, self.lanes, self.packed)
         return self.instruction in (x.name for x in usable) and (
             not self.in_registers or self._may_finish_in_registers(kernel)
         )
@@ -209,7 +217,9 @@ class Matmul(TiledContraction):
             "in_registers": BOTH,
             "stage_left": BOTH if isinstance(dot.depth_count, int) else (),
             "stage_right": () if self.packed else BOTH,
-            "instruction": [x.name for x in _instructions(dot, problem.target, self.lanes, self.packed)],
+            "instruction": [
+                x.name for x in _instructions(problem.kernel, dot, problem.target, self.lanes, self.packed)
+            ],
             "prefetch": BOTH if self.packed else (),
         }
 
@@ -238,12 +248,14 @@ class Matmul(TiledContraction):
         _MatmulEmitter(point, kernel, self, scratch).emit(point)
 
 
-def _instructions(dot: Contraction, target: Target, lanes: int, packed: bool) -> list[Dot]:
+def _instructions(kernel: Kernel, dot: Contraction, target: Target, lanes: int, packed: bool) -> list[Dot]:
     """Those that can do the product. One that takes several steps at once needs a weight that is packed for it."""
 
     def takes(x: Dot) -> bool:
         if x.operands is None:
             return True
+        if x.saturates and not is_paired(kernel, dot):
+            return False
         kinds = (dot.left, x.operands), (dot.right, x.weights or x.operands)
         narrow = all(before_widening(*kind) is not None for kind in kinds) and (dot.node.dtype == I32) == bool(
             x.weights
@@ -262,6 +274,8 @@ def _is_short(kernel: Kernel, depth: int) -> bool:
 def _left_operand(dot: Contraction, instruction: Dot) -> Scalar:
     left = dot.left if instruction.operands is None else before_widening(dot.left, instruction.operands)
     assert left is not None
+    if instruction.signed:
+        return left ^ 128
     return left.to(I16) if left.dtype == U8 and instruction.depth == 2 else left  # a step's operands fill 32 bits
 
 
@@ -311,6 +325,7 @@ class _MatmulEmitter:
         self.inner_depth = product(axis.extent for axis in gemm.depth[1:])
         self.scratch, self.sums = scratch, scratch["sums"]
         self.row = var("row", self.block_rows + 1)  # within the task
+        self.offsets: list[Reg] = []  # what each vector of a row's sums lacks
         self.source = self.left = _left_operand(gemm, self.instruction)
 
     def emit(self, point: Point) -> None:
@@ -323,6 +338,8 @@ class _MatmulEmitter:
                     size: Any = schedule.steps_at_once(self.gemm)
                     depth = TileRange.within(first, block * size, size)
                     right = self.right_operand(task, column_tile, depth)
+                    if self.instruction.signed:
+                        self.offsets = self.offsets_of(task, column_tile, depth, right)
                     for tile in frame.steps(schedule.row_block, 0, rows.length):
                         self.tile(task, rows, tile, column_tile, depth, right)
 
@@ -360,6 +377,15 @@ class _MatmulEmitter:
                 whole = TileRange(inner, 0, inner.extent, inner.extent)  # type: ignore[arg-type]
                 copy_block(point, gemm.right, whole, columns, lanes, buffer, point.bound(step - inner) * panel)
         return scalar.load(buffer, self.dtype, step * panel + gemm.column % panel)
+
+    def offsets_of(self, task: Point, column_tile: Index, depth: TileRange, right: Scalar) -> list[Reg]:
+        """128 times the sum of each column, since that was taken from each element of the rows."""
+        sums, lanes = [self.zero] * self.schedule.vectors, self.schedule.lanes
+        starts = [column_tile * self.panel + j * lanes for j in range(len(sums))]
+        for step, _ in self.depth_steps(task, depth, right, sums, 1):
+            columns = self.groups_of(task.at(step), right.args[0], starts)
+            add_products(self.code, sums, [constant(1, "i8")], columns, self.instruction)
+        return [self.code.binary("mul", x, 128) for x in sums]
 
     def packed_start(self, column_tile: Index) -> Index:
         return (flat(self.gemm.batch) * self.column_tiles + column_tile) * self.gemm.depth_count * self.panel
@@ -414,6 +440,8 @@ class _MatmulEmitter:
             begun = task.nonnegative(depth.start - 1)
             start = pointer_to(task, self.sums, self.zero.element, at, begun, height * self.panel)
             sums = [get(task, self.frame.buffer_at(start), place - at, self.zero) for place in places]
+        if self.offsets:
+            sums = [self.code.binary("add", *pair) for pair in zip(sums, self.offsets * height, strict=True)]
         unroll = schedule.unroll if height == schedule.rows else 1  # one short tile is not worth the code
         for step, begun_steps in self.depth_steps(task, depth, right, sums, unroll):
             if schedule.prefetch and begun_steps:
@@ -425,12 +453,16 @@ class _MatmulEmitter:
                 add_products(self.code, sums, (row.at(step).value(self.left) for row in rows), vectors)
         return sums
 
-    def add_groups(self, sums: list[Reg], rows: list[Point], step: Point, load: Scalar, starts: list[Index]) -> None:
-        """Several steps of the sum in one instruction."""
-        inner, group, (buffer, address) = self.gemm.depth[-1], self.instruction.depth, load.args
+    def groups_of(self, step: Point, load: Scalar, starts: list[Index]) -> list[Reg]:
+        """A packed weight's vectors for one instruction."""
+        group, (buffer, address) = self.instruction.depth, load.args
         first = step.at({self.gemm.column: starts[0]}).bound(address)
         like = constant(0, IN_MEMORY[load.dtype], group * self.schedule.lanes)
-        columns = [get(step, buffer, first + group * (start - starts[0]), like) for start in starts]
+        return [get(step, buffer, first + group * (start - starts[0]), like) for start in starts]
+
+    def add_groups(self, sums: list[Reg], rows: list[Point], step: Point, load: Scalar, starts: list[Index]) -> None:
+        """Several steps of the sum in one instruction."""
+        inner, group, columns = self.gemm.depth[-1], self.instruction.depth, self.groups_of(step, load, starts)
         groups = (row.at(step.bindings).across(inner, step.bindings[inner], group, whole=True) for row in rows)
         add_products(self.code, sums, (x.value(self.left) for x in groups), columns, self.instruction)
 
