@@ -9,6 +9,8 @@ import torch
 from firesteel.backends import backend_of
 from firesteel.build.codegen import build_image
 from firesteel.capture.trace import capture
+from firesteel.driver.options import Options
+from firesteel.driver.quantization import input_names, quantized
 from firesteel.ir.image import Job
 from firesteel.ir.plan import External, Launch, Owned, Scratch
 from firesteel.ir.target import TARGETS
@@ -81,11 +83,12 @@ def run_kernel_on_neon(image, calls, path):
     program.fill([tensors[-1] for _, tensors, _ in calls], main, path)
 
 
-def run_on_neon(function, args, path):
+def run_on_neon(function, args, path, target=TARGETS["neon"], quantize=None):
     """The tensors that `function` returns, and the plan that computed them."""
     with torch.no_grad():
         traced = capture(function, args, {}, symbolic=lambda *_: False, strict=True)
-    plan, program = backend_of(TARGETS["neon"]).plan(traced.lower()), Program()
+    traced = quantized(traced, Options(quantize=quantize), input_names(traced))
+    plan, program = backend_of(target).plan(traced.lower()), Program()
     weights = Weights(plan)
     prepared = weights.prepare_from(*(traced.inputs[position] for position in weights.positions))
     pieces = dict(zip(weights.buffers, prepared.pieces, strict=True))
@@ -105,7 +108,7 @@ def run_on_neon(function, args, path):
     program.add(bytes(1 << 16))  # code on a page that is written would be translated again and again
     stubs = {"malloc": program.add_code([*moves(x0=heap), RETURN]), "free": program.add_code([RETURN])}
     trap = program.add_code([TRAP])
-    images = [build_image(Job(TARGETS["neon"], *built)) for built in plan.kernels]
+    images = [build_image(Job(target, *built)) for built in plan.kernels]
     kernels = [program.add_image(image, lambda name: stubs.get(name, trap)) for image in images]
     main = []
     for step in (step for step in plan.steps if isinstance(step, Launch)):

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from amx import HAS_AMX, amx_target
-from arm import run_kernel_on_neon
+from arm import run_kernel_on_neon, run_on_neon
 from support import fenced
 from torch import nn
 
@@ -170,8 +170,8 @@ def convolution_case(name, side, channels, columns, taps, stride, zero):
 )
 def test_products_with_tails_on_every_side(name, check, sizes):
     problem, *operands = product_case(name, *sizes)
-    assert instruction_of(schedule := default(problem)) == expected_of(name)
-    check(problem, schedule, *operands)
+    assert instruction_of(default(problem)) == expected_of(name)
+    check(problem, default(problem), *operands)
 
 
 @each_set
@@ -185,8 +185,8 @@ def test_one_row_and_the_shortest_and_longest_sums(name, check, sizes):
 @pytest.mark.parametrize("depth", [64, 72])
 def test_a_symbolic_count_of_rows_may_end_anywhere_in_a_tile(name, check, depth):
     problem, *operands = product_case(name, ROWS, depth, 50, [*range(1, 36), 150])
-    assert instruction_of(schedule := default(problem)) == expected_of(name)
-    check(problem, schedule, *operands)
+    assert instruction_of(default(problem)) == expected_of(name)
+    check(problem, default(problem), *operands)
 
 
 @each_set
@@ -195,8 +195,8 @@ def test_a_symbolic_count_of_rows_may_end_anywhere_in_a_tile(name, check, depth)
 )
 def test_padded_convolutions(name, check, form):
     problem, *operands = convolution_case(name, *form)
-    assert instruction_of(schedule := default(problem)) == expected_of(name)
-    check(problem, schedule, *operands)
+    assert instruction_of(default(problem)) == expected_of(name)
+    check(problem, default(problem), *operands)
 
 
 @each_set
@@ -232,7 +232,8 @@ def test_the_real_instructions_are_built_and_may_be_served(name, pattern):
 def test_the_saturating_instruction_is_refused_where_steps_straddle_the_pairs(address):
     i, j, k = var("i0", 20), var("i1", 32), var("k0", 64)
     problem = problem_of("avx2-paired", (i, j), scalar.load(0, U8, i * 64 + k).to(I32), address(j, k), [k])
-    assert (schedule := default(problem)).instruction == "pmaddwd"
+    schedule = default(problem)
+    assert schedule.instruction == "pmaddwd"
     assert not backend_of(problem.target).accepts(problem.kernel, replace(schedule, instruction="pmaddubsw"))
 
 
@@ -245,6 +246,19 @@ def test_paired_codes_cannot_saturate_and_cost_little_accuracy(shape):
         codes, scales, _ = quantize_columns(w, None, len(shape) - 1, 0, paired)
         errors.append(((codes[..., : shape[-1]].movedim(0, -1) * scales).movedim(-1, 0) - w)[2:].norm())
     assert codes.unflatten(-1, (-1, 2)).sum(-1).abs().max() <= 128 and errors[1] < 1.5 * errors[0]
+
+
+def small_network():
+    layers = nn.Conv2d(3, 64, 5, 2, 2), nn.ReLU(), nn.Conv2d(64, 64, 3, padding=1), nn.Flatten(2), nn.Linear(144, 50)
+    return nn.Sequential(*layers), torch.randn(2, 3, 24, 24)
+
+
+@pytest.mark.parametrize("name", EMULATED)
+def test_a_quantised_model_runs_on_arm(name, tmp_path, no_grad):
+    model, x = small_network()
+    (got,), plan = run_on_neon(model, [x], tmp_path / "program", target_named(name), "int8")
+    assert (got - model(x)).norm() < 0.03 * model(x).norm()
+    assert {instruction_of(x) for kernel, x in plan.kernels if kernel.anchor is not None} == {expected_of(name)}
 
 
 @pytest.mark.filterwarnings("error:.*AMX failed")
@@ -260,8 +274,7 @@ def test_a_quantised_model_runs_on_the_quickest_instruction(name, monkeypatch, t
     monkeypatch.setattr(pipeline, "target_for", lambda *_: target_named(name))
     monkeypatch.setattr(pipeline, "building", watched)
     monkeypatch.setenv("FIRESTEEL_CACHE_DIR", str(tmp_path))
-    layers = nn.Conv2d(3, 64, 5, 2, 2), nn.ReLU(), nn.Conv2d(64, 64, 3, padding=1), nn.Flatten(2), nn.Linear(144, 50)
-    model, x = nn.Sequential(*layers), torch.randn(2, 3, 24, 24)
+    model, x = small_network()
     fast = firesteel.compile(model, strict=True, quantize="int8")
     for _ in range(2):
         assert (fast(x) - model(x)).norm() < 0.03 * model(x).norm()

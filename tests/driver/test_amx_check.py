@@ -77,10 +77,18 @@ def test_a_wrong_product_of_bytes_brings_the_vector_kernels_to_a_quantised_progr
         assert len(checks) == 1
         cache.clear()
         amx_check._works.cache_clear()
-        monkeypatch.setattr(ModelTileUnit, "multiply_bytes", lambda *_: None)
+        monkeypatch.setattr(ModelTileUnit, "multiply_bytes", lambda *_, **__: None)
         monkeypatch.setattr(build, "build", lambda jobs, _: list(map(build_image, jobs)))
         with pytest.warns(RuntimeWarning, match="AMX failed its check: its product differs"):
             assert torch.equal(firesteel.compile(layer, strict=True, quantize="int4")(x), want)
+
+
+def test_tiles_that_take_unsigned_rows_for_signed_fail_the_check(monkeypatch):
+    multiply = ModelTileUnit.multiply_bytes
+    monkeypatch.setattr(ModelTileUnit, "multiply_bytes", lambda *tiles, **_: multiply(*tiles, signed_left=True))
+    monkeypatch.setattr(build, "build", lambda jobs, _: list(map(build_image, jobs)))
+    with pytest.warns(RuntimeWarning, match="AMX failed its check: its product differs"):
+        assert not amx_check.amx_works(amx_target(quantized=True))
 
 
 @pytest.mark.skipif(torch.cpu.get_capabilities().get("amx_tile") is not False, reason="it needs an x86 without AMX")

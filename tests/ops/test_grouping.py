@@ -63,7 +63,9 @@ def test_the_chosen_matrices_are_read_in_place_or_quantised(rows):
         return torch._grouped_mm(x, weight.mT, ends)
 
     assert "matvec" in algorithms(plan_of(experts, *args))
-    assert [x.operator for x in quantize(graph_of(experts, *args), 8, ["input"] * 9, Calibration()).recipes] == [QUANTIZE]
+    assert [x.operator for x in quantize(graph_of(experts, *args), 8, ["input"] * 9, Calibration()).recipes] == [
+        QUANTIZE
+    ]
     got, want = firesteel.compile(experts, strict=True, quantize="int8")(*args), experts(*args)
     assert 0 < (got - want).norm() < 0.02 * want.norm()
 

@@ -116,9 +116,9 @@ def streams_for(vectors: int, threads: int, most: int) -> int:
     return min(range(most, most // 2 - 1, -1), key=lambda each: ceil(ceil(vectors, each), threads) * each)
 
 
-def most_rows(target: Target, vectors: int) -> int:
+def most_rows(target: Target, vectors: int, spare: int = 0) -> int:
     """Of a register tile. Beside the sums, a step holds one row of the right operand and one number of the left."""
-    return max(1, (target.registers - 1 - vectors) // vectors)
+    return max(1, (target.registers - 1 - spare - vectors) // vectors)
 
 
 def prefetch_share(

@@ -26,6 +26,7 @@ class Dot:
     fewest_lanes: int = 1
     rows: int = 1  # of sums; a tile has as many columns
     weights: DType | None = None  # the type of the right operand, if it differs
+    spare: int = 0  # registers that it needs for itself
     saturates: bool = False  # unless the weight is among `Kernel.paired`
     signed: bool = False  # whether it takes the left operand's bytes less 128
 
@@ -43,8 +44,8 @@ DOTS = {
         Dot("dpbf16ps", "+avx512bf16", BF16, 2, 2, fewest_lanes=4),
         AMX,
         AMX_BYTES,
-        Dot("pmaddwd", X86, U8, 2, 1.5, fewest_lanes=4, weights=I8),
-        Dot("pmaddubsw", X86, U8, 4, 2, fewest_lanes=4, weights=I8, saturates=True),
+        Dot("pmaddwd", X86, U8, 2, 1.5, fewest_lanes=4, weights=I8, spare=1),
+        Dot("pmaddubsw", X86, U8, 4, 2, fewest_lanes=4, weights=I8, spare=2, saturates=True),
         Dot("sdot", SDOT, U8, 4, 4, fewest_lanes=4, weights=I8, signed=True),
         Dot("dpbusd", VNNI[0], U8, 4, 4, fewest_lanes=4, weights=I8),
         Dot("dpbusd.avx", VNNI[1], U8, 4, 4, fewest_lanes=4, weights=I8),

@@ -8,6 +8,7 @@ first does that for its rows. Sums go through scratch memory to a loop that appl
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from math import gcd
 from typing import Any, ClassVar, Self
 
 from firesteel.cpu.arithmetic import ELEMENTS, IN_MEMORY
@@ -23,6 +24,7 @@ from firesteel.cpu.tiles import (
     copy_block,
     flat,
     get,
+    most_rows,
     prefetch_share,
     put,
     tile_heights,
@@ -87,7 +89,9 @@ class Matmul(TiledContraction):
             return None
         size = dtypes.BYTES[dot.node.dtype]
         lanes = fitted(target.vector_bytes // size, dot.column.extent)
-        height, vectors = _register_tile(target, dot.row_count, ceil(columns, lanes), dot.left.op == "guard")
+        instruction = max(_instructions(kernel, dot, target, lanes, packed), key=lambda x: x.rate)
+        is_padded = dot.left.op == "guard"
+        height, vectors = _register_tile(target, dot.row_count, ceil(columns, lanes), is_padded, instruction.spare)
         if dot.row_count == 1 and not packed:  # long runs of each row of the right operand
             vectors = max(1, min(target.registers // 2, columns // lanes // target.threads))
         inner_static = all(isinstance(axis.extent, int) for axis in dot.depth[1:])
@@ -95,7 +99,6 @@ class Matmul(TiledContraction):
         is_small = rows <= 2 * height or depth * columns <= LARGEST_UNPACKED
         in_place = along_memory and _is_plain(dot.right, widened=True) and is_small
         stage_right = not packed and not in_place and inner_static and step_bytes <= BLOCK_BYTES
-        instruction = max(_instructions(kernel, dot, target, lanes, packed), key=lambda x: x.rate)
         left = _left_operand(dot, instruction)
         adjacent = instruction.depth == 1 or all(stride_along(x, dot.depth[-1]) in (0, 1) for x in indices_in([left]))
         can_stage_left = isinstance(dot.depth_count, int) and height * depth * size <= BLOCK_BYTES * instruction.depth
@@ -286,11 +289,11 @@ def _is_plain(operand: Scalar, widened: bool = False) -> bool:
     return (operand.args[0] if widened and operand.op == "cast" else operand).op == "load"
 
 
-def _register_tile(target: Target, rows: Index, vectors_in_all: int, is_padded: bool) -> tuple[int, int]:
+def _register_tile(target: Target, rows: Index, vectors_in_all: int, is_padded: bool, spare: int) -> tuple[int, int]:
     """The rows and the vectors of a tile. Under padding, or at a symbolic end, each row needs a pointer register."""
     tallest = 14 if isinstance(rows, int) and not is_padded else 8
     tiles = [(6, 4), (8, 3), (14, 2), (5, 5), (14, 1)] if target.registers >= 32 else [(6, 2), (4, 3), (10, 1)]
-    tiles = [(min(height, tallest), vectors) for height, vectors in tiles]
+    tiles = [(min(height, tallest, most_rows(target, vectors, spare)), vectors) for height, vectors in tiles]
     count = rows if isinstance(rows, int) else 120  # a multiple of each height
     if isinstance(rows, int):
         tiles = [(ceil(rows, ceil(rows, height)), vectors) for height, vectors in tiles]
@@ -346,7 +349,8 @@ class _MatmulEmitter:
     def staged_left(self, task: Point, rows: TileRange) -> Scalar:
         gemm, first = self.gemm, rows.start * self.schedule.rows
         *outer, inner = gemm.depth
-        lanes = fitted(self.schedule.lanes, inner.extent)
+        filling = gcd(self.schedule.lanes * self.instruction.depth, int(inner.high) + 1)  # narrow elements, and no tail
+        lanes = max(fitted(self.schedule.lanes, inner.extent), filling)
         pitch = ceildiv(gemm.depth_count, self.schedule.lanes) * self.schedule.lanes
         buffer = self.scratch["left"]
         count = least(rows.length * self.schedule.rows, gemm.row_count - first)
@@ -463,8 +467,15 @@ class _MatmulEmitter:
     def add_groups(self, sums: list[Reg], rows: list[Point], step: Point, load: Scalar, starts: list[Index]) -> None:
         """Several steps of the sum in one instruction."""
         inner, group, columns = self.gemm.depth[-1], self.instruction.depth, self.groups_of(step, load, starts)
-        groups = (row.at(step.bindings).across(inner, step.bindings[inner], group, whole=True) for row in rows)
-        add_products(self.code, sums, (x.value(self.left) for x in groups), columns, self.instruction)
+
+        def group_in(row: Point) -> Reg:
+            if not self.schedule.stage_left:
+                return row.across(inner, step.bindings[inner], group, whole=True).value(self.left)
+            buffer, element = self.left.args[0], IN_MEMORY[self.left.dtype]
+            word = self.code.load(pointer_to(row, buffer, element, row.bound(self.left.args[1])), "i32")
+            return self.code.reinterpret(word, element)  # on Arm, LLVM would widen and narrow a vector of four bytes
+
+        add_products(self.code, sums, (group_in(row.at(step.bindings)) for row in rows), columns, self.instruction)
 
     def finish_in_registers(self, task: Point, first: Index, column_tile: Index, totals: list[Reg]) -> None:
         column, lanes, vectors = self.gemm.column, self.schedule.lanes, self.schedule.vectors
