@@ -3,7 +3,7 @@
 import functools
 import re
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -31,7 +31,7 @@ _ledger = Ledger("torch.compile has handed over no graph, or none has been calle
 def backend(
     graph_module: GraphModule,
     example_inputs: Sequence[Any],
-    options: Mapping[str, Any] | None = None,
+    options: dict[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """What `torch.compile(model, backend="firesteel")` calls for each graph. Code is built at the first call."""
@@ -40,6 +40,11 @@ def backend(
     if options and "dynamic" in options:
         raise ValueError("Dynamo chooses the symbolic sizes. Pass dynamic= to torch.compile itself, not in options.")
     resolved = resolve_options(options or {})
+    if options and resolved.calibration:
+        # Dynamo passes the same options for each graph, and compares them with `==`, which tensors would not survive.
+        if getattr(options["calibration"], "find_program", None) is not torch_private.running_compiled:
+            options["calibration"] = resolved.calibration.of(torch_private.running_compiled)
+        resolved = replace(resolved, calibration=options["calibration"])
     if _needs_autograd(graph_module):
         return _through_autograd(graph_module, example_inputs, resolved)
     weights = [at for at, node in enumerate(_inputs_of(graph_module)) if torch_private.is_module_state(node)]
@@ -172,6 +177,6 @@ def _through_autograd(module: GraphModule, example_inputs: Sequence[Any], option
         if options.quantize:
             _ledger.add_note(_NOT_QUANTIZED)
             warnings.warn(_NOT_QUANTIZED, stacklevel=2)
-        return _Graph(graph, replace(options, quantize=None), ())
+        return _Graph(graph, replace(options, quantize=None, calibration=None), ())
 
     return torch_private.through_aot_autograd(module, example_inputs, compile_graph)

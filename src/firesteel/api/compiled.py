@@ -7,6 +7,7 @@ import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -32,6 +33,9 @@ class Compiled(Dispatcher):
     _STEP_DOWN_NOTE = " Any modules that it calls are still compiled."
 
     def __init__(self, program: Callable[..., Any], options: Options, ledger: Ledger | None = None) -> None:
+        if options.calibration and ledger is None:  # what is compiled on its behalf shares its ledger, and this
+            whole = weakref.proxy(self)
+            options = replace(options, calibration=options.calibration.of(lambda: whole._callable()))
         super().__init__(program, options, ledger or Ledger(_UNUSED))
         self._methods: dict[int, Method] = {}  # as a method, it has variants for each instance
         self._modules: Any = Modules(options, self._ledger)

@@ -21,11 +21,12 @@ def compile(model: Any = None, inputs: Any = None, **options: Any) -> Any:
     """Compile a function, a method or a module, which stays a module. Also a decorator, with or without options.
 
     With `inputs`, a tuple of example arguments, it compiles now; otherwise at the first call. The
-    options are `dynamic`, `strict`, `freeze`, `background`, `winograd`, `search_space` and `target`.
+    options are `dynamic`, `strict`, `freeze`, `background`, `winograd`, `search_space`, `target`, `quantize`
+    and `calibration`.
     """
     resolved = resolve_options(options)
     if model is None:
-        return functools.partial(compile, inputs=inputs, **options)
+        return functools.partial(compile, inputs=inputs, **options | {"calibration": resolved.calibration})
     if not callable(model):
         raise TypeError(f"firesteel.compile takes a function or a module, not a {type(model).__name__}.")
     if inputs is not None and not isinstance(inputs, (tuple, list)):

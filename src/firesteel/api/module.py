@@ -140,7 +140,7 @@ def compile_module(module: nn.Module, options: Options) -> Any:
     members = {"__slots__": ("_firesteel", "__wrapped__"), **_members(kind)}
     subclass: Any = metaclass(kind.__name__, (CompiledModule, kind), members)
     made, whole = native_base(kind).__new__(subclass), _Whole(module, options)
-    whole._owner, whole._loop = weakref.ref(made), generation.Loop(HotFunctions(options, whole._ledger))
+    whole._owner, whole._loop = weakref.ref(made), generation.Loop(HotFunctions(whole._options, whole._ledger))
     type.__setattr__(subclass, "__call__", _Call(whole))
     for name, value in (("__dict__", vars(module)), ("_firesteel", whole), ("__wrapped__", module)):
         object.__setattr__(made, name, value)

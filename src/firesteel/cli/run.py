@@ -61,12 +61,20 @@ def command(
         print_json(setting | figures | {"report": report._asdict() | weights})
         return
     latency, eager = figures["latency_seconds"], figures["eager_seconds"]
+    beside_float = []
+    if quantize:
+        plain, errors = figures["float_seconds"], (figures["error"], figures["float_error"])
+        beside_float = [
+            ("in float", f"{duration(plain)} (speed-up from {quantize} {plain / latency:.2f}x)"),
+            ("error", "{:.1e} relative RMS (in float {:.1e})".format(*errors)),
+        ]
     print_rows(
         [
             *targets.setting_rows(setting),
             ("first call", f"{duration(figures['first_call_seconds'])}, compiling included"),
             ("latency", f"{duration(latency)} (eager {duration(eager)}, speed-up {eager / latency:.2f}x)"),
             ("difference", f"{figures['difference']:.1e} of eager's largest output"),
+            *beside_float,
         ]
     )
     click.echo(f"\n{report}")
@@ -76,13 +84,15 @@ def _compare(workload: "Workload", backend: bool, options: dict[str, Any], secon
     import torch
 
     import firesteel
-    from firesteel.bench.measure import completed, difference, latencies
+    from firesteel.bench.measure import completed, difference, latencies, tensors_in
     from firesteel.bench.models import blaming_eager, device_of
+    from firesteel.driver.verification import relative_errors
 
     device = device_of(workload)
     # Each side has inputs of its own, since a model may write them, and draws the same random numbers.
     with blaming_eager(workload):
         args, kwargs = copy.deepcopy((workload.args, workload.kwargs))
+        unquantized = copy.deepcopy((args, kwargs))
         eager = completed(partial(workload.model, *args, **kwargs), device)
         torch.manual_seed(0)
         want = eager()
@@ -99,5 +109,13 @@ def _compare(workload: "Workload", backend: bool, options: dict[str, Any], secon
     got = compiled()
     figures = {"first_call_seconds": time.perf_counter() - start}
     figures["difference"] = difference((got, workload.args, workload.kwargs), (want, args, kwargs))
-    figures["latency_seconds"], figures["eager_seconds"] = latencies([compiled, eager], seconds)
+    calls = {"latency_seconds": compiled, "eager_seconds": eager}
+    if "quantize" in options:
+        # The backend has one report for all its programs, so this one goes through the other entry point.
+        plain = firesteel.compile(workload.model, **options | {"quantize": None})
+        calls["float_seconds"] = completed(partial(plain, *unquantized[0], **unquantized[1]), device)
+        torch.manual_seed(0)
+        for name, result in {"error": got, "float_error": calls["float_seconds"]()}.items():
+            figures[name] = max(relative_errors([*tensors_in(result)], [*tensors_in(want)]), default=0.0)
+    figures.update(zip(calls, latencies([*calls.values()], seconds), strict=True))
     return figures, firesteel.backend_report() if backend else fast.report()

@@ -47,6 +47,7 @@ class Build:
 
     def __init__(self, call: Invocation, traced: TracedVariant, options: Options, ledger: Ledger) -> None:
         self.call = call.described()
+        self.findings = traced.findings
         self.stale = False  # whether the weights were refreshed meanwhile
         self._thread = _Builder(traced, options, ledger)
         self._starting = threading.Lock()

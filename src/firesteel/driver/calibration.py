@@ -1,53 +1,121 @@
-"""Finding, from example calls, how large the inputs of each product and convolution get."""
+"""What the example calls have shown of a program, for as long as its weights stay the same."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from firesteel.capture.result import Capture
+from firesteel.driver.compilation import Compilation
+from firesteel.driver.examples import Example
+from firesteel.driver.observation import Observation
 from firesteel.ir.quantized import Calibration
 from firesteel.pytorch import torch_private
 
-# Where each operator has its input and its weight, and which axis of the input has the channels.
-_PRODUCTS = {"convolution": (0, 1, 1), "mm": (0, 1, -1), "addmm": (1, 2, -1)}
-# The values of a convolution's channel from which its range can be told. A deep channel has few for each image, and
-# may answer only to things that no example shows, so it gets the range of the widest one.
-_TELLING = 10_000
+
+class Findings(NamedTuple):
+    """The keys are the addresses of weights."""
+
+    ranges: dict[int, tuple[float, ...]]
+    in_float: frozenset[int] = frozenset()
+
+    def for_capture(self, capture: Capture) -> Calibration:
+        """A layer's weight may lie inside one of the capture's inputs."""
+        ranges, in_float = [], []
+        for position, (spec, x) in enumerate(zip(capture.signature.inputs, capture.inputs, strict=True)):
+            if spec.weight and x.dim() > 1:
+                start = torch_private.read_address(x)
+                inside = range(start, start + x.nbytes)
+                places = {at: (position, (at - start) // x.itemsize) for at in self._addresses() if at in inside}
+                ranges += [(place, self.ranges[at]) for at, place in places.items() if at in self.ranges]
+                in_float += [place for at, place in places.items() if at in self.in_float]
+        return Calibration(tuple(sorted(ranges)), tuple(sorted(in_float)))
+
+    def _addresses(self) -> Iterable[int]:
+        return self.ranges.keys() | self.in_float if self.in_float else self.ranges
 
 
-class _Ranges(torch_private.DispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.largest: dict[int, torch.Tensor] = {}  # by the address of the weight
-        self.counts: Counter[int] = Counter()
+class Calibrator:
+    """All the variants and parts of a program share one. `find_program` gives what the examples are calls of."""
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if places := _PRODUCTS.get(operator.overloadpacket.__name__):
-            x, key = args[places[0]], torch_private.read_address(args[places[1]])
-            sizes = x.abs().amax([axis for axis in range(x.dim()) if axis != places[2] % x.dim()]).float()
-            self.counts[key] += x.numel() // len(sizes) if x.dim() > 2 else _TELLING
-            self.largest[key] = torch.maximum(self.largest.get(key, sizes), sizes)
-        return operator(*args, **(kwargs or {}))
+    def __init__(self, examples: Sequence[Example], find_program: Callable[[], Any] = lambda: None) -> None:
+        self.examples, self.find_program = examples, find_program
+        self.observation = Observation()
+        self.findings = Findings({})
+        self.is_measured = False
+        self._variants: weakref.WeakSet[Any] = weakref.WeakSet()  # those that rely on the findings
+        self._weights: dict[int, tuple[weakref.ref[torch.Tensor], str]] | None = None
+
+    def __iter__(self) -> Iterator[Example]:
+        return iter(self.examples)
+
+    def __reduce__(self) -> Any:
+        return Calibrator, (self.examples,)
+
+    def of(self, find_program: Callable[[], Any]) -> "Calibrator":
+        return Calibrator(self.examples, find_program)
+
+    def findings_for(self, capture: Capture) -> Findings:
+        """It runs the examples, unless that has been done with these very weights."""
+        weights = [x for spec, x in zip(capture.signature.inputs, capture.inputs, strict=True) if spec.weight]
+        if not self.has_seen(weights):
+            self._calibrate(weights)
+        return self.findings
+
+    def has_seen(self, weights: Iterable[torch.Tensor]) -> bool:
+        """Whether these are among the calibrated weights, and none of those has changed."""
+        known = self._weights
+        if known is None or not all(id(x) in known and known[id(x)][0]() is x for x in weights):
+            return False
+        written = self.observation.written
+        return all(key in written or (x := held()) is None or _digest(x) == was for key, (held, was) in known.items())
+
+    def watch(self, compilation: Compilation, findings: Findings, recheck: bool) -> None:
+        """It takes no more calls once its weights change. With `recheck`, they may have done so during its build."""
+        variant: Any = compilation.variant
+        owner = weakref.proxy(compilation)
+
+        def admits(weights: Sequence[torch.Tensor]) -> bool:
+            owner.is_outdated = owner.is_outdated or findings is not self.findings or not self.has_seen(weights)
+            return not owner.is_outdated
+
+        variant.admit_only(admits)
+        self._variants.add(variant)
+        if recheck and not admits(()):
+            variant.refresh()
+
+    def adopt(self, findings: Findings) -> None:
+        self.findings = findings
+        for variant in list(self._variants):
+            variant.refresh()  # so that it asks whether it still holds
+
+    def _calibrate(self, weights: Sequence[torch.Tensor]) -> None:
+        observation = Observation()
+        observation.run(self.find_program(), self.examples)
+        found = ((key, layer.ranges()) for key, layer in observation.layers.items())
+        ranges = {key: tuple(sizes.tolist()) for key, sizes in found if sizes is not None}
+        weights = [*weights, *observation.held.values()]
+        if self._weights is not None and ranges == self.findings.ranges:  # as for a branch that no example takes
+            weights += [x for held, _ in self._weights.values() if (x := held()) is not None]
+        else:
+            self.adopt(Findings(ranges))
+        self.is_measured &= _are_equal(observation.results, self.observation.results)
+        self.observation = observation
+        self._weights = {key: (weakref.ref(x), _digest(x)) for key, x in {id(x): x for x in weights}.items()}
 
 
-def calibrate(program: Callable[..., Any], examples: Iterable[tuple[Any, ...]]) -> dict[int, tuple[float, ...]]:
-    with torch.no_grad(), _Ranges() as ranges:
-        for args in examples:
-            program(*args)
-    return {
-        key: tuple((sizes if ranges.counts[key] >= _TELLING else sizes.max().expand_as(sizes)).tolist())
-        for key, sizes in ranges.largest.items()
-    }
+def _are_equal(ours: Sequence[Sequence[torch.Tensor]], theirs: Sequence[Sequence[torch.Tensor]]) -> bool:
+    return bool(ours and theirs) and len(ours[0]) == len(theirs[0]) and all(map(torch.equal, ours[0], theirs[0]))
 
 
-def calibration_of(capture: Capture, ranges: Mapping[int, tuple[float, ...]]) -> Calibration:
-    """`ranges` is by the address of each weight, which may lie inside one of the capture's inputs."""
-    found = []
-    for position, (spec, x) in enumerate(zip(capture.signature.inputs, capture.inputs, strict=True)):
-        if ranges and spec.weight and x.dim() > 1:
-            start = torch_private.read_address(x)
-            inside = [at for at in ranges if start <= at < start + x.nbytes]
-            found += [((position, (at - start) // x.itemsize), ranges[at]) for at in sorted(inside)]
-    return Calibration(tuple(found))
+def _digest(x: torch.Tensor) -> str:
+    """It tells a change of values from a mere chance to write, as when a checkpoint is saved."""
+    if x.layout != torch.strided or not x.numel() or x.is_quantized or x.is_meta:
+        return ""
+    with torch_private.plain_eager(), torch.no_grad():
+        x = torch.atleast_2d(x.detach())
+        kind = x.dtype if x.is_complex() else torch.float32
+        sums = x.sum([*range(1, x.dim())], dtype=kind), x.sum(0, dtype=kind).flatten()
+        weighted = [(part * torch.linspace(1, 2, len(part), device=x.device)).sum().item() for part in sums]
+    return repr((torch_private.read_address(x), weighted))

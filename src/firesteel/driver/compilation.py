@@ -61,6 +61,7 @@ class Compilation:
             source = source._replace(inputs=tuple(inputs), code=None)
         self.variant, self.source, self.device = variant, source, device
         self.is_replan = False  # whether an earlier variant differs from it only in the sizes that it is planned for
+        self.is_outdated = False  # whether its calibration was for other weights
         self.form: Hashable = None  # of the call that it was compiled for
         self._written, self._trusted = written, trusted
 

@@ -26,6 +26,7 @@ from firesteel.pytorch import roomy
 
 if TYPE_CHECKING:
     from firesteel.driver.background import Build
+    from firesteel.driver.calibration import Findings
 
 _RETRIED, _COMPILED, _COMPILED_TWICE = 1, 2, 3  # what has been done for a call that comes round again
 
@@ -132,6 +133,11 @@ class Dispatcher(functools.partial[Any]):
             return 0
         if roomy.settle_all() and not done:  # only a variant that appends to such a tensor takes it
             return _RETRIED
+        if outdated := [x for x in self._variants if x.is_outdated]:
+            self._ledger.counts["discarded"] += sum(not x.is_replan for x in outdated)
+            self._ledger.recompiles.append("the weights have changed since they were calibrated")
+            self._variants, done = [x for x in self._variants if x not in outdated], 0
+            self._link()
         compared = [(x, x.matcher.differences(call.args, call.kwargs)) for x in self._variants]
         if not done and any(not differences and not x.source.branches() for x, differences in compared):
             return _RETRIED  # it may have met the stand-ins of another thread's trace
@@ -172,6 +178,9 @@ class Dispatcher(functools.partial[Any]):
                 # A replan would make a call that has code wait for tuning, or for a background build.
                 traced = traced._replace(replans=not (options.search_space or options.background))
                 added = None if options.background else build_variant(traced, options, ledger)
+                if traced.findings and not self._is_accurate(added, traced, call):
+                    ledger.counts["discarded"] += added is not None
+                    return self._add_variant(call, compared)
         except Untraceable as error:
             self._give_up(call, call.with_names(str(error).rstrip(".")), error.guards, error.stops_modules)
             return False
@@ -188,11 +197,28 @@ class Dispatcher(functools.partial[Any]):
         else:
             added.is_replan = is_replan
             ledger.counts["replans"] += is_replan
-            self._keep(added, call)
+            self._keep(added, call, traced.findings)
         return True
 
-    def _keep(self, added: Compilation, call: Invocation) -> None:
+    def _is_accurate(self, added: Compilation | None, traced: TracedVariant, call: Invocation) -> bool:
+        """Not if measuring the error, which is done once, shows that some layers must stay in float."""
+        from firesteel.driver.verification import measure
+
+        calibrator, ledger = self._options.calibration, self._ledger
+        assert calibrator is not None
+        if not calibrator.is_measured:
+            is_whole = call.program == calibrator.find_program()
+            with ledger.stage("calibrate"):
+                measure(added if is_whole else None, self._options, ledger, traced.schedules, self._state_lock)
+            if calibrator.findings is not traced.findings:
+                ledger.weights = None
+            ledger.kept_in_float = ledger.kept_in_float if calibrator.findings.in_float else {}
+        return calibrator.findings is traced.findings
+
+    def _keep(self, added: Compilation, call: Invocation, findings: "Findings | None") -> None:
         added.form = call.form
+        if findings and self._options.calibration:
+            self._options.calibration.watch(added, findings, recheck=self._options.background)
         added.variant.name_range(f"firesteel: {self._name()}")
         if getattr(added.variant, "wants_referee", False):
             added.variant.referee = _Referee(self)  # type: ignore[union-attr]
@@ -225,7 +251,7 @@ class Dispatcher(functools.partial[Any]):
                 announce(self._name(), reason, self._ledger, strict=False)
                 return
             if added is not None:
-                self._keep(added, building.call)
+                self._keep(added, building.call, building.findings)
 
 
 class _Referee:

@@ -3,9 +3,12 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from firesteel.ir.target import CUDA, TARGETS
+
+if TYPE_CHECKING:
+    from firesteel.driver.calibration import Calibrator
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,7 @@ class Options:
     search_space: int = 0  # 0: no measuring; 1: tens of trials a kernel; 2: a guided search
     background: bool = False  # calls run in PyTorch until a thread has built their code
     quantize: str | None = None  # "int8" or "int4": how to store the weights of matrix products and embeddings
-    calibration: Any = None
+    calibration: "Calibrator | None" = None  # example calls, which fix the scales of "int8" and show its error
 
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
@@ -37,20 +40,25 @@ _SPELLINGS = {"1": True, "true": True, "0": False, "false": False, "none": None}
 
 def resolve_options(given: Mapping[str, Any]) -> Options:
     """Check the options in `given`, and take the others from `FIRESTEEL_<NAME>` where that is set."""
-    values = {}
+    values, given = {}, dict(given)
+    calls = given.pop("calibration", None)
     for name, value in given.items():
-        if name == "calibration":
-            values[name] = value
-            continue
         if name not in _CHOICES:
-            raise TypeError(f"firesteel has no option {name!r}. The options are {', '.join(_CHOICES)}.")
+            raise TypeError(f"firesteel has no option {name!r}. The options are {', '.join(_CHOICES)}, calibration.")
         values[name] = _checked(name, value, f"{name}={value!r}")
     for name in _CHOICES:
         variable = f"FIRESTEEL_{name.upper()}"
         if name not in (*given, *_NEVER_A_DEFAULT) and (text := os.environ.get(variable)):
             spellings = {str(choice): choice for choice in _CHOICES[name] if type(choice) is int} or _SPELLINGS
             values[name] = _checked(name, spellings.get(text.lower(), text.lower()), f"{variable}={text}")
-    return Options(**values)
+    if calls is None:
+        return Options(**values)
+    if values.get("quantize") != "int8":
+        raise ValueError('calibration is only for quantize="int8". Add that, or leave calibration out.')
+    from firesteel.driver.calibration import Calibrator
+    from firesteel.driver.examples import examples_from
+
+    return Options(**values, calibration=Calibrator(calls.examples if type(calls) is Calibrator else examples_from(calls)))
 
 
 def _checked(name: str, value: Any, source: str) -> Any:

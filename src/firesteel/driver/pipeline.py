@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -14,7 +14,6 @@ from firesteel.backends import backend_of
 from firesteel.backends.protocol import Binding
 from firesteel.build import cache
 from firesteel.capture.result import Capture, Untraceable
-from firesteel.driver.calibration import calibrate, calibration_of
 from firesteel.driver.compilation import Compilation, Source, fits, stand_in
 from firesteel.driver.host import target_for
 from firesteel.driver.interpreter import on_a_large_stack
@@ -33,6 +32,7 @@ from firesteel.pytorch.containers import leaves_of
 from firesteel.pytorch.eager import CPU
 
 if TYPE_CHECKING:
+    from firesteel.driver.calibration import Findings
     from firesteel.gradients import Gradients
 
 _LARGE_GRAPH = 400  # nodes
@@ -68,6 +68,7 @@ class TracedVariant(NamedTuple):
     beside_gpu: tuple[Any, ...] = ()  # the tracing thread's settings, for a program on a GPU
     replans: bool = False  # whether calls with very different sizes can get another plan
     names: tuple[str, ...] = ()  # as in `Source`
+    findings: "Findings | None" = None  # of the calibration that it relies on
 
 
 def trace_variant(
@@ -104,8 +105,12 @@ def trace_variant(
         if target.is_gpu and not options.freeze:  # a GPU has arithmetic to spare, and a check would have to wait for it
             captured = with_weights_in_place(captured)
         names = input_names(captured, argument_names) if options.quantize else ()
-        with ledger.stage("calibrate") if options.calibration else nullcontext():
-            calibration = calibration_of(captured, calibrate(program, options.calibration or ()))
+        findings = calibration = None
+        if options.calibration and any(spec.weight and len(spec.shape) > 1 for spec in captured.signature.inputs):
+            with ledger.stage("calibrate", within="capture"):
+                findings = options.calibration.findings_for(captured)
+                calibration = findings.for_capture(captured)
+            ledger.kept_in_float.update(dict.fromkeys(names[at] for at, _ in calibration.in_float))
         captured = quantized(captured, options, names, calibration)
         if roomy.is_allowed() and not (trusted or target.is_gpu):
             captured = _growing(captured)
@@ -120,7 +125,7 @@ def trace_variant(
         beside_gpu = () if captured.device == CPU else thread_settings()
         return TracedVariant(
             replace(captured, inputs=inputs), modes, target, schedules, trusted, early_entry, example, beside_gpu,
-            names=names,
+            names=names, findings=findings,
         )  # fmt: skip
 
 
@@ -283,6 +288,7 @@ def _plan_and_build(
         with ExitStack() as stack:
             begun = stack.enter_context(closing(build.HeadStart()))
             plan = _plan(traced.capture, traced.target, choices, begun, ledger, checkpoint)
+            plan = _watching_all_weights(plan, traced.capture) if traced.findings else plan
             with ledger.stage("build"):
                 images = stack.enter_context(building(plan, traced.target, traced.early_entry, begun))
             with ledger.stage("prepare"):
@@ -299,6 +305,13 @@ def _plan_and_build(
         choices.abandon(f"The tuned ones did not build: {str(error).splitlines()[0]}")
         choices.used = 0
     return _plan_and_build(traced._replace(early_entry=None), choices, ledger, checkpoint)
+
+
+def _watching_all_weights(plan: Plan, capture: Capture) -> Plan:
+    """Even a bias that kernels read in place can take a layer's input out of its calibrated range."""
+    left_out = {*plan.written, *(at for _, at in plan.weights)}
+    others = [at for at, spec in enumerate(capture.signature.inputs) if spec.weight and at not in left_out]
+    return replace(plan, weights=(*plan.weights, *((-1 - at, at) for at in others)))  # no value has such a number
 
 
 def _packed_elements(plan: Plan) -> int:

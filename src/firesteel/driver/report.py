@@ -27,6 +27,8 @@ class Report(NamedTuple):
     replans: int = 0  # how often a variant was compiled again, for sizes far from those that it was planned for
     quantized: tuple[StoredWeight, ...] = ()  # each weight that `quantize` has stored in fewer bits
     unquantized: tuple[StoredWeight, ...] = ()  # each weight of two or more axes that it has left in floating point
+    error: float | None = None  # with `calibration`: the results' relative RMS error against the float model's
+    kept_in_float: tuple[str, ...] = ()  # the weights of the layers that caused most of the error
 
     def __repr__(self) -> str:
         stages = ", ".join(f"{name} {seconds:.2f}" for name, seconds in self.stage_seconds.items())
@@ -41,6 +43,8 @@ class Report(NamedTuple):
             *[("", call) for call in self.library_calls],
             *_weight_rows("quantised", self.quantized),
             *_weight_rows("left in float", self.unquantized),
+            *[("kept in float", f"{', '.join(self.kept_in_float)}, for accuracy")] * bool(self.kept_in_float),
+            *([] if self.error is None else [("error", f"{self.error:.2%} (relative RMS, on calibration examples)")]),
             *[("eager calls", f"{self.eager_calls}")] * bool(self.eager_calls),
             *[("gradients", f"{self.eager_gradients} in PyTorch")] * bool(self.eager_gradients),
             *[("note", note) for note in self.notes],
@@ -84,14 +88,20 @@ class Ledger:
         self.library_calls: dict[str, None] = {}
         self.recompiles: deque[str] = deque(maxlen=_REASONS_KEPT)
         self.weights: Counter[StoredWeight] | None = None  # until a variant is compiled with `quantize`
+        self.error: float | None = None
+        self.kept_in_float: dict[str, None] = {}
 
     @contextmanager
-    def stage(self, name: str) -> Iterator[None]:
+    def stage(self, name: str, within: str | None = None) -> Iterator[None]:
+        """Its time does not count for the stage that it runs `within`."""
         start = time.perf_counter()
         try:
             yield
         finally:
-            self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - start
+            seconds = time.perf_counter() - start
+            if within:
+                self.seconds[within] = self.seconds.get(within, 0.0) - seconds
+            self.seconds[name] = self.seconds.get(name, 0.0) + seconds
 
     def add_variant(self, kernels: int, fallbacks: Iterable[object], notes: Iterable[str], cached: bool) -> None:
         self.counts.update(built=1, kernels=kernels, cached=int(cached))
@@ -131,4 +141,6 @@ class Ledger:
             library_calls=tuple(self.library_calls),
             quantized=quantized,
             unquantized=tuple(x for x in weights if not x.bits),
+            error=self.error,
+            kept_in_float=tuple(self.kept_in_float),
         )

@@ -1,5 +1,6 @@
 """Every private name of PyTorch that firesteel uses."""
 
+import inspect
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -257,6 +258,16 @@ def marked_dynamic(x: torch.Tensor, axis: int) -> bool | None:
     """What `torch._dynamo.mark_dynamic`, `mark_static` and their kin say of the axis, if anything."""
     marks = {"_dynamo_dynamic_indices": True, "_dynamo_weak_dynamic_indices": True, "_dynamo_static_indices": False}
     return next((dynamic for name, dynamic in marks.items() if axis in getattr(x, name, ())), None)
+
+
+def running_compiled() -> Any:
+    """The original of the innermost function or module of `torch.compile` that this thread is in."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "compile_wrapper" and frame.f_globals["__name__"] == "torch._dynamo.eval_frame":
+            return frame.f_locals["fn"]
+        frame = frame.f_back
+    raise LookupError("calibration needs a call through torch.compile, and this graph was called directly")
 
 
 def is_module_state(placeholder: Any) -> bool:

@@ -136,6 +136,10 @@ class Variant:
         """Prepare the weights now rather than in the first call. `inputs` are as the signature lists them."""
         self._weights.prepare(inputs)
 
+    def admit_only(self, admits: Callable[[Sequence[torch.Tensor]], bool]) -> None:
+        """A call whose weights would have to be prepared is a miss, unless `admits` takes them."""
+        self._weights.admits = admits
+
     def refresh(self) -> None:
         """Have the next call prepare the weights anew."""
         self._weights.refresh()
@@ -228,6 +232,8 @@ def _find_prepared(
         for position in assumed:
             given.check_tensor(position)
         made = code.apply(weights.prepare_from, *(given.objects[position] for position in weights.positions))
+        with code.when(made, code.constant(None)):
+            code.miss()
         code.emit(Op.HOLD, prepared, made)
     length = code.compute(Op.MULTIPLY, code.load(prepared, 8 * bytecode.LENGTH_WORD), code.number(8))
     end = code.compute(Op.ADD, code.load(prepared, 8 * bytecode.ITEMS_WORD), length)

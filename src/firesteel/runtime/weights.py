@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from array import array
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -52,6 +52,7 @@ class Weights:
         self._values = [value for value, _ in plan.weights]
         self._recipes, self._place = plan.recipes, place
         self._reads_beyond = reads_beyond(plan.recipes)
+        self.admits: Callable[[Sequence[torch.Tensor]], bool] | None = None  # asked before others are prepared
         self._frozen = False
         self._assumed: Collection[int] = ()
 
@@ -73,11 +74,11 @@ class Weights:
         if self.buffers:
             self.prepare_from(*(inputs[position] for position in self.positions))
 
-    def prepare_from(self, *sources: torch.Tensor) -> PreparedSet:
+    def prepare_from(self, *sources: torch.Tensor) -> PreparedSet | None:
         with preparing():
             return self._prepare(sources)
 
-    def _prepare(self, weights: Sequence[torch.Tensor]) -> PreparedSet:
+    def _prepare(self, weights: Sequence[torch.Tensor]) -> PreparedSet | None:
         storages = [x.untyped_storage() for x in weights]
         made = PreparedSet("q")
         made.seen, sources = look_at(weights, self._reads_beyond)
@@ -85,6 +86,8 @@ class Weights:
         old = next((old for old in self.sets[:] if old.locations == made.locations), None)
         if old is not None and stamps == [seen.stamp for seen in old.seen]:
             made.pieces = old.pieces
+        elif self.admits and not self.admits(weights):
+            return None
         else:
             values, named = dict(zip(self._values, sources, strict=True)), dict(zip(self._values, stamps, strict=True))
             made.pieces = prepare(list(self.buffers.values()), self._recipes, values, named, self._place)
