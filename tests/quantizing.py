@@ -37,3 +37,9 @@ def words(*shape):
 
 def parameter(*shape):
     return nn.Parameter(torch.randn(shape), requires_grad=False)
+
+
+def prepared_dtypes(compiled, larger_than):
+    """Of the copies that a compiled function has made of its weights, counting those with that many elements."""
+    pieces = [piece for x in compiled._variants for piece in x.variant._weights.pieces]
+    return {piece.tensor.dtype for piece in pieces if piece.tensor.numel() > larger_than}

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -5,8 +6,10 @@ import safetensors
 import torch
 import torch.nn.functional as F
 from quantizing import BOUNDS, Tied, error, parameter, words
+from torch import nn
 
 import firesteel
+from firesteel.driver.quantization import quantized
 from firesteel.saved import file
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -30,7 +33,7 @@ def loaded_both_ways(path):
 
 
 def held_matrices(path):
-    return [tuple(x.shape) for x in file.read(path).weights.values() if x.dim() > 1]
+    return [tuple(x.shape) for x in file.read(path).weights.values() if x.dim() > 1 and x.is_floating_point()]
 
 
 def version_of(path):
@@ -91,6 +94,62 @@ def test_both_sides_of_a_branch_share_the_weights_as_they_are_now(path):
     loaded = firesteel.load(path)
     assert len(file.read(path).weights) == 2
     assert max(error(loaded(y), program(y)) for y in (x, -x)) < BOUNDS["int8"]
+
+
+class Encoder(nn.Module):
+    """Its attention reads one weight in two parts."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.attention, self.out = nn.Embedding(80, 32), nn.MultiheadAttention(32, 2), nn.Linear(32, 18)
+        self.last = nn.Linear(18, 16)
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        return self.last(self.out(x + self.attention(x, y := x.tanh(), y, need_weights=False)[0]).relu())
+
+
+def convnet():
+    layers = nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 3, padding=1), nn.ReLU()
+    return nn.Sequential(*layers, nn.Conv2d(16, 16, 3, groups=16), nn.Conv2d(16, 24, 1))
+
+
+@pytest.mark.parametrize("calibrated", [False, True])
+@pytest.mark.parametrize(
+    ("make", "example"), [(Encoder, lambda n: words(n, 3)), (convnet, lambda n: torch.randn(n, 3, 12, 12))]
+)
+def test_a_file_holds_codes_by_output_and_needs_no_calibration_data(path, make, example, calibrated):
+    options = {"calibration": [(example(6),) for _ in range(3)]} if calibrated else {}
+    fast = firesteel.compile(make().eval(), quantize="int8", dynamic=True, strict=True, **options)
+    calls = [(x, fast(x)) for x in (example(4), example(7))]
+    fast.save(path)
+    floats = [x.shape for x in file.read(path).weights.values() if x.is_floating_point() and x.numel() > 144]
+    assert not floats and len(fast.report().quantized) >= 3
+    for loaded in loaded_both_ways(path):
+        assert all(torch.equal(loaded(x), want) for x, want in calls)
+        assert loaded.report().quantized == fast.report().quantized
+    loaded.save(path)
+    assert all(torch.equal(again(calls[0][0]), calls[0][1]) for again in loaded_both_ways(path))
+
+
+def test_a_layer_that_calibration_keeps_in_float_is_loaded_so(path, monkeypatch):
+    def keeping_the_last(capture, options, names, calibration):
+        return quantized(capture, options, names, replace(calibration, in_float=((len(names) - 1, 0),)))
+
+    monkeypatch.setattr("firesteel.driver.pipeline.quantized", keeping_the_last)
+    a, b, x = parameter(48, 32), parameter(40, 48), torch.randn(9, 32)
+    fast = firesteel.compile(lambda x: F.linear(F.linear(x, a), b), (x,), quantize="int8")
+    fast.save(path)
+    assert held_matrices(path) == [(40, 48)]
+    assert all(torch.equal(loaded(x), fast(x)) for loaded in loaded_both_ways(path))
+
+
+def test_a_file_gives_floats_to_a_release_that_wants_other_codes(path, monkeypatch):
+    model, x = convnet().eval(), torch.randn(2, 3, 12, 12)
+    firesteel.compile(model, (x,), quantize="int8", calibration=[(x,)]).save(path)
+    monkeypatch.setattr("firesteel.passes.integer_products.HEADROOM", 1.5)
+    _, rebuilt = loaded_both_ways(path)
+    assert error(rebuilt(x), model(x)) < 2 * BOUNDS["int8"]
 
 
 def test_other_programs_keep_the_earlier_format(path):

@@ -40,7 +40,7 @@ def backend(
     if options and "dynamic" in options:
         raise ValueError("Dynamo chooses the symbolic sizes. Pass dynamic= to torch.compile itself, not in options.")
     resolved = resolve_options(options or {})
-    if _needs_autograd(graph_module):
+    if _needs_autograd(graph_module) or _has_wrappers(graph_module):
         return _through_autograd(graph_module, example_inputs, resolved)
     weights = [at for at, node in enumerate(_inputs_of(graph_module)) if torch_private.is_module_state(node)]
     return _leaving_grad_mode(graph_module, _Graph(graph_module, resolved, weights))
@@ -161,6 +161,11 @@ def _needs_autograd(module: GraphModule) -> bool:
         return True
     recording = torch.is_grad_enabled() or any(torch_private.grad_modes_set_by(module.graph.nodes))
     return recording and any(getattr(_example_of(node), "requires_grad", False) for node in nodes)
+
+
+def _has_wrappers(module: GraphModule) -> bool:
+    """AOTAutograd replaces such tensors by their inner ones, which it fetches again at each call."""
+    return any(torch_private.is_wrapper(type(_example_of(node))) for node in module.graph.nodes)
 
 
 def _through_autograd(module: GraphModule, example_inputs: Sequence[Any], options: Options) -> Callable[..., Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+import firesteel.pytorch.column_quantization  # noqa: F401  (defines an operator of saved programs)
 from firesteel.api.rebuilding import rebuilt
 from firesteel.driver import dispatch, exclusion, pipeline
 from firesteel.driver.compilation import Compilation, Source

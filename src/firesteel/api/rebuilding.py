@@ -26,6 +26,6 @@ def rebuilt(source: Source, options: Options, ledger: Ledger) -> Compilation:
             capture = replay(source.record, source.signature, examples_of(source), options.strict)
         except Untraceable as error:
             raise UnsupportedError(f"The saved program cannot be rebuilt: {error}.") from error
-    capture = quantized(replace(capture, inputs=source.inputs), options, source.names)
+    capture = quantized(replace(capture, inputs=source.inputs), options, source.names, source.calibration)
     traced = TracedVariant(capture, source.modes, target, tuned_schedules, names=source.names)
     return build_variant(traced, options, ledger)

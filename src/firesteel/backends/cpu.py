@@ -55,8 +55,10 @@ class CpuBackend:
         return bool(schedule.suits(kernel, self.target))
 
     def plan(self, graph: "Graph", choose: Choose | None = None, watch: Watch = lambda *_: None) -> Plan:
+        from firesteel.passes.byte_weights import keep_bytes
         from firesteel.passes.optimize import optimize
 
+        graph = keep_bytes(graph)
         if self.target.has(AMX.feature) and _widens_bfloat16(graph):
             from firesteel.passes.gpu import choose_precisions
 

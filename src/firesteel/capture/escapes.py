@@ -37,7 +37,8 @@ class Escapes(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.tracer.suspend()
         try:
-            return self._apply(func, args, kwargs)
+            result = self.tracer.wrappers.function(func, types, args, kwargs or {}) if types else NotImplemented
+            return self._apply(func, args, kwargs) if result is NotImplemented else result
         finally:
             self.tracer.resume()
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from firesteel.ir.quantized import DEQUANTIZE_COLUMNS
 from firesteel.ops.registry import Rule, find_rule
 from firesteel.pytorch import torch_private
 
@@ -22,7 +23,7 @@ class Operator:
         self.overload = overload
         self.family: str = schema.name.replace("::", ".")
         self.name = f"{self.family}.{schema.overload_name or 'default'}"
-        self.builtin = self.family.startswith("aten.")
+        self.builtin = self.family.startswith("aten.") or self.name == DEQUANTIZE_COLUMNS
         arguments = schema.arguments
         self.types: dict[str, str] = {argument.name: str(argument.real_type) for argument in arguments}
         self.names = tuple(self.types)

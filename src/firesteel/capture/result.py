@@ -8,6 +8,7 @@ import torch
 from firesteel.capture.record import Record
 from firesteel.ir.frozen import frozen
 from firesteel.ir.graph import Graph
+from firesteel.ir.quantized import Calibration
 from firesteel.ir.signature import Guard, Signature
 from firesteel.pytorch.eager import CPU
 
@@ -42,3 +43,4 @@ class Capture:
     grad_mode: bool | None = None  # the caller's, while it was traced. A saved record does not say what autograd saw.
     # Where all its values and results lie. On a GPU, an input that is only read may be on the CPU: see its spec.
     device: torch.device = CPU
+    calibration: Calibration | None = None  # that `lower` quantises with

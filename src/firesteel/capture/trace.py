@@ -30,6 +30,7 @@ from firesteel.capture.replay import without_solved_symbols
 from firesteel.capture.result import Capture, Untraceable
 from firesteel.capture.symbols import node_of
 from firesteel.capture.tracer import Traced, Tracer
+from firesteel.capture.wrappers import Wrappers
 from firesteel.errors import FiresteelError
 from firesteel.ir.access import ABSENT
 from firesteel.ir.index import Formula
@@ -128,6 +129,7 @@ class _Trace:
         tracer, observer = self.tracer, self.observer
         tracer.suspend, tracer.resume, tracer.may_raise = observer.suspend, observer.resume, self._may_raise
         tracer.requires_grad, observer.custom_function = self.autograd.requires_grad, self.autograd.custom_function
+        tracer.wrappers = Wrappers(tracer, self.heap, observer.settings.read_grad_mode)
         with self.assembly:
             try:
                 return self._run(function, args, kwargs, strict)

@@ -75,12 +75,15 @@ class Tracer(torch_private.DispatchMode):
         self.resume: Callable[[], object] = tuple
         self.may_raise: Callable[[type[Exception], str], None] = lambda *_: None
         self.requires_grad: Callable[[Traced], bool] = lambda _: False
+        self.wrappers: Any = None  # as in `wrappers.py`
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.casting:
             return self._dispatch(describe(func), args, kwargs or {})
         self.suspend()
         try:
+            if any(kind is not Traced and torch_private.is_wrapper(kind) for kind in types):
+                return self.wrappers.operator(func, types, args, kwargs or {})
             return self._outermost(func, args, kwargs)
         finally:
             self.resume()

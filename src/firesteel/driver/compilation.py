@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from firesteel.capture.record import GUARD, Record, Step
+from firesteel.ir.quantized import Calibration
 from firesteel.ir.signature import InputSpec, Modes, Signature
 from firesteel.pytorch.eager import Sizes, dtype_name, shape_of
 from firesteel.pytorch.torch_private import plain_eager
@@ -29,6 +30,7 @@ class Source(NamedTuple):
     fallbacks: tuple[str, ...]
     code: bytes | None  # the plan and the images
     names: tuple[str, ...] = ()  # of the inputs, if it was compiled with `quantize`
+    calibration: Calibration | None = None  # likewise
     traced_for: Any = None  # while saving, the form of the variant that this trace replaces or accompanies
 
     def held(self) -> dict[int, torch.Tensor]:

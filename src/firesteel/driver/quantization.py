@@ -21,9 +21,8 @@ def quantized(
 
     unquantized, bits = capture.lower, int(options.quantize.removeprefix("int"))
     lower = functools.cache(lambda: quantize(unquantized(), bits, names, calibration or Calibration()))
-    return replace(
-        capture, lower=lower, fingerprint=cache.key_of(options.quantize, capture.fingerprint, repr(calibration), *names)
-    )
+    fingerprint = cache.key_of(options.quantize, capture.fingerprint, repr(calibration), *names)
+    return replace(capture, lower=lower, fingerprint=fingerprint, calibration=calibration)
 
 
 def input_names(capture: Capture, argument_names: Sequence[str] = ()) -> tuple[str, ...]:

@@ -24,6 +24,7 @@ LINE = PANEL * STEP  # bytes
 QUANTIZE = "firesteel.quantize.default"  # the operator that makes codes and scales
 DEQUANTIZE = "firesteel.dequantize.default"  # the step of a saved program that stands for a weight
 QUANTIZE_COLUMNS, VECTOR = "firesteel.quantize_columns.default", "firesteel.vector.default"
+DEQUANTIZE_COLUMNS = "firesteel.dequantize_columns.default"  # in a saved program, a weight with a scale for each output
 
 _PARITIES = 0x96696996  # bit n says whether n has an odd number of ones
 

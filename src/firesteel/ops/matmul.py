@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from firesteel.ir import dtypes, scalar
-from firesteel.ir.dtypes import BOOL, FLOATS, I8, I32, DType
+from firesteel.ir.dtypes import BOOL, FLOATS, I8, I32, U8, DType
 from firesteel.ir.index import Index, Shape
 from firesteel.ir.scalar import Scalar
 from firesteel.ops import builder, strides
@@ -174,7 +174,7 @@ def bilinear(a: Array, b: Array, weight: Array, bias: Array | None = None) -> Ar
 
 @rule("_int_mm")
 def int_mm(a: Array, b: Array) -> Array:
-    require(a.dtype == b.dtype == I8 and a.rank == b.rank == 2, "it takes two int8 matrices")
+    require(a.dtype in (I8, U8) and b.dtype == I8 and a.rank == b.rank == 2, "it takes two matrices of bytes")
     require(same(a.shape[1], b.shape[0]), "the inner sizes differ")
     shape = (a.shape[0], b.shape[1])
     return contract(shape, I32, a.shape[1:], lambda at, k: (a.at(at[0], *k).to(I32), b.at(*k, at[1]).to(I32)))

@@ -88,7 +88,7 @@ def read_in_groups(
 
 def predicts_tokens(graph: Graph, weights: Mapping[Value, str]) -> bool:
     """Whether it ends in a product that is wider than its input, as one over a vocabulary is, after an embedding."""
-    uses = _uses(graph, weights)
+    uses = _uses(graph, {**weights} | {value: "" for (value, _), _ in _already_stored(graph)})
     is_wide = any(uses[x].sizes.columns > uses[x].sizes.depth for x in _last_products(graph, uses))
     return is_wide and any(use.other is None or use.sizes.columns >= VOCABULARY for use in uses.values())
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from firesteel.ir.graph import Graph, GraphNode, Map, Value, operands_of
 from firesteel.ir.quantized import Calibration
 from firesteel.passes.grouped_weights import predicts_tokens, read_in_groups
+from firesteel.passes.held_columns import read_held_codes
 from firesteel.passes.integer_products import Layer, is_convolution, multiply_as_integers
 from firesteel.passes.weight_names import is_matrix, summary_of, weight_sources
 
@@ -28,7 +29,7 @@ def quantize(graph: Graph, bits: int, names: Sequence[str], calibration: Calibra
         return Layer(wanted[weight], ranges.get((sources[weight][0], offset)) if len(sources[weight]) == 1 else None)
 
     graph, by_column = multiply_as_integers(graph, layer_of)
-    graph, by_group = read_in_groups(graph, bits, wanted, names)
+    graph, by_group = read_in_groups(read_held_codes(graph), bits, wanted, names)
     nodes, read = _without_unread(graph)
     left = [summary_of(x, name, None, [x]) for x, name in weights.items() if x in read and is_matrix(x)]
     return replace(graph, nodes=nodes, stored_weights=(*by_column, *by_group, *left))

@@ -35,6 +35,21 @@ def quantize_columns(
     return codes, scales, sums.int() * -zero
 
 
+def dequantize_columns(
+    earlier: torch.Tensor | None, codes: torch.Tensor, scales: torch.Tensor, offsets: torch.Tensor, shape: list[int],
+    strides: list[int], dtype: torch.dtype, part_shape: list[int], part_strides: list[int], part_offset: int, zero: int,
+    steps: list[float] | None, step_strides: list[int], step_offset: int,
+) -> torch.Tensor:  # fmt: skip
+    """A weight with one part filled in from what `quantize_columns` gave. The rest is `earlier`, or zeros."""
+    weight = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    weight.copy_(0 if earlier is None else earlier)  # type: ignore[arg-type]
+    part = codes[..., : part_shape[-1]] * scales.view(*scales.shape, *[1] * (codes.dim() - scales.dim()))
+    if steps is not None:
+        part /= vector(steps).as_strided(part_shape, step_strides, step_offset)
+    weight.as_strided(part_shape, part_strides, part_offset).copy_(part)
+    return weight
+
+
 def vector(numbers: list[float]) -> torch.Tensor:
     return torch.tensor(numbers, dtype=torch.float32, device="cpu")
 
@@ -44,5 +59,11 @@ _library.define(
     "quantize_columns(Tensor weight, Tensor? factors, int depth_axes, int zero) -> (Tensor, Tensor, Tensor)"
 )
 _library.impl("quantize_columns", quantize_columns, "CPU")
+_library.define(
+    "dequantize_columns(Tensor? earlier, Tensor codes, Tensor scales, Tensor offsets, int[] shape, int[] strides, "
+    "ScalarType dtype, int[] part_shape, int[] part_strides, int part_offset, int zero, float[]? steps, "
+    "int[] step_strides, int step_offset) -> Tensor"
+)
+_library.impl("dequantize_columns", dequantize_columns, "CPU")
 _library.define("vector(float[] numbers) -> Tensor")
 _library.impl("vector", vector, "CompositeExplicitAutograd")

@@ -19,6 +19,7 @@ no_autocast = torch._C._DisableAutocast
 # Operators then reach a dispatch mode whole, and writes move no version counter.
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 skip_torch_function = torch._C._disabled_torch_function_impl
+subclasses_see_functions = torch._C._is_torch_function_enabled
 encoder_layer: Any = torch._transformer_encoder_layer_fwd
 NESTED_ENCODER_OPERATORS = (
     "aten._nested_tensor_from_mask_left_aligned",
@@ -72,6 +73,16 @@ def tensor_without_data(kind: type, dtype: torch.dtype, shape: Any, strides: Any
     tensor = torch.Tensor._make_wrapper_subclass(kind, shape, strides, offset, dtype=dtype, device=device)  # type: ignore[arg-type,var-annotated]
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
+
+
+def is_wrapper(kind: type) -> bool:
+    """Whether it is a tensor subclass that says which other tensors it is made of."""
+    return hasattr(kind, "__tensor_flatten__") and hasattr(kind, "__tensor_unflatten__") and issubclass(kind, torch.Tensor)
+
+
+def is_wrapped_parameter(x: Any) -> bool:
+    """A wrapper keeps its class when it becomes a parameter."""
+    return is_wrapper(type(x)) and "_is_param" in vars(x)
 
 
 def is_missing_data(error: Exception) -> bool:

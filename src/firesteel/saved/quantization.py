@@ -1,6 +1,5 @@
 """Rewrites a variant to hold the codes of its quantised weights, and not the floats that they were made from."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
@@ -18,8 +17,10 @@ from firesteel.driver.quantization import quantized
 from firesteel.ir.calls import EagerCall, Named
 from firesteel.ir.graph import Graph, Input, Value, operands_of, results_of
 from firesteel.ir.plan import Prepared
-from firesteel.ir.quantized import DEQUANTIZE, QUANTIZE, depth_last
+from firesteel.ir.quantized import DEQUANTIZE, DEQUANTIZE_COLUMNS, QUANTIZE, QUANTIZE_COLUMNS, Calibration, depth_last
 from firesteel.ir.signature import Container, InputSpec, Pattern, Tensor, parts_of
+from firesteel.passes.held_columns import parts_by_column
+from firesteel.passes.weight_names import weight_sources
 from firesteel.pytorch.eager import dtype_name, operator_named, sources_of
 from firesteel.runtime.preparation import prepare
 from firesteel.runtime.watches import look_at
@@ -36,40 +37,61 @@ def holding_codes(source: Source, options: Options, alive: list[Any]) -> Source:
             makers.setdefault(handle.cell.value.number, (step, number))
 
     capture = replay(source.record, source.signature, examples_of(source), watch=note)
-    graph = quantized(capture, options, source.names).lower()
+    graph = quantized(capture, options, source.names, source.calibration).lower()
     values = {value.number: value for node in graph.nodes for value in results_of(node)}
-    recipes = [call for call in _sole_readers(graph) if call.args[0].source in makers]
-    made = _prepared(
-        [x.source for call in recipes for x in call.results if x and x.source in values], graph, source, alive
-    )
+    recipes = {number: calls for number, calls in _only_quantized(graph).items() if number in makers}
+    wanted = [x.source for calls in recipes.values() for call in calls for x in call.results if x]
+    made = _prepared([number for number in wanted if number in values], graph, source, alive)
     specs, inputs, names = list(source.signature.inputs), list(source.inputs), list(source.names)
     numbers = count(1 + max(x or 0 for step in source.record.steps for x in (0, *step.results)))
-    added: dict[int, list[tuple[int, list[Step]]]] = {}
-    for call in recipes:
-        (window, bits, _), steps, operands = call.args, [], []
-        for x in (made.get(result.source) for result in call.results if result):
-            operands.append(None if x is None else Ref(number := next(numbers)))
-            if x is not None:
-                steps.append(Step(INPUT, (len(specs),), (), (number,)))
-                specs.append(InputSpec(dtype_name(x.dtype), tuple(x.shape), (1,), weight=True))
-                inputs.append(x)
-                names.append(call.origin)
-        value = values[window.source]
-        form = bits, value.shape, value.strides, _depth_axis(value, call), Named("dtype", value.dtype)
-        steps.append(Step(DEQUANTIZE, (*operands, *form), (), (next(numbers),), origin=call.origin))
-        after, old = makers[value.number]
+    parts, origins = {call.results: part for call, part in parts_by_column(graph)}, weight_sources(graph)
+    calibration = source.calibration or Calibration()
+    ranges, added = list(calibration.ranges), dict[int, list[tuple[int, list[Step]]]]()
+    for number, calls in recipes.items():
+        value, steps, earlier = values[number], [], None
+        if len(origins[value]) == 1:  # its ranges move to the input that now stands for it
+            ranges += [((len(specs), offset), x) for (at, offset), x in calibration.ranges if [at] == origins[value]]
+        for call in calls:
+            operands = []
+            for x in (made.get(result.source) for result in call.results if result):
+                operands.append(None if x is None else Ref(new := next(numbers)))
+                if x is not None:
+                    steps.append(Step(INPUT, (len(specs),), (), (new,)))
+                    specs.append(InputSpec(dtype_name(x.dtype), tuple(x.shape), x.stride(), weight=True))
+                    inputs.append(x)
+                    names.append(call.origin)
+            layout, dtype, new = (value.shape, value.strides), Named("dtype", value.dtype), next(numbers)
+            if call.operator == QUANTIZE:
+                args = *operands, call.args[1], *layout, _depth_axis(value, call), dtype
+                steps.append(Step(DEQUANTIZE, args, (), (new,), origin=call.origin))
+            else:
+                args = earlier, *operands, *layout, dtype, *parts[call.results]
+                steps.append(Step(DEQUANTIZE_COLUMNS, args, (), (new,), ((value.dtype, *layout),), call.origin))
+            earlier = Ref(new)
+        after, old = makers[number]
         added.setdefault(after, []).append((old, steps))
     record = source.record._replace(inputs=tuple(specs), steps=tuple(_spliced(source.record.steps, added)))
-    signature = replace(source.signature, inputs=record.inputs)
-    return _pruned(source._replace(signature=signature, record=record, inputs=tuple(inputs), names=tuple(names)))
+    source = source._replace(
+        signature=replace(source.signature, inputs=record.inputs), record=record, inputs=tuple(inputs),
+        names=tuple(names), calibration=replace(calibration, ranges=tuple(ranges)),
+    )  # fmt: skip
+    return _pruned(source)
 
 
-def _sole_readers(graph: Graph) -> list[EagerCall]:
-    """The recipes that quantise a value which nothing else needs."""
-    readers = Counter(number for call in graph.recipes for number in sources_of(call))
-    readers.update(value.number for node in graph.nodes for value in operands_of(node))
-    readers.update(window.source for window in graph.outputs)
-    return [call for call in graph.recipes if call.operator == QUANTIZE and readers[call.args[0].source] == 1]
+def _only_quantized(graph: Graph) -> dict[int, list[EagerCall]]:
+    """The recipes that quantise each value which nothing else needs: one in groups, or any number by column."""
+    readers: dict[int, list[EagerCall]] = {}
+    for call in graph.recipes:
+        for number in sources_of(call):
+            readers.setdefault(number, []).append(call)
+    read = {x.number for node in graph.nodes for x in operands_of(node)} | {x.source for x in graph.outputs}
+    return {
+        number: calls
+        for number, calls in readers.items()
+        if number not in read
+        and ([x.operator for x in calls] == [QUANTIZE] or {x.operator for x in calls} == {QUANTIZE_COLUMNS})
+        and calls[0].args[0].source == number
+    }
 
 
 def _depth_axis(value: Value, call: EagerCall) -> int:
@@ -159,7 +181,11 @@ def _with_inputs_in_order(source: Source) -> Source:
         kwargs=tuple((name, pattern(x)) for name, x in signature.kwargs),
     )  # fmt: skip
     steps = tuple(x._replace(args=(moved[x.args[0]],)) if x.operator == INPUT else x for x in record.steps)
+    known = source.calibration or Calibration()
+    ranges = tuple(((moved[at], offset), x) for (at, offset), x in known.ranges if at in moved)
+    in_float = tuple((moved[at], offset) for at, offset in known.in_float if at in moved)
     return source._replace(
         signature=signature, record=record._replace(inputs=specs, steps=steps),
+        calibration=replace(known, ranges=ranges, in_float=in_float),
         inputs=tuple(source.inputs[at] for at in kept), names=tuple(source.names[at] for at in kept),
     )  # fmt: skip

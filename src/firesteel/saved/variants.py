@@ -10,6 +10,7 @@ from firesteel.capture.record import FUNCTION, Record, Step
 from firesteel.driver.compilation import Source, stand_in
 from firesteel.errors import UnsupportedError
 from firesteel.ir import access
+from firesteel.ir.quantized import Calibration
 from firesteel.ir.signature import (
     Container,
     Effect,
@@ -51,6 +52,7 @@ def encode_variant(source: Source, held: Mapping[int, int]) -> dict[str, Any]:
         "outputs": encode(record.outputs),
         "fallbacks": source.fallbacks,
         **({"names": source.names} if source.names else {}),
+        **({"calibration": _encode_calibration(source.calibration)} if source.calibration else {}),
     }
 
 
@@ -76,7 +78,13 @@ def decode_variant(data: Mapping[str, Any], tensors: Sequence[torch.Tensor], cod
         for spec, x in zip(specs, data["inputs"], strict=True)
     )
     modes = Modes(data["default_dtype"], data["autocast"])
-    return Source(signature, record, inputs, modes, tuple(data["fallbacks"]), code, tuple(data.get("names", ())))
+    names, known = tuple(data.get("names", ())), data.get("calibration")
+    calibration = known and Calibration(decode(known["ranges"]), decode(known["in_float"]))
+    return Source(signature, record, inputs, modes, tuple(data["fallbacks"]), code, names, calibration)
+
+
+def _encode_calibration(x: Calibration) -> dict[str, Any]:
+    return {"ranges": encode(x.ranges), "in_float": encode(x.in_float)}
 
 
 def _encode_input(spec: InputSpec, tensor: torch.Tensor, held: int | None) -> dict[str, Any]:

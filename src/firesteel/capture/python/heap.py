@@ -18,7 +18,7 @@ from firesteel.capture.result import Untraceable
 from firesteel.ir import access
 from firesteel.ir.access import ABSENT
 from firesteel.ir.signature import Guard, Same
-from firesteel.pytorch.torch_private import MODULE_TABLES
+from firesteel.pytorch.torch_private import MODULE_TABLES, is_wrapper
 
 # CPython looks these up by itself. The first three matter even where a class lacks them.
 _SPECIAL_METHODS = tuple(
@@ -58,7 +58,7 @@ class Heap(Items):
             if kind in INERT:
                 continue
             if issubclass(kind, torch.Tensor):
-                self.inputs.use(x)
+                self.tensor(x)
                 continue
             entry = self.container(x)
             inside: list[Any] = []
@@ -75,6 +75,19 @@ class Heap(Items):
             if inside and id(x) not in (seen := set() if seen is None else seen):
                 seen.add(id(x))
                 self.everything(inside, attributes, seen)
+
+    def tensor(self, x: torch.Tensor) -> None:
+        """The program may use it. A wrapper is no input: its attributes say what it is."""
+        if not is_wrapper(type(x)):
+            self.inputs.use(x)
+        elif (entry := self.entries.get(id(x))) and entry.attributes is None:
+            self.class_of(entry)
+            self.everything(self._all_attributes(x, entry), attributes=True)
+
+    def requires_grad(self, x: torch.Tensor) -> bool:
+        if entry := self.entries.get(id(x)):
+            self.field(entry, Field("requires_grad"), replaceable=False)
+        return x.requires_grad
 
     def _all_attributes(self, x: Any, entry: Entry | None) -> list[Any]:
         slots = values.slots_of(type(x))

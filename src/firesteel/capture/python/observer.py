@@ -340,7 +340,7 @@ class Observer:
             if is_own and original is not x and (value := entry.get(Field(name))) is not ABSENT:
                 setattr(x, name, value)
         elif not is_own:
-            heap.inputs.use(x)
+            heap.tensor(x)
             if name not in _OF_AUTOGRAD and name != "requires_grad":
                 self._of_any_tensor.add(name)
 

@@ -16,6 +16,7 @@ import numpy
 import torch
 
 from firesteel.ir.access import ABSENT, is_mutable_class, native_base
+from firesteel.pytorch.torch_private import is_wrapped_parameter
 
 # Nothing can change these, so a guard compares them by value.
 _VALUES = (
@@ -62,7 +63,7 @@ def is_value_tuple(x: Any) -> bool:
 def has_identity(x: Any) -> bool:
     """Whether a variant is bound to this exact object, however often it is replaced."""
     kind = type(x)
-    if issubclass(kind, (torch.nn.Module, torch.nn.Parameter)):
+    if issubclass(kind, (torch.nn.Module, torch.nn.Parameter)) or is_wrapped_parameter(x):
         return True
     if kind is types.FunctionType:  # only one that is defined inside another is made again and again
         return "<l" not in x.__qualname__
