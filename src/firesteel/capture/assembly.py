@@ -20,8 +20,8 @@ from firesteel.ir.index import offset_of
 from firesteel.ir.signature import InputSpec, Signature
 from firesteel.ops import builder
 from firesteel.ops.array import Array
+from firesteel.pytorch import torch_private
 from firesteel.pytorch.eager import dtype_name
-from firesteel.pytorch.torch_private import plain_eager
 
 
 class Assembly:
@@ -32,6 +32,7 @@ class Assembly:
         self.specs: list[InputSpec] = []
         self.tensors: list[torch.Tensor] = []
         self.handles: list[Handle] = []
+        self._versions: list[int] = []
 
     def __enter__(self) -> "Assembly":
         self._token = builder.current.set(self.recorder.builder)
@@ -60,13 +61,14 @@ class Assembly:
             view = Array.of(row).viewed(spec.shape, spec.strides, lambda at: [offset_of(at, spec.strides, skip)], skip)
         self.specs.append(spec)
         self.tensors.append(tensor)
+        self._versions += torch_private.versions_of([tensor])
         self.handles.append(self.recorder.add_input(position, view, cell, example, spec.weight))
         return self.handles[-1]
 
     def add_overlapping(self, specs: Sequence[InputSpec], tensors: Sequence[torch.Tensor]) -> list[Handle]:
         """Inputs that overlap in memory, the lowest first."""
         first = len(self.specs)
-        with plain_eager():
+        with torch_private.plain_eager():
             span = joint_memory(tensors)
         return [
             self.add_input(replace(spec, anchor=(first, x.data_ptr() - span.data_ptr())), x, None if at else span)
@@ -80,6 +82,11 @@ class Assembly:
 
     def written(self) -> set[int]:
         return {at for at, handle in enumerate(self.handles) if handle.cell.value is not handle.cell.source}
+
+    def restore_versions(self) -> None:
+        """Autograd counts a traced write as if it had happened."""
+        written = [at for at in self.written() if not self.tensors[at].is_inference()]
+        torch_private.set_versions([self.tensors[at] for at in written], [self._versions[at] for at in written])
 
     def position_of(self, handle: Handle) -> int:
         return len(self.handles) - 1 if handle is self.handles[-1] else self.handles.index(handle)
@@ -105,13 +112,11 @@ class Assembly:
         ends: dict[Value, Value] = {
             x.cell.source: x.cell.value for at in written if (x := self.handles[at]).cell.source
         }
-        last_guard = recorder.guards[-1] if recorder.guards else -1
         graph = recorder.builder
         defers = outline.repeats_errors and bool(written)  # a call that fails must have written nothing
-        if defers:
-            last_guard = max([value.number for value in graph.required] + [x.last for x in calls], default=-1)
+        rejecting = graph.required if defers else {graph.values[number] for number in recorder.guards}
         flow = recorder.flow
-        lower = Lowering(graph, flow.applications, flow.makers, nodes, ends, calls, precomputed, last_guard, windows)
+        lower = Lowering(graph, flow.applications, flow.makers, nodes, ends, calls, precomputed, rejecting, defers, windows)
         numbers = tuple(handle.number for handle in outputs)
         default_dtype = dtype_name(torch.get_default_dtype())
         record = Record(specs, tuple(recorder.steps), numbers, tuple(graph.hints.items()), default_dtype)

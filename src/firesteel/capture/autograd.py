@@ -1,6 +1,7 @@
-"""What a trace must know of autograd, though it runs below it."""
+"""What a trace that runs below autograd must know of it."""
 
 import functools
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from firesteel.capture.record import FUNCTION, Step
 from firesteel.capture.rerun import Rerun, copies_for, saving_nothing
 from firesteel.capture.result import Untraceable
 from firesteel.capture.symbols import node_of
-from firesteel.capture.tracer import Traced
+from firesteel.capture.tracer import WRITES_GRADIENT, Traced
 from firesteel.ir.signature import Same
 from firesteel.pytorch import torch_private
 
@@ -26,9 +27,13 @@ class Autograd:
     def __init__(self, bindings: Bindings, observer: Observer) -> None:
         self.bindings, self.observer, self.tracer = bindings, observer, bindings.tracer
         self.assembly, self.recorder = bindings.assembly, bindings.assembly.recorder
+        self.tracer.requires_grad, observer.custom_function = self.requires_grad, self.custom_function
 
     def close(self) -> None:
         vars(self).clear()
+
+    def tracing(self) -> AbstractContextManager[Any]:
+        return torch_private.below_autograd()
 
     def _may_record(self) -> bool:
         """Whether eager would have recorded a gradient so far. The variant is bound to the grad mode."""
@@ -61,15 +66,14 @@ class Autograd:
             rerun.run(self.recorder.steps)
         return rerun
 
-    def require_no_written_gradient(self) -> None:
-        """Writing to a caller's tensor would have to change its history too."""
+    def finish(self, *_: Any) -> None:
+        """Writing to a caller's tensor may have to change its history too, which only autograd can tell."""
         written = self.assembly.written()
         if written and self.tracer.grad_mode and self.observer.has_followed and self._is_recording():
             overlaps = any(self.assembly.specs[at].anchor for at in written)
             if overlaps or any(self._rerun().inputs[at].requires_grad for at in written):
-                raise Untraceable(
-                    "grad mode is on, and the program writes a value with a gradient to a tensor it is given"
-                )
+                self.tracer.needs_autograd = True
+                raise Untraceable(WRITES_GRADIENT)
 
     def custom_function(self, apply: Any) -> Replacement:
         return functools.partial(self._apply, apply)
@@ -109,6 +113,7 @@ class Autograd:
         }
         if obstacle := next((text for text, value in obstacles.items() if value), None):
             if self._may_record():
+                self.tracer.needs_autograd = True
                 raise Untraceable(
                     f"grad mode is on, and {function.__name__} cannot be applied again for its gradient: it {obstacle}"
                 )

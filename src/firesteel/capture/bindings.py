@@ -14,7 +14,7 @@ from firesteel.capture.python.scalars import RuntimeScalar, scalar_of
 from firesteel.capture.symbols import node_of
 from firesteel.capture.tracer import Traced, Tracer
 from firesteel.ir.index import SMALLEST_SYMBOL
-from firesteel.ir.signature import Container, Known, Pattern, Plain, Size, Tensor
+from firesteel.ir.signature import Container, InputSpec, Known, Pattern, Plain, Size, Tensor
 from firesteel.pytorch import containers, torch_private
 
 # Whether a size becomes a symbol. It is given an argument's number among the leaves or a guard's place, then an axis
@@ -73,6 +73,10 @@ class Bindings:
         leaf, self.leaves = self.leaves, self.leaves + 1
         if isinstance(x, torch.Tensor):
             position = self._position(x, leaf, name, weight=leaf in self.weights)
+            spec = self.assembly.specs[position]
+            # An optimizer knows its parameters by their identity, and autograd finds their hooks on them.
+            if self.tracer.differentiates and x.requires_grad and x.is_leaf and _is_fixed(spec, x):
+                return Tensor(position), x
             return Tensor(position), self._stand_in(position)
         if type(x) is int:
             varies = self.symbolic(leaf, None, x) if x >= SMALLEST_SYMBOL else leaf in self.heap.changing
@@ -102,7 +106,10 @@ class Bindings:
     def _stand_in(self, position: int) -> Traced:
         if position not in self.stand_ins:
             self.stand_ins[position] = made = self.tracer.tensor(self.assembly.handles[position])
-            self.originals[id(made)] = self.assembly.tensors[position]
+            self.originals[id(made)] = original = self.assembly.tensors[position]
+            if self.tracer.differentiates and original.requires_grad:
+                with torch_private.no_torch_function():
+                    made.requires_grad_()
         return self.stand_ins[position]
 
     def handle(self, x: torch.Tensor) -> Handle:
@@ -117,9 +124,7 @@ class Bindings:
     def supply(self, x: torch.Tensor, name: str, place: Hashable, replaceable: bool) -> tuple[Pattern, torch.Tensor]:
         with torch_private.no_torch_function(), torch_private.no_torch_dispatch():
             position = self._position(x, place, name, fixed=not replaceable)
-            spec = self.assembly.specs[position]
-            symbolic = (spec.shape, spec.strides) != (x.shape, x.stride())
-            replaced = replaceable and (symbolic or position in self.stand_ins)
+            replaced = replaceable and (not _is_fixed(self.assembly.specs[position], x) or position in self.stand_ins)
             return Tensor(position), self._stand_in(position) if replaced else x
 
     def use(self, x: torch.Tensor) -> None:
@@ -132,3 +137,7 @@ class Bindings:
 
     def is_stand_in(self, x: Any) -> bool:
         return type(x) is Traced or node_of(x) is not None
+
+
+def _is_fixed(spec: InputSpec, x: torch.Tensor) -> bool:
+    return (spec.shape, spec.strides) == (x.shape, x.stride())

@@ -23,10 +23,12 @@ _REFUSED: dict[Any, str] = {
         "takes the memory of a tensor",
     ),
     **dict.fromkeys((Tensor.share_memory_, Tensor.apply_, Tensor.map_, Tensor.is_set_to), "uses a tensor's storage"),
-    **dict.fromkeys((Tensor.backward, torch.autograd.grad, torch.autograd.backward), "computes gradients"),
-    **dict.fromkeys((Tensor.register_hook, Tensor.retain_grad), "asks for the gradient of a tensor"),
     Tensor.data.__set__: "assigns to the `data` of a tensor",  # type: ignore[attr-defined]
 }
+_OF_AUTOGRAD = frozenset(
+    {Tensor.backward, torch.autograd.grad, torch.autograd.backward}
+    | {Tensor.register_hook, Tensor.register_post_accumulate_grad_hook, Tensor.retain_grad}
+)
 
 
 class Escapes(TorchFunctionMode):
@@ -43,18 +45,38 @@ class Escapes(TorchFunctionMode):
             self.tracer.resume()
 
     def _apply(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if func in _HANDLERS:
-            if func not in _THROUGH_OPERATORS:
-                self.tracer.recorder.place = user_line()
-            try:
-                return _HANDLERS[func](self.tracer, func, *args, **kwargs or {})
-            except Untraceable as refusal:
-                raise self.tracer.refuse(str(refusal)) from None
+        tracer, kwargs = self.tracer, kwargs or {}
         if isinstance(func, torch_private.HigherOrderOperator):
-            raise self.tracer.refuse(f"the program uses the higher-order operator {func.name()}")
-        if kwargs and kwargs.get("requires_grad"):
-            raise self.tracer.refuse("the program makes a tensor that requires grad")
-        return func(*args, **kwargs) if kwargs else func(*args)
+            raise tracer.refuse(f"the program uses the higher-order operator {func.name()}")
+        try:
+            if func in _OF_AUTOGRAD or kwargs.get("requires_grad") and func is not Tensor.requires_grad_:
+                tracer.require_autograd()
+            if func in tracer.of_autograd:
+                return tracer.of_autograd[func](*args, **kwargs)
+            if func in _HANDLERS and not (tracer.differentiates and func in spectral.HANDLERS):
+                if func not in _THROUGH_OPERATORS:
+                    tracer.recorder.place = user_line()
+                return _HANDLERS[func](tracer, func, *args, **kwargs)
+        except Untraceable as refusal:
+            raise tracer.refuse(str(refusal)) from None
+        return _without_data(tracer, func, args, kwargs) if tracer.differentiates else func(*args, **kwargs)
+
+
+def _without_data(tracer: Tracer, func: Any, args: Any, kwargs: Any) -> Any:
+    """Autograd opens composite operators itself, and a few of them read lengths or indices straight from memory."""
+    if getattr(func, "__name__", "") in ("__get__", "__set__", "__hash__"):
+        return func(*args, **kwargs)
+    real: dict[int, Tensor] = {}
+
+    def hidden(x: Any) -> Any:
+        if type(x) is not Tensor or x.dtype not in (torch.int64, torch.int32) or torch_private.is_transformed(x):
+            return x
+        with torch_private.no_torch_dispatch():
+            real[id(stand_in := tracer.tensor(tracer.handle(x)))] = x
+        return stand_in
+
+    args, kwargs = [*map(hidden, args)], {name: hidden(x) for name, x in kwargs.items()}
+    return real.get(id(result := func(*args, **kwargs)), result)
 
 
 def _refuse(tracer: Tracer, func: Any, *args: Any, **kwargs: Any) -> None:
@@ -62,6 +84,8 @@ def _refuse(tracer: Tracer, func: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _item(tracer: Tracer, func: Any, x: Tensor) -> Any:
+    if torch_private.is_transformed(x):
+        return Tensor.item(x)
     with torch_private.no_torch_dispatch():
         return tracer.number(x).wrapped()
 
@@ -78,14 +102,12 @@ def _to_list(tracer: Tracer, func: Any, x: Tensor) -> Any:
 
 def _requires_grad(tracer: Tracer, func: Any, x: Tensor, requires_grad: bool = True) -> Any:
     if requires_grad != x.requires_grad:
-        raise Untraceable("the program changes whether a tensor requires grad")
+        tracer.require_autograd()
     return x if func is Tensor.requires_grad_ else None
 
 
 def _from_data(tracer: Tracer, func: Any, *args: Any, **kwargs: Any) -> Any:
     """`torch.tensor` and its kin, which read the numbers in a list straight from memory."""
-    if kwargs.get("requires_grad"):
-        raise Untraceable("the program makes a tensor that requires grad")
     at = int(func is Tensor.new_tensor)
     data = args[at] if len(args) > at else kwargs.pop("data", kwargs.pop("obj", None))
     data = tuple(data) if isinstance(data, torch.Size) else data
@@ -100,7 +122,19 @@ def _from_data(tracer: Tracer, func: Any, *args: Any, **kwargs: Any) -> Any:
         x.reshape(()).to(model.dtype) if isinstance(x, Tensor) else torch.scalar_tensor(x, dtype=model.dtype)
         for x in parts
     ]
-    return torch.stack([x.to(model.device) for x in elements]).reshape(model.shape)
+    made = torch.stack([x.to(model.device) for x in elements]).reshape(model.shape).detach()
+    return made.requires_grad_() if model.requires_grad else made
+
+
+def _data(tracer: Tracer, func: Any, x: Tensor) -> Tensor:
+    with torch_private.below_autograd():  # so that it has a version counter of its own
+        return x.detach()
+
+
+def _deep_copy(tracer: Tracer, func: Any, x: Tensor, memo: Any) -> Tensor:
+    if tracer.differentiates and x.requires_grad:
+        raise Untraceable("the program makes a deep copy of a tensor that requires grad")
+    return x.clone()
 
 
 def _blank(x: Any) -> Any:
@@ -144,8 +178,8 @@ def _attention(tracer: Tracer, func: Any, *args: Any, **kwargs: Any) -> Any:
 _HANDLERS: dict[Any, Any] = dict.fromkeys(_REFUSED, _refuse) | {
     Tensor.item: _item,
     Tensor.tolist: _to_list,
-    Tensor.data.__get__: lambda tracer, func, x: x.detach(),  # type: ignore[attr-defined]
-    Tensor.__deepcopy__: lambda tracer, func, x, memo: x.clone(),
+    Tensor.data.__get__: _data,  # type: ignore[attr-defined]
+    Tensor.__deepcopy__: _deep_copy,
     Tensor.requires_grad_: _requires_grad,
     Tensor.requires_grad.__set__: _requires_grad,  # type: ignore[attr-defined]
     torch.sym_float: _to_float,

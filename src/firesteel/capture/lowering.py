@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeGuard
 
 from firesteel.capture.application import Application
 from firesteel.capture.constants import find_precomputed
@@ -10,13 +11,16 @@ from firesteel.ir import dtypes
 from firesteel.ir.calls import EagerCall, Window, map_windows
 from firesteel.ir.graph import (
     Call,
+    Check,
     Graph,
     GraphNode,
     Input,
+    Map,
     Precomputed,
     Value,
     Write,
     copy_of,
+    domain_of,
     operands_of,
     overwritten_by,
     results_of,
@@ -37,7 +41,8 @@ class Lowering:
     written: Mapping[Value, Value]  # what each written input holds in the end
     calls: Sequence[Application]
     precomputed: Sequence[Application]
-    last_guard: int
+    rejecting: Collection[Value]  # the checks whose failure must find no input written
+    calls_reject: bool  # whether an error of PyTorch's must too
     outputs: Sequence[Window]
     graph: Graph | None = None
 
@@ -65,7 +70,7 @@ class Lowering:
         read.update(x.value for application in needed for x in application.operands)
         read.update(self.builder.values[window.source] for window in self.outputs)
         inputs = [node for node in self.inputs if node.result in read]
-        nodes, outputs = self._protected(nodes, set(kept))
+        nodes, outputs = self._protected(self._numbers_first(nodes), set(kept))
         recipes = tuple(call for application in needed for call in application.recipes())
         return Graph((*inputs, *nodes), outputs, recipes, dict(self.builder.hints))
 
@@ -94,14 +99,46 @@ class Lowering:
             read |= operands
         return nodes[::-1], read
 
+    def _rejects(self, node: GraphNode) -> bool:
+        return isinstance(node, Call) and self.calls_reject or isinstance(node, Check) and node.result in self.rejecting
+
+    def _numbers_first(self, nodes: list[GraphNode]) -> list[GraphNode]:
+        """Move the branches on single numbers to the front, so that few writes come before them.
+
+        An optimizer branches on its count of steps between the updates of two parameters.
+        """
+        if not (self.written and self.rejecting):
+            return nodes
+        numbers = {node.result for node in self.inputs if not node.result.shape}
+        read_elsewhere: set[Value] = set()
+        for node in nodes:
+            operands = set(operands_of(node))
+            if _is_number(node) and numbers >= operands and read_elsewhere.isdisjoint(dict(overwritten_by(node))):
+                numbers.update(results_of(node))
+            else:
+                read_elsewhere |= operands
+        moved: set[Value] = set()
+        lost: set[Value] = set()
+        for node in reversed(nodes):
+            if _is_number(node) and node.result in numbers:
+                # A write that moves takes along whatever read the old value.
+                if self._rejects(node) or node.result in moved or not lost.isdisjoint(operands_of(node)):
+                    moved.update([node.result], operands_of(node))
+                    lost.update(dict(overwritten_by(node)))
+        return sorted(nodes, key=lambda node: not (_is_number(node) and node.result in moved))
+
     def _protected(self, nodes: list[GraphNode], kept: set[Value]) -> tuple[list[GraphNode], tuple[Window, ...]]:
         """Write to copies of precomputed values, and of inputs while a branch may still reject the call."""
         result: list[GraphNode] = []
         deferred: list[Value] = []
-        for node in nodes:
-            for old, new in overwritten_by(node):
-                early = old in self.written and new.number < self.last_guard
-                if old in kept or early:
+        last = max([at for at, node in enumerate(nodes) if self._rejects(node)], default=-1)
+        for at, node in enumerate(nodes):
+            for old, _ in overwritten_by(node):
+                early = old in self.written and at <= last
+                if early and isinstance(node, Write) and _is_number(node):
+                    node = Map(node.result, node.body)
+                    deferred.append(old)
+                elif old in kept or early:
                     result.append(self._copy(old))
                     node = _rebased(node, old, results_of(result[-1])[0])
                     deferred += [old] * early
@@ -134,6 +171,13 @@ class Lowering:
         windows = (Array.of(source).window, Array.of(contents).window)
         call = EagerCall("aten.copy_.default", windows, (), (None,), ((source.number, twin.number),))
         return Call(call, (source, contents), (), ((source, twin),))
+
+
+def _is_number(node: GraphNode) -> TypeGuard[Map | Write | Check]:
+    """Whether it computes, assigns or checks one value that has no axes."""
+    if not isinstance(node, (Map, Write, Check)) or (isinstance(node, Write) and node.combiner):
+        return False
+    return not (domain_of(node) or node.result.shape or node.result.loop)
 
 
 def _call_node(application: Application) -> Call:

@@ -19,6 +19,7 @@ from firesteel.capture.assembly import Assembly
 from firesteel.capture.autograd import Autograd
 from firesteel.capture.bindings import Bindings, Symbolic
 from firesteel.capture.dataflow import ARGUMENT, RANDOM
+from firesteel.capture.differentiation import Differentiation
 from firesteel.capture.escapes import Escapes
 from firesteel.capture.handles import Handle
 from firesteel.capture.inputs import overlapping
@@ -52,6 +53,7 @@ class _Attempt:
     scalars: bool = True
     groups: list[list[torch.Tensor]] = field(default_factory=list)  # tensors that overlap while one is written
     widenings: int = 0
+    differentiates: bool = False
 
 
 def capture(
@@ -79,6 +81,9 @@ def capture(
         try:
             traced = trace.run(function, args, kwargs, strict)
         except Untraceable as refusal:
+            if trace.tracer.needs_autograd:
+                attempt.differentiates = True
+                continue
             refusal.guards = tuple(x for x in trace.heap.guards if is_fixed(x) and is_value(x.expected.value))  # type: ignore[union-attr]
             raise
         except FiresteelError:
@@ -112,15 +117,15 @@ class _Trace:
         self, attempt: _Attempt, weights: Collection[int], keywords: Collection[str], outcomes: Sequence[bool] | None
     ) -> None:
         self.attempt, self.assembly = attempt, Assembly()
-        self.recorder, self.tracer = self.assembly.recorder, Tracer(self.assembly)
+        self.recorder, self.tracer = self.assembly.recorder, Tracer(self.assembly, attempt.differentiates)
         if outcomes is not None:  # a loop may never end on a made-up example
             self.recorder.outcomes, self.recorder.most_guards = list(outcomes), len(outcomes) + _FURTHER_BRANCHES
         self.bindings = Bindings(self.tracer, attempt.symbolic, weights, attempt.changing, attempt.scalars)
         self.heap, self.bindings.are_sizes = self.bindings.heap, attempt.are_sizes
         self.observer = Observer(self.bindings, keywords)
-        self.autograd = Autograd(self.bindings, self.observer)
+        self.autograd = (Differentiation if attempt.differentiates else Autograd)(self.bindings, self.observer)
         self.outputs: dict[Handle, int] = {}
-        self.returned: list[Handle] = []  # the outputs that are tensors, not Python numbers
+        self.returned: list[torch.Tensor] = []  # the outputs that are tensors, not Python numbers
         self.can_fail = False  # whether an operator may raise for other data
         self.tidies_up = False  # whether an operator's error would pass through a `finally` or a `with`
 
@@ -128,7 +133,6 @@ class _Trace:
         """None if the attempt has been changed, and must be made again."""
         tracer, observer = self.tracer, self.observer
         tracer.suspend, tracer.resume, tracer.may_raise = observer.suspend, observer.resume, self._may_raise
-        tracer.requires_grad, observer.custom_function = self.autograd.requires_grad, self.autograd.custom_function
         tracer.wrappers = Wrappers(tracer, self.heap, observer.settings.read_grad_mode)
         with self.assembly:
             try:
@@ -138,6 +142,7 @@ class _Trace:
                 raise
             finally:
                 self.heap.undo()
+                self.returned.clear()
                 for part in (self.bindings, self.autograd, observer):
                     part.close()
                 self._release_leaks()
@@ -162,14 +167,15 @@ class _Trace:
             return None
         written = assembly.written()
         self.observer.arrays.require_separate(self.tracer.is_written, outcome.keeps)
-        self.recorder.devices.require_one_home([assembly.handles[at] for at in written], self.returned)
+        returned = [*map(self.tracer.handle, self.returned)]
+        self.recorder.devices.require_one_home([assembly.handles[at] for at in written], returned)
         groups = overlapping(assembly.tensors, written)
         if any(assembly.specs[at].anchor is None for group in groups for at in group):
             if attempt.groups:
                 raise Untraceable("the program writes to tensors that overlap differently each time it runs")
             attempt.groups = [[assembly.tensors[at] for at in group] for group in groups]
             return None
-        self.autograd.require_no_written_gradient()
+        history = self.autograd.finish(outcome, self.returned)
         settings = self.observer.settings
         settings.note_order(outcome.dicts)
         self.heap.finish()
@@ -185,6 +191,7 @@ class _Trace:
             lock=self._lock(outcome),
             carried=self._carried(outcome, bool(written)),
             repeats_errors=self.can_fail and (outcome.writes or self.tidies_up) and not self.recorder.effect,
+            history=history,
         )
         return replace(assembly.finish(outline, list(self.outputs), strict), grad_mode=self.tracer.grad_mode)
 
@@ -202,7 +209,7 @@ class _Trace:
     def _call(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         context = contextvars.copy_context()
         try:
-            with _tracing(self.tracer):
+            with self.autograd.tracing(), _tracing(self.tracer):
                 try:
                     result = context.run(self.observer.run, function, args, kwargs)
                 finally:
@@ -218,8 +225,8 @@ class _Trace:
             same_seed = self.recorder.flow.examples.restore_generator()
         if refusal := self.tracer.refusal or unsettled:
             raise refusal
-        if not same_seed:
-            raise Untraceable("the program seeds the random generator")
+        if not same_seed or self.tracer.draws.is_rewound:
+            raise Untraceable("the program seeds the random generator" + ", or rewinds it" * same_seed)
         if not same_mode and self.observer.has_followed:  # Dynamo's graphs may; the backend handles it
             raise Untraceable("the program leaves the grad mode changed")
         return result
@@ -257,8 +264,8 @@ class _Trace:
         if isinstance(x, torch.Tensor):
             if type(x) is Traced and self.bindings.original(x) is None and len(vars(x)) > len(Traced.__annotations__):
                 raise Untraceable("the program gives a new tensor an attribute")
-            self.returned.append(self.tracer.handle(x))
-            return Tensor(self.outputs.setdefault(self.returned[-1], len(self.outputs)))
+            self.returned.append(x)
+            return Tensor(self.outputs.setdefault(self.tracer.handle(x), len(self.outputs)))
         node = node_of(x)
         assert node is not None
         if isinstance(node.value, Handle):
@@ -289,7 +296,7 @@ def _tracing(tracer: Tracer) -> Iterator[None]:
     cached = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)  # it would keep traced casts, and hand out real ones
     try:
-        with torch.set_grad_enabled(tracer.grad_mode), torch_private.below_autograd(), tracer, Escapes(tracer):
+        with torch.set_grad_enabled(tracer.grad_mode), tracer, Escapes(tracer):
             yield
     finally:
         torch.set_autocast_cache_enabled(cached)

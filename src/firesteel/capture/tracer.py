@@ -2,6 +2,7 @@
 
 import builtins
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 from weakref import ref
 
@@ -9,6 +10,7 @@ import torch
 
 from firesteel.capture import devices
 from firesteel.capture.assembly import Assembly
+from firesteel.capture.draws import Draws
 from firesteel.capture.fallback import DataShaped
 from firesteel.capture.fast_paths import PaddedBatches
 from firesteel.capture.handles import Handle, Held
@@ -25,6 +27,7 @@ from firesteel.pytorch import torch_private
 
 aten = torch.ops.aten
 _PLAIN = frozenset({int, float, bool, str, complex, type(None), torch.dtype, torch.memory_format, torch.layout})
+WRITES_GRADIENT = "grad mode is on, and the program writes a value with a gradient to a tensor it is given"
 _PLACEMENT = ("layout", "pin_memory", "device")
 # On a GPU their parts read the addresses of the weights, and leave tensors in caches of cuDNN's.
 _WHOLE_ON_GPU = frozenset({"aten.lstm", "aten.gru", "aten.rnn_tanh", "aten.rnn_relu"})
@@ -57,8 +60,12 @@ class Traced(torch.Tensor):
 
 
 class Tracer(torch_private.DispatchMode):
-    def __init__(self, assembly: Assembly) -> None:
+    """It runs below autograd, and so meets composite operators whole, unless the program `differentiates`."""
+
+    def __init__(self, assembly: Assembly, differentiates: bool = False) -> None:
         super().__init__()
+        self.differentiates, self.needs_autograd = differentiates, False
+        self.customised = ""  # something of the program's that autograd would call, and a record does not hold
         self.assembly, self.recorder = assembly, assembly.recorder
         self.symbols = Symbols(self.recorder.builder.hints)
         self.held: dict[int, Handle] = {}  # by the id of each real tensor, which the assembly keeps alive
@@ -76,6 +83,8 @@ class Tracer(torch_private.DispatchMode):
         self.may_raise: Callable[[type[Exception], str], None] = lambda *_: None
         self.requires_grad: Callable[[Traced], bool] = lambda _: False
         self.wrappers: Any = None  # as in `wrappers.py`
+        self.of_autograd: dict[Any, Callable[..., Any]] = {}  # what replaces each function, if it `differentiates`
+        self.draws = Draws(self.recorder)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.casting:
@@ -84,6 +93,9 @@ class Tracer(torch_private.DispatchMode):
         try:
             if any(kind is not Traced and torch_private.is_wrapper(kind) for kind in types):
                 return self.wrappers.operator(func, types, args, kwargs or {})
+            if self.differentiates and func is aten.detach.default and torch_private.is_shallow_copy():
+                with torch_private.no_torch_function():  # it keeps its history, so a record must not show a `detach`
+                    return self.tensor(self.handle(args[0]))
             return self._outermost(func, args, kwargs)
         finally:
             self.resume()
@@ -116,6 +128,12 @@ class Tracer(torch_private.DispatchMode):
         self.refusal = self.refusal or Untraceable(f"{reason} ({line or user_line()})")
         return self.refusal
 
+    def require_autograd(self) -> None:
+        """End a trace below autograd, to be made again above it."""
+        if not self.differentiates:
+            self.needs_autograd = self.needs_autograd or self.refusal is None
+            raise Untraceable("the program computes gradients")
+
     # Between the program's objects and the recorder's
 
     def tensor(self, handle: Handle) -> Traced:
@@ -141,6 +159,8 @@ class Tracer(torch_private.DispatchMode):
                 raise Untraceable("a tensor comes from another trace that is under way")
             return tensor.handle
         if id(tensor) not in self.held:
+            if torch_private.is_transformed(tensor) or id(tensor) in self.draws.states:
+                raise Untraceable("the program takes a tensor out of a transform, or reads the random generator's state")
             self.held[id(tensor)] = self.assembly.add_input(self.symbols.spec(tensor, (), weight=True), tensor)
         return self.held[id(tensor)]
 
@@ -221,6 +241,8 @@ class Tracer(torch_private.DispatchMode):
         positional, named = self._operands(operator, args, kwargs)
         if operator.family.startswith("aten.as_strided") and not self.casting and _gives_offset(operator, args, kwargs):
             self._require_known_offset(positional[0])
+        if self.differentiates:
+            self._require_no_new_history(operator, args, kwargs, positional, named)
         if operator.changes_layout:
             return self._change_layout(operator, args[0], positional, named)
         if operator.outs and (done := self._fill_outs(operator, args, kwargs)) is not None:
@@ -232,7 +254,9 @@ class Tracer(torch_private.DispatchMode):
             or operator.family in _UNCAST
             or not self._autocast_enters(operator)
         ):
-            result = self.recorder.apply(operator, positional, named, call=not operator.composite)
+            apply = partial(self.recorder.apply, operator, positional, named, call=not operator.composite)
+            logs = operator.random and self.draws.states and not operator.composite
+            result = self.draws.apply(operator, positional, named, apply) if logs else apply()
         if result is NotImplemented:
             whole = operator.family in _WHOLE_ON_GPU and args[0].is_cuda
             whole |= operator.family in KEPT_WHOLE and bool(self.recorder.builder.hints)
@@ -243,6 +267,13 @@ class Tracer(torch_private.DispatchMode):
                 raise Untraceable(f"autocast acts inside {operator.family}, where tracing cannot follow")
             result = self.recorder.apply(operator, positional, named)
         return self._result(operator, result, args, kwargs)
+
+    def _require_no_new_history(self, operator: Operator, args: Any, kwargs: Any, *operands: Any) -> None:
+        """Autograd would put the trace's own graph on the caller's tensor."""
+        if torch.is_grad_enabled() and any(x.cell.source is not None for x in operator.written(*operands)):
+            tensors = [x for x in leaves((args, *kwargs.values())) if isinstance(x, torch.Tensor)]
+            if any(map(torch_private.requires_grad, tensors)):
+                raise Untraceable(WRITES_GRADIENT)
 
     def call_whole(self, overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Apply an operator from outside the dispatcher, which would make its symbolic sizes fit its schema."""
@@ -370,6 +401,11 @@ class Tracer(torch_private.DispatchMode):
             return self._dispatch(describe(aten.full.default), args, {"dtype": tensor.dtype, "device": tensor.device})
         return self._dispatch(describe(aten.clone.default), (tensor,), {})
 
+    def _primal(self, tensor: torch.Tensor, *_: Any) -> Any:
+        """Autograd keeps the tangent, and asks only for another view."""
+        self.require_autograd()
+        return self._dispatch(describe(aten.alias.default), (tensor,), {})
+
     def _truth(self, tensor: torch.Tensor) -> bool:
         count = builder.hint(self.handle(tensor).view.numel)
         if count != 1:
@@ -387,10 +423,6 @@ class Tracer(torch_private.DispatchMode):
         return self._truth(self._dispatch(describe(aten.all.default), (each,), {}))
 
 
-def _refuse_dual(*_: object) -> None:
-    raise Untraceable("the program computes forward-mode gradients")
-
-
 _SPECIAL: dict[str, Any] = {
     "aten.lift_fresh": Tracer._constant,
     "aten.lift_fresh_copy": Tracer._constant,
@@ -399,7 +431,8 @@ _SPECIAL: dict[str, Any] = {
     "aten.is_nonzero": Tracer._truth,
     "aten.is_same_size": Tracer._same_size,
     "aten.equal": Tracer._equal,
-    "aten._make_dual": _refuse_dual,
+    "aten._make_dual": Tracer._primal,
+    "aten._fw_primal": Tracer._primal,
     "aten.size": lambda tracer, x, axis: builder.fixed(tracer.handle(x).view.shape[axis]),
     "aten.stride": lambda tracer, x, axis: builder.fixed(tracer.handle(x).view.strides[axis]),
     "aten.is_pinned": lambda *_: False,

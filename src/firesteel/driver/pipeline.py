@@ -218,7 +218,8 @@ def _gradients(source: Source, plan: Plan, grad_mode: bool, ledger: Ledger) -> "
     from firesteel.gradients import Gradients
 
     dual, rounded = source.modes.dual_level >= 0, any(x.bits for x in plan.stored_weights)
-    return Gradients(source.record, plan.written, grad_mode, dual, ledger.counts, rounded)
+    marked = source.signature.history.marked if source.signature.history else ()
+    return Gradients(source.record, plan.written, grad_mode, dual, ledger.counts, rounded, marked)
 
 
 def from_code(source: Source, options: Options, ledger: Ledger) -> Compilation | None:

@@ -30,18 +30,19 @@ class Gradients:
     """`grad_mode` is that of the trace. `counts` is told of each pass that PyTorch makes.
 
     With `quantized` weights there are no derivatives: the rerun would give those of the float weights' function.
+    The program makes the inputs at the `marked` positions require grad.
     """
 
     def __init__(
         self, record: Record, written: Collection[int], grad_mode: bool, dual: bool, counts: Counter[str],
-        quantized: bool = False,
+        quantized: bool = False, marked: Sequence[int] = (),
     ) -> None:  # fmt: skip
-        self._quantized = quantized
+        self._quantized, self._marked = quantized, marked
         self.record, self.written, self._dual, self.counts = record, written, dual, counts
         self.symbols = [symbol for symbol, _ in record.hints]
         # The program may turn grad mode on by itself, and tangents take no notice of it.
         self.in_any_mode = dual or (not grad_mode and any(step.grad is False for step in record.steps))
-        self.for_any_input = dual
+        self.for_any_input = dual or bool(marked)
         self._cuts: dict[tuple[bool, ...], list[_Cut] | None] = {}  # by the grad mode and what requires grad
         self._copying: Copying | None = None
         self._aliases: set[int] | None = None
@@ -55,6 +56,8 @@ class Gradients:
         if torch.is_inference_mode_enabled():
             return _Given({})
         grad_mode = torch.is_grad_enabled()
+        for at in self._marked:
+            inputs[at].requires_grad_()
         if self._dual:
             rerun = self.rerun(inputs, sizes, grad_mode)
             if any(_has_derivative(rerun.inputs[at]) for at in self.written):

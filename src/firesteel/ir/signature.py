@@ -139,6 +139,14 @@ class Reach:
 
 
 @frozen
+class History:
+    """For a program that differentiates. Its guards and effects say which of its tensors require grad."""
+
+    is_live: bool  # whether the caller can go on to differentiate a result, so that the call must be recorded too
+    marked: tuple[int, ...]  # the positions of the inputs that it makes require grad
+
+
+@frozen
 class Signature:
     args: tuple[Pattern, ...]
     kwargs: tuple[tuple[str, Pattern], ...]
@@ -153,6 +161,7 @@ class Signature:
     # Whether a call in which an operator raises is run again as Python, which then does what comes before and after.
     repeats_errors: bool = False
     reach: Reach | None = None
+    history: History | None = None
 
     def expectations(self) -> list[Pattern]:
         """What the arguments and the guards must match."""

@@ -112,6 +112,7 @@ def _on_real_tensors() -> Iterator[None]:
         excluded(keys.Conjugate, False),
         excluded(keys.Negative, False),
         excluded(keys.ZeroTensor, False),
+        torch._C._DisableFuncTorch(),
     ):
         yield
 
@@ -210,6 +211,49 @@ def above_autograd() -> Iterator[None]:
     key, excluded = torch._C.DispatchKey.ADInplaceOrView, torch._C._SetExcludeDispatchKeyGuard
     with _on_real_tensors(), torch.inference_mode(False), excluded(key, False):
         yield
+
+
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+# (outputs, their gradients, retain_graph, create_graph, inputs, allow_unused, accumulate)
+run_backward = torch.autograd.Variable._execution_engine.run_backward
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+# The functions by which `torch.func` and forward-mode differentiation begin.
+DIFFERENTIATING = ("_grad_increment_nesting", "_jvp_increment_nesting", "_enter_dual_level")
+PUSH_SAVED_TENSOR_HOOKS = "_push_saved_tensors_default_hooks"
+
+
+def requires_grad(x: torch.Tensor) -> bool:
+    """What autograd itself takes the tensor for, whatever its class says."""
+    with no_torch_function():
+        return torch.Tensor.requires_grad.__get__(x)  # type: ignore[attr-defined]
+
+
+def is_shallow_copy() -> bool:
+    """Inside a dispatch mode that gets `detach`: whether autograd is copying a tensor that it saves or restores."""
+    return not torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def bare_apply(function: type) -> Any:
+    """A custom function's `apply`, without the microseconds that it spends on `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[arg-type,misc]
+
+
+def set_versions(tensors: Sequence[torch.Tensor], versions: Sequence[int]) -> None:
+    torch._C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))
+
+
+@contextmanager
+def no_onednn() -> Iterator[None]:
+    before = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(before)
 
 
 backward_number = torch._C._current_graph_task_id

@@ -96,7 +96,8 @@ class Variant:
             given.require_distinct()
         steps = Steps(code, plan, given, kernels, sum(x.numel() for x in inputs) >= _LONG_CALL_ELEMENTS)
         steps.pin_inputs()
-        recording = None if trusted else _begin_recording(code, given, gradients)
+        is_settled = trusted or (signature.history is not None and not signature.history.is_live)
+        recording = None if is_settled else _begin_recording(code, given, gradients)
         with code.when(code.native(torch_private.PROFILING_SYMBOL, mask=BYTE), code.zero, equal=False):
             given.pin()
             code.apply(partial(_open_range, self._range_name))  # the call's end drops it, however that comes

@@ -31,9 +31,11 @@ from firesteel.capture.python.scalars import concrete, scalar_of
 from firesteel.capture.python.settings import TorchSettings
 from firesteel.capture.result import Untraceable
 from firesteel.capture.symbols import node_of, through_math
+from firesteel.capture.tracer import Tracer
 from firesteel.ir import access
 from firesteel.ir.access import ABSENT
 from firesteel.ir.signature import Plain, Same
+from firesteel.pytorch import torch_private
 from firesteel.pytorch.torch_private import no_torch_dispatch, no_torch_function
 
 Replacement = Callable[..., Any] | None  # what to call instead, if anything
@@ -60,6 +62,7 @@ _READ_ATTRIBUTES = frozenset({operator.attrgetter, operator.methodcaller})
 _ATTRIBUTE_METHODS = frozenset({"__reduce_ex__", "__reduce__", "__getstate__", "__dir__", "format", "format_map"})
 _ON_NUMBERS = frozenset({abs, round, min, max, pow, divmod, float, int, bool})
 _FROM_NUMPY = (torch.from_numpy, torch.as_tensor, torch.asarray, torch.tensor)
+_OF_STATE = ("get_state", "set_state")  # of a random generator
 _BOUND = (types.BuiltinFunctionType, types.MethodWrapperType)
 _UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType)
 _CACHED = type(functools.cache(abs))
@@ -72,6 +75,7 @@ class Context(Protocol):
     settings: TorchSettings
     output: Output
     arrays: Arrays
+    tracer: Tracer
     custom_function: Callable[[Any], Replacement]
 
     def attribute(self, x: Any, name: str) -> None: ...
@@ -134,6 +138,10 @@ def model(context: Context, function: Any, arguments: list[Any]) -> Replacement:
 
 def _function(context: Context, function: Any, arguments: list[Any]) -> Replacement:
     home = _require_pure(function, function)
+    if (name := getattr(function, "__name__", "")) in torch_private.DIFFERENTIATING:
+        context.tracer.require_autograd()
+    elif name == torch_private.PUSH_SAVED_TENSOR_HOOKS:
+        context.tracer.customised = "hooks for saved tensors, as a checkpoint does"
     if home == "torch" and (setting := context.settings.model(function, arguments)) is not NotImplemented:
         return setting
     if home == "torch" and arguments and type(arguments[0]) is numpy.ndarray and function in _FROM_NUMPY:
@@ -200,6 +208,7 @@ def _require_pure(owner: Any, function: Any) -> str:
         module = access.native_base(type(owner)).__module__
     name, home = getattr(function, "__name__", type(function).__name__), module.partition(".")[0]
     impure = home not in _PURE_HOMES or module.startswith("numpy.random") or isinstance(owner, _STATEFUL)
+    impure |= name == "run_backward" or type(owner).__module__.startswith(("torch._C._distributed", "torch.distributed"))
     if impure or (name in _IMPURE_NAMES and (owner is function or home == "numpy")):
         whole = f"{module.lstrip('_')}.{name}" if owner is function else f"{type(owner).__name__}.{name}"
         raise Untraceable(f"the program calls {whole.removeprefix('io.')}, which may do something else each time")
@@ -232,6 +241,8 @@ def _method(context: Context, function: Any, receiver: list[Any], arguments: lis
         return _rebound(functools.partial(context.output.write, x), bound) if name == "write" else None
     elif kind is _CACHED and entry:
         raise Untraceable(f"the program calls {entry.name}.{name}")
+    elif kind is torch.Generator and name in _OF_STATE and context.settings.in_torch() and context.tracer.differentiates:
+        return _rebound(context.paused(functools.partial(getattr(context.tracer.draws, name), x)), bound)
     elif kind is torch.Generator and name in ("get_state", "initial_seed") and context.settings.in_torch():
         return None  # PyTorch saves the state to restore it later, and restoring is refused
     elif kind is torch.Generator:
@@ -442,7 +453,7 @@ def _id(context: Context, x: Any = None, *_: Any) -> None:
     heap = context.heap
     if (entry := heap.entries.get(id(x))) is not None and not isinstance(x, torch.Tensor):
         heap.pin(x, entry.name) if not entry.copied else None
-    elif heap.inputs.is_stand_in(x) and heap.frame and is_users(heap.frame) and not node_of(x):
+    elif (heap.inputs.is_stand_in(x) or (entry and entry.rooted)) and heap.frame and is_users(heap.frame) and not node_of(x):
         raise Untraceable("the program takes the id of a tensor")
 
 

@@ -19,7 +19,7 @@ class Field(str):
         return type(other) is Field and str.__eq__(self, other)
 
 
-CONTENTS = Field("cell_contents")
+CONTENTS, GRAD = Field("cell_contents"), Field("grad")
 
 
 def copy_of(x: Any) -> tuple[Any, ...]:

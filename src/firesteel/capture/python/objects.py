@@ -14,7 +14,7 @@ import torch
 
 from firesteel.capture.origin import line_of
 from firesteel.capture.python import values
-from firesteel.capture.python.entry import CONTENTS, Entry, Field
+from firesteel.capture.python.entry import CONTENTS, GRAD, Entry, Field
 from firesteel.capture.python.values import INERT
 from firesteel.capture.result import Untraceable
 from firesteel.ir import access
@@ -176,7 +176,7 @@ class Objects:
     ) -> Any:  # fmt: skip
         """Guard one read of `holder` that has given `x`. Returns what the program must see."""
         place = holder.place, key
-        expected, seen = self.describe(x, name, place, holder, replaceable)
+        expected, seen = self.describe(x, name, place, holder, replaceable, changes=key is GRAD)
         holder.read[key] = self.guard(operation, operands, expected, name, place)
         if self._unopened:
             self.open_new()

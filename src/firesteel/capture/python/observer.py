@@ -52,7 +52,8 @@ _SILENT_HOMES = ("logging.", "warnings.", "_py_warnings.", "importlib.", "_froze
 _MUTED_HOMES = ("inspect.", "typing.", "typing_extensions.", "re.", "traceback.", "packaging.")
 _WEAK_HOMES, _CALLBACKS = ("weakref.", "_weakrefset.", "torch.utils.weak."), ("remove", "_remove", "__call__")
 _PASSED_HOMES = (f"{calls.__name__}.", f"{__name__}.")
-_OF_AUTOGRAD = frozenset({"grad", "_grad", "grad_fn", "is_leaf", "retains_grad", "_version", "_base"})
+_OF_HISTORY = frozenset({"grad", "grad_fn", "is_leaf", "retains_grad"})
+_OF_AUTOGRAD = _OF_HISTORY | {"_grad", "_version", "_base"}
 _BUILTIN_CONTAINERS = frozenset({tuple, list, dict, set, torch.Size})
 _SUBSCRIPT, _ADD_IN_PLACE = 26, 13  # among the operators of BINARY_OP
 _VARARGS, _VARKEYWORDS, _GENERATOR = inspect.CO_VARARGS, inspect.CO_VARKEYWORDS, inspect.CO_GENERATOR
@@ -98,6 +99,7 @@ class Observer:
         self.settings, self._shortcuts = TorchSettings(self.heap, keywords), Shortcuts(self.heap)
         self._of_any_tensor: set[str] = set()  # attributes whose guards do not depend on the tensor
         self.custom_function: Callable[[Any], calls.Replacement] = lambda _: None
+        self.use_grad: Callable[[torch.Tensor, bool], None] | None = None  # if autograd sees the trace
         self.has_followed = False  # Dynamo's graphs run no Python of the user's
         self.made_code: set[int] = set()  # of the functions that the program has made
         self.output, self.arrays = Output(self.tracer.refuse), Arrays(self.heap)
@@ -332,7 +334,14 @@ class Observer:
     def _of_tensor(self, x: torch.Tensor, name: str) -> None:
         heap, original = self.heap, self.original(x)
         is_own = heap.class_attribute(self.class_of(x), name) is ABSENT
-        if name in _OF_AUTOGRAD and original is not x:
+        if name == "grad" and self.use_grad:
+            self.use_grad(x, False)
+            return
+        if name in _OF_HISTORY and original is None:
+            self.tracer.require_autograd()
+        elif name in _OF_AUTOGRAD and original is not x:
+            if name == "grad":
+                self.tracer.require_autograd()
             raise Untraceable(f"the program reads the {name} of a tensor")
         entry = heap.entries.get(id(original))
         if entry is not None and (is_own or name in _OF_AUTOGRAD or name == "requires_grad"):
@@ -347,6 +356,10 @@ class Observer:
     def set_attribute(self, x: Any, name: str, deleting: bool = False) -> None:
         if not issubclass(type(x), torch.Tensor):
             self.heap.set_attribute(x, name, deleting)
+        elif name == "grad" and not deleting:
+            self.tracer.require_autograd()
+            assert self.use_grad is not None
+            self.use_grad(x, True)
         elif (original := self.original(x)) is not None and name not in ("data", "requires_grad"):
             if original is not x or hasattr(type(x), name):
                 raise Untraceable(f"the program assigns to the {name} of a tensor that it is given")

@@ -63,6 +63,13 @@ class Effects:
         """Whether the call leaves behind this object, which the program has made."""
         return id(x) in self._made
 
+    def call(self, function: Any, *arguments: Any) -> None:
+        """One more effect, after those of the program's own writes."""
+        self._do(function, *map(self.pattern, arguments))
+
+    def assign(self, x: torch.Tensor, name: str, value: Any) -> None:
+        self.call(access.set_field, x, name, value)
+
     def _do(self, operation: Any, *operands: Pattern) -> None:
         self.effects.append(Effect(operation, operands))
 
@@ -203,7 +210,7 @@ class Effects:
         for key in keys:
             value = self.pattern(entry.get(key))
             if entry.owner is not None or type(key) is Field:
-                self._do(access.set_field, Same(entry.owner) if entry.owner else entry.source, Plain(str(key)), value)
+                self._do(access.set_field, Same(entry.owner) if entry.owner else self.pattern(x), Plain(str(key)), value)
             else:
                 self._do(access.set_item, entry.source, self.pattern(key), value)
         for operation, *operands in entry.deferred:

@@ -1,0 +1,117 @@
+"""A trace that autograd sees, for a program that differentiates: what it may do, and the history of its results."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from firesteel.capture.backward import Backward
+from firesteel.capture.bindings import Bindings
+from firesteel.capture.leaves import Leaves
+from firesteel.capture.python.calls import Replacement
+from firesteel.capture.python.observer import Observer
+from firesteel.capture.python.outcome import Effects
+from firesteel.capture.result import Untraceable
+from firesteel.capture.tracer import Traced
+from firesteel.ir.signature import History
+from firesteel.pytorch import torch_private
+from firesteel.pytorch.history import Node, give_history, node_of, nodes_behind
+
+# Unless oneDNN is off, these are one operator whose gradient needs a workspace of its own.
+_RECURRENT = (torch.lstm,)
+
+
+class Differentiation:
+    def __init__(self, bindings: Bindings, observer: Observer) -> None:
+        self.bindings, self.observer, self.tracer = bindings, observer, bindings.tracer
+        self.leaves = Leaves(bindings)
+        self.backward = Backward(observer, self.leaves)
+        observer.use_grad, observer.custom_function = self.leaves.use_grad, self._custom_function
+        self.tracer.requires_grad = torch_private.requires_grad
+        self.tracer.of_autograd = {
+            **self.leaves.handlers(),
+            **self.backward.handlers(),
+            **{func: self._on_new_tensor(func) for func in (Tensor.register_hook, Tensor.retain_grad)},
+            Tensor.register_post_accumulate_grad_hook: self._on_new_tensor(Tensor.register_post_accumulate_grad_hook),
+            **{func: self._without_onednn(func) for func in _RECURRENT},
+        }
+
+    def close(self) -> None:
+        vars(self).clear()
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        for getter in (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.is_anomaly_enabled):
+            self.observer.settings.model(getter, [])
+        obstacles = {
+            "in inference mode": torch.is_inference_mode_enabled(),
+            "with anomaly detection on": torch.is_anomaly_enabled(),
+            "inside a level of forward-mode differentiation": torch_private.in_dual_level(),
+            "under the caller's hooks for saved tensors": torch_private.has_saved_tensor_hooks(),
+        }
+        if obstacle := next((text for text, holds in obstacles.items() if holds), None):
+            raise Untraceable(f"the program computes gradients {obstacle}")
+        try:
+            yield
+        finally:
+            self.bindings.assembly.restore_versions()
+
+    def _custom_function(self, apply: Any) -> Replacement:
+        self.tracer.customised = f"{apply.__self__.__name__}, a custom autograd.Function"
+        return None
+
+    def _on_new_tensor(self, func: Any) -> Any:
+        def handler(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+            if self.leaves.entry_of(x):
+                raise Untraceable(f"the program calls {func.__name__} on a tensor that outlives the call")
+            self.tracer.customised = func.__name__
+            return func(x, *args, **kwargs)
+
+        return handler
+
+    def _without_onednn(self, func: Any) -> Any:
+        def handler(*args: Any, **kwargs: Any) -> Any:
+            with torch_private.no_onednn():
+                return func(*args, **kwargs)
+
+        return handler
+
+    def finish(self, outcome: Effects, results: list[Tensor]) -> History:
+        """Add the effects that give `results` eager's flags. It grows if they have gradients of their own."""
+        if self.tracer.recorder.devices.gpus:
+            raise Untraceable("the program computes gradients on a GPU")
+        self.leaves.guard()
+        self.leaves.hand_back(outcome)
+        assembly, seen = self.bindings.assembly, set()
+        updates = any(assembly.tensors[at].requires_grad for at in assembly.written())
+        spent = self.backward.executed if updates else self.backward.freed
+        made: list[Tensor] = []
+        for x in results:
+            if type(x) is Traced and self.bindings.original(x) is None and id(x) not in seen:
+                seen.add(id(x))
+                made += [x] * x.requires_grad
+                if (x.is_leaf or x.retains_grad) and x.grad is not None:
+                    outcome.assign(x, "grad", x.grad)
+        kept = {id(x) for x in made if x.is_leaf}
+        is_live = False
+        for x in made:
+            nodes = [] if x.is_leaf else nodes_behind([node_of(x)])
+            if x.is_leaf:
+                outcome.assign(x, "requires_grad", True)
+            elif (is_spent := not spent.isdisjoint(nodes)) or not self._reaches_caller(nodes, kept):
+                outcome.call(give_history, x, is_spent)
+            else:
+                is_live = True
+        if is_live and (obstacle := "updates weights" if updates else self.tracer.customised):
+            verb = "" if updates else "uses "
+            raise Untraceable(f"the program {verb}{obstacle}, and leaves a result that can still be differentiated")
+        return History(is_live, tuple(sorted(self.leaves.marked)))
+
+    def _reaches_caller(self, nodes: list[Node], kept: set[int]) -> bool:
+        """Whether a gradient would arrive at a tensor that the caller has. `kept` has the ids of its new leaves."""
+        ends = [x.variable for x in nodes if hasattr(x, "variable")]
+        if any(id(x) in kept for x in ends):
+            raise Untraceable("the program returns a new leaf, and a result that can still be differentiated by it")
+        return any(self.bindings.original(x) is not None for x in ends)
