@@ -4,18 +4,11 @@ from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import torch
-from torch.autograd.graph import get_gradient_edge
 
 from firesteel.pytorch import torch_private
 
 Node: TypeAlias = Any
 _ANCHOR = torch.empty((), device="cpu", requires_grad=True)
-
-
-def node_of(x: torch.Tensor) -> Node:
-    """Where the gradient of a tensor that requires one arrives."""
-    with torch.enable_grad():
-        return x.grad_fn or get_gradient_edge(x).node
 
 
 def nodes_behind(roots: Iterable[Node]) -> list[Node]:
@@ -31,6 +24,11 @@ def nodes_behind(roots: Iterable[Node]) -> list[Node]:
             seen.add(node)
             pending += [(node, True), *[(earlier, False) for earlier, _ in node.next_functions]]
     return order
+
+
+def leaves_of(nodes: Iterable[Node]) -> list[torch.Tensor]:
+    """The tensors whose `grad` these nodes add to."""
+    return [node.variable for node in nodes if type(node) is torch_private.AccumulateGrad]
 
 
 def give_history(x: torch.Tensor, is_spent: bool) -> None:
