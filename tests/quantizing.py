@@ -41,5 +41,5 @@ def parameter(*shape):
 
 def prepared_dtypes(compiled, larger_than):
     """Of the copies that a compiled function has made of its weights, counting those with that many elements."""
-    pieces = [piece for x in compiled._variants for piece in x.variant._weights.pieces]
+    pieces = [piece for x in compiled._variants for made in x.variant._weights.sets for piece in made.pieces]
     return {piece.tensor.dtype for piece in pieces if piece.tensor.numel() > larger_than}

@@ -1,4 +1,4 @@
-from dataclasses import replace
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -10,6 +10,7 @@ from torch import nn
 
 import firesteel
 from firesteel.driver.quantization import quantized
+from firesteel.ir.quantized import Calibration
 from firesteel.saved import file
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -26,7 +27,7 @@ def loaded_both_ways(path):
     assert own.report().cached_variants == own.report().variants and "capture" not in own.report().stage_seconds
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("firesteel.api.loaded.stamp", lambda _: "another machine")
-        patch.setenv("FIRESTEEL_CACHE_DIR", str(Path(path).parent / "empty"))
+        patch.setenv("FIRESTEEL_CACHE_DIR", tempfile.mkdtemp(dir=Path(path).parent))
         rebuilt = firesteel.load(path, strict=True)
     assert rebuilt.report().cached_variants == 0
     return own, rebuilt
@@ -92,7 +93,7 @@ def test_both_sides_of_a_branch_share_the_weights_as_they_are_now(path):
     w.normal_()
     fast.save(path)
     loaded = firesteel.load(path)
-    assert len(file.read(path).weights) == 2
+    assert len(file.read(path).weights) == 3  # codes, scales and offsets
     assert max(error(loaded(y), program(y)) for y in (x, -x)) < BOUNDS["int8"]
 
 
@@ -134,7 +135,7 @@ def test_a_file_holds_codes_by_output_and_needs_no_calibration_data(path, make, 
 
 def test_a_layer_that_calibration_keeps_in_float_is_loaded_so(path, monkeypatch):
     def keeping_the_last(capture, options, names, calibration):
-        return quantized(capture, options, names, replace(calibration, in_float=((len(names) - 1, 0),)))
+        return quantized(capture, options, names, Calibration(in_float=((len(names) - 1, 0),)))
 
     monkeypatch.setattr("firesteel.driver.pipeline.quantized", keeping_the_last)
     a, b, x = parameter(48, 32), parameter(40, 48), torch.randn(9, 32)

@@ -306,7 +306,8 @@ class _Rewriter:
         return self.known[key].read(variables)
 
     def codes_of(
-        self, value: Value, channel: int, width: Index, row_axes: tuple[int, ...] | None, ranges: tuple[float, ...] | None,
+        self, value: Value, channel: int, width: Index, row_axes: tuple[int, ...] | None,
+        ranges: tuple[float, ...] | None,
     ) -> _Codes:  # fmt: skip
         """The channels are padded to `width`. With `ranges`, the root of each one's size moves into the weights.
 
