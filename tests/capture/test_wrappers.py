@@ -85,10 +85,13 @@ def test_a_torchao_model_in_bfloat16(config):
 
 
 @each_config
-def test_gradients_pass_through_a_torchao_model(config):
+def test_a_torchao_model_has_eagers_gradients(config):
     model, x = quantized(config), torch.randn(5, 64, requires_grad=True)
     with torch.enable_grad():
-        got, want = (torch.autograd.grad(f(x).square().sum(), x)[0] for f in (compiled("direct", model), model))
+        got, want = compiled("direct", model)(x), model(x)
+        assert got.requires_grad == want.requires_grad == (config == "Int8WeightOnlyConfig")  # rounding ends them
+        if want.requires_grad:
+            got, want = (torch.autograd.grad(y.square().sum(), x)[0] for y in (got, want))
     assert error(got, want) < BOUND
 
 

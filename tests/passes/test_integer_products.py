@@ -5,6 +5,7 @@ from quantizing import BOUNDS, error, parameter
 from torch import nn
 
 import firesteel
+from firesteel.driver import pipeline
 from firesteel.driver.options import resolve_options
 from firesteel.inspection.program import plan_program
 from firesteel.ir.dtypes import F32, I32, U8
@@ -108,8 +109,6 @@ def test_a_value_beyond_a_fixed_scale_is_clipped_and_does_not_wrap():
 
 
 def test_values_stay_in_bytes_between_calibrated_convolutions(monkeypatch):
-    from firesteel.driver import pipeline
-
     stem, last = nn.Conv2d(3, 16, 3), nn.Conv2d(16, 16, 1)
     block = nn.Sequential(nn.Conv2d(16, 16, 1), nn.ReLU(), nn.Conv2d(16, 16, 3, padding=1, groups=16))
 
@@ -117,7 +116,7 @@ def test_values_stay_in_bytes_between_calibrated_convolutions(monkeypatch):
         y = stem(x).relu()
         return last((y + block(y)).relu())
 
-    plans, build, x = [], pipeline.building, torch.randn(2, 3, 12, 12)
+    plans, build, x = [], pipeline.building, torch.randn(2, 12, 12, 3).permute(0, 3, 1, 2)
     monkeypatch.setattr(pipeline, "building", lambda plan, *rest: plans.append(plan) or build(plan, *rest))
     fast = firesteel.compile(program, quantize="int8", calibration=[x], strict=True)
     assert error(fast(x), program(x)) < BOUNDS["int8"] and len(fast.report().quantized) == 4

@@ -37,9 +37,10 @@ class Wrappers:
         operator, kinds = describe(func), list(filter(is_wrapper, types))
         if self.tracer.grad_mode:  # eager would differentiate this operator, and not those that it becomes
             raise self.tracer.refuse(f"{operator.family} is applied to a {kinds[0].__name__} in grad mode")
-        with self.tracer, Escapes(self.tracer):
-            if operator.composite and not torch.is_inference_mode_enabled():  # autograd would have opened it
+        if operator.composite and not torch.is_inference_mode_enabled():  # autograd would have opened it
+            with self.tracer:  # a function mode would be handed the whole operator again
                 return torch_private.open_composite(func, args, kwargs)
+        with self.tracer, Escapes(self.tracer):
             for kind in kinds:
                 if (result := kind.__torch_dispatch__(func, types, args, kwargs)) is not NotImplemented:
                     return result

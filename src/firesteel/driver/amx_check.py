@@ -119,7 +119,8 @@ def main() -> None:
     results = [(ctypes.c_float * (_ROWS * _COLUMNS))() for _ in code.addresses]
     for address, result in zip(code.addresses, results, strict=True):
         kernel = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)(address)
-        kernel(0, 1, (ctypes.c_void_p * 6)(*map(ctypes.addressof, (*operands, result, unsigned, signed))))
+        buffers: list[ctypes.Array[Any]] = [*operands, result, unsigned, signed]
+        kernel(0, 1, (ctypes.c_void_p * 6)(*map(ctypes.addressof, buffers)))
     if any(ours[:] != theirs[:] or not any(ours) for ours, theirs in zip(results[::2], results[1::2], strict=True)):
         sys.exit(_DIFFERS)
     sys.stdout.write("equal")

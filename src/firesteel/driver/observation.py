@@ -91,8 +91,8 @@ class Observation(Rehearsal):
         axes = [0, *range(2, x.dim())] if is_convolution else [*range(x.dim() - 1)]
         highest, lowest = x.amax(axes).float(), x.amin(axes).float()
         if key not in self.layers:
-            parts = _of_convolution(x, weight, args[8], args[6]) if is_convolution else _of_product(x, weight)
-            self.layers[key] = Layer(*parts, highest, lowest)
+            samples = _of_convolution(x, weight, args[8], args[6]) if is_convolution else _of_product(x, weight)
+            self.layers[key] = Layer(*samples, args[8] if is_convolution else None, highest, lowest)
         layer, rows = self.layers[key], x.numel() // len(highest)
         if len(layer.highest) != len(highest):
             self._ambiguous.add(key)
@@ -107,18 +107,18 @@ def _spread(x: torch.Tensor, count: int) -> torch.Tensor:
     return x[:: -(-len(x) // count)].to(torch.float32, copy=True)
 
 
-def _of_product(x: torch.Tensor, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
+def _of_product(x: torch.Tensor, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     x, weight = (x[0], weight[0]) if x.dim() == 3 else (x, weight)
-    return _spread(x, _SAMPLED_ROWS), _spread(weight.t(), _SAMPLED_COLUMNS), None
+    return _spread(x, _SAMPLED_ROWS), _spread(weight.t(), _SAMPLED_COLUMNS)
 
 
 def _of_convolution(
     x: torch.Tensor, weight: torch.Tensor, groups: int, transposed: bool
-) -> tuple[torch.Tensor, torch.Tensor, int]:
+) -> tuple[torch.Tensor, torch.Tensor]:
     """A patch from the middle of the first image."""
     if transposed:
         weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
     for axis in range(2, x.dim()):
         size = min(x.shape[axis], weight.shape[axis] + _SAMPLED_MARGIN)
         x = x.narrow(axis, (x.shape[axis] - size) // 2, size)
-    return _spread(x, 1), _spread(weight, _SAMPLED_COLUMNS if groups == 1 else len(weight)), groups
+    return _spread(x, 1), _spread(weight, _SAMPLED_COLUMNS if groups == 1 else len(weight))

@@ -27,9 +27,9 @@ class Stopwatch(Ledger):
         self.spans: list[Span] = []
 
     @contextmanager
-    def stage(self, name: str) -> Iterator[None]:
+    def stage(self, name: str, within: str | None = None) -> Iterator[None]:
         begin = time.monotonic_ns()
-        with super().stage(name):
+        with super().stage(name, within):
             yield
         self.spans.append(Span(name, None, begin, time.monotonic_ns()))
 

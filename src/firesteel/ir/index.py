@@ -4,7 +4,7 @@ What is known is a plain `int`, so static programs never pay for the algebra. `=
 expressions are the same one; `<` and its kin build a condition, which is a `Scalar`.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import lru_cache
 from math import gcd, inf
 from operator import attrgetter
@@ -129,6 +129,11 @@ def _make(op: str, *args: Any) -> Formula:
 def var(name: str, extent: Index) -> Index:
     """A loop variable that runs from 0 up to `extent`."""
     return 0 if extent == 1 else _make("var", name, extent)
+
+
+def axes_in(shape: Sequence[Index], used: Container[Any]) -> tuple[Formula, ...]:
+    """Those of the standard loop variables that are `used`."""
+    return tuple(axis for axis in axes_of(shape) if isinstance(axis, Formula) and axis in used)
 
 
 def axes_of(shape: Sequence[Index]) -> Shape:

@@ -9,7 +9,18 @@ from firesteel.ir.calls import EagerCall, Named, Window
 from firesteel.ir.cost import ceil
 from firesteel.ir.dtypes import F32, FLOATS, HALVES, I8, I32, U8, DType
 from firesteel.ir.graph import Graph, GraphNode, Map, Precomputed, Value, constant_values, unused_numbers
-from firesteel.ir.index import Formula, Index, Shape, axes_of, dense_strides, offset_of, stride_along, terms, var
+from firesteel.ir.index import (
+    Formula,
+    Index,
+    Shape,
+    axes_in,
+    axes_of,
+    dense_strides,
+    offset_of,
+    stride_along,
+    terms,
+    var,
+)
 from firesteel.ir.node import substitute
 from firesteel.ir.quantized import STEP
 from firesteel.ir.scalar import Scalar
@@ -109,18 +120,17 @@ class _Rewriter:
         if not all(x.op == "read" and x.dtype in (I8, U8) for x in reads):
             return node
         source, weight = sorted(reads, key=lambda x: x.args[0] in self.constant)
-        (depth,), axes = body.bound, axes_of(like.shape)
-        rows, columns = (tuple(axis for axis in axes if axis in x.free) for x in (source, weight))
+        (depth,), rows, columns = body.bound, axes_in(like.shape, source.free), axes_in(like.shape, weight.free)
         if weight.args[0] not in self.constant or weight.dtype != I8 or not set(columns) - set(rows):
             return node
         if not (part := _part(_whole(weight.args[0]), weight.args[1:], (*columns, depth))) or not part.shape[-1]:
             return node
         length = int(depth.high) + 1
-        wider = var(str(depth), ceil(length, STEP) * STEP)
-        padded = self.value(like, I8, (*part.shape[:-1], wider.extent))
-        codes = self.prepared(padded, "aten.constant_pad_nd.default", part, (0, wider.extent - length))
+        wider = var(str(depth), width := ceil(length, STEP) * STEP)
+        padded = self.value(like, I8, (*part.shape[:-1], width))
+        codes = self.prepared(padded, "aten.constant_pad_nd.default", part, (0, width - length))
 
-        zero, shape = _ZERO * (source.dtype == I8), (*(x.extent for x in rows), wider.extent)
+        zero, shape = _ZERO * (source.dtype == I8), (*(x.extent for x in rows), width)
         *outer, at = axes_of(shape)
         moved = substitute(source, dict(zip((*rows, depth), (*outer, at), strict=True)))
         unsigned = scalar.guard(scalar.inside(at, length), (moved.to(I32) + zero).to(U8), 0)
@@ -141,7 +151,7 @@ class _Rewriter:
                 continue
             if (found := _factors(weight.args[0], self.makers)) is None:
                 continue
-            columns = tuple(axis for axis in axes_of(like.shape) if axis in weight.free)
+            columns = axes_in(like.shape, weight.free)
             codes = _part(found[0], weight.args[1:], variables := (*columns, *body.bound))
             scales = found[1] and _part(found[1], weight.args[1:], columns)
             if codes and (scales or not found[1]):

@@ -28,6 +28,7 @@ from firesteel.ir.index import (
     Formula,
     Index,
     Shape,
+    axes_in,
     axes_of,
     ceildiv,
     dense_strides,
@@ -118,7 +119,7 @@ def _product_in(node: Map, constant: set[Value]) -> _Product | None:
         source, weight = _unwidened(source), _unwidened(weight)
         if not (source.op == weight.op == "read" and weight.args[0] in constant and source.args[0] not in constant):
             continue
-        columns = tuple(axis for axis in axes_of(node.result.shape) if axis in weight.free)
+        columns = axes_in(node.result.shape, weight.free)
         strides = [stride_along(_address(weight), x) for x in (*columns, *depth)]
         if weight.symbolic or not all(isinstance(x, int) and x > 0 for x in strides) or depth[-1] not in source.free:
             continue
@@ -196,8 +197,8 @@ class _Rewriter:
     def value(self, dtype: DType, shape: Shape) -> Value:
         return replace(self.like, number=next(self.numbers), dtype=dtype, shape=shape, strides=dense_strides(shape))
 
-    def computed(self, shape: Shape, body: Scalar, innermost: int | None = None) -> Value:
-        self.nodes.append(Map(result := self.value(body.dtype, shape), body, innermost))
+    def computed(self, shape: Shape, body: Scalar, innermost: int | None = None, stored: bool = False) -> Value:
+        self.nodes.append(Map(result := self.value(body.dtype, shape), body, innermost, stored=stored))
         return result
 
     def prepared(
@@ -224,17 +225,17 @@ class _Rewriter:
         if not is_image:
             if inside is not TRUE:
                 return node
-            source = self.as_rows(source, axes_of(node.result.shape), depth)
+            source = self.as_rows(source, depth)
             channels = [len(source.args) - 2]
         value, coords, channel = source.args[0], source.args[1:], channels[0]
-        wider = var(str(last), ceil(int(last.high) + 1, STEP) * STEP)
+        wider = var(str(last), padded := ceil(int(last.high) + 1, STEP) * STEP)
         if wider is not last and coords[channel] is not last:
             return node
         is_linear = all(stride_along(coords[channel], x) is not None for x in (*columns, *depth))
         if ranges is not None and not (len(ranges) == value.shape[channel] and is_linear):
             ranges = None
         row_axes = tuple(axis for axis, coord in enumerate(coords) if free_in(coord).isdisjoint(depth))
-        width = wider.extent if wider is not last else value.shape[channel]
+        width = padded if wider is not last else value.shape[channel]
         is_fixed = is_image and ranges is not None
         made = self.codes_of(value, channel, width, None if is_fixed else row_axes, ranges)
 
@@ -276,7 +277,7 @@ class _Rewriter:
             strides: Any = tuple(stride_along(address, x) for x in variables)
             return Window(value.number, value.dtype, tuple(x.extent for x in variables), strides, terms(address)[1])
 
-        weight, factors = product.weight.args[0], made.steps and window(made.steps, channel)
+        weight, factors = product.weight.args[0], window(made.steps, channel) if made.steps else None
         part = window(weight, _address(product.weight))
         return self.quantized(weight, layer, part, factors, len(product.depth), made.zero)
 
@@ -295,9 +296,9 @@ class _Rewriter:
         self.stored.setdefault((weight, layer.name), {}).update(dict.fromkeys(made[:2]))
         return made
 
-    def as_rows(self, source: Scalar, axes: Shape, depth: tuple[Formula, ...]) -> Scalar:
+    def as_rows(self, source: Scalar, depth: tuple[Formula, ...]) -> Scalar:
         """The same read, of a value that has just the product's rows and depth."""
-        variables = (*(x for x in axes if x in source.free), *depth)
+        variables = (*axes_in(self.like.shape, source.free), *depth)
         shape = tuple(x.extent for x in variables)
         body = substitute(source, dict(zip(variables, axes_of(shape), strict=True)))
         if (key := (body, self.like.loop)) not in self.known:
@@ -336,8 +337,7 @@ class _Rewriter:
             scales = self.row_scales(value.shape, row_axes, element, top)
             inverse = self.computed(scales.shape, 1 / scales.read(axes_of(scales.shape)))
             rounded = scalar.fma(element(axes), inverse.read([axes[axis] for axis in row_axes]), _WHOLE + zero)
-        codes = self.computed(shape, scalar.bitcast(rounded, I32).to(U8), channel)
-        self.nodes[-1] = replace(self.nodes[-1], stored=True)  # type: ignore[call-arg]
+        codes = self.computed(shape, scalar.bitcast(rounded, I32).to(U8), channel, stored=True)
         made = self.known[key] = _Codes(codes, zero, steps, scales, row_axes or ())
         if row_axes is None and not self.like.loop:
             self.fixed[value] = made, channel

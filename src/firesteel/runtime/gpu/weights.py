@@ -67,6 +67,7 @@ class GpuWeights:
         with weights.preparing():
             earlier = self.sets
             made = self._shared.prepare_from(*(inputs[position] for position in self.positions))
+            assert made is not None  # only a calibrated program refuses weights
             prepared = GpuPreparedSet(made, list(self._shared.buffers), self._frozen)
             if prepared.pieces and not any(prepared.pieces is old.pieces for old in earlier):
                 self._device.finish()  # other streams may read them next
