@@ -41,7 +41,10 @@ def firesteel(tmp_path, monkeypatch):
 def test_run_profile_and_explain_take_quantize(firesteel):
     facts = json.loads(firesteel("run nets.py:mixed --quantize int8 --seconds 0 --json").stdout)
     assert [(x["name"], x["bits"]) for x in facts["report"]["quantized"]] == [("layer.weight", 8)]
-    facts = json.loads(firesteel("profile nets.py:mixed --quantize int8 --seconds 0 --json").stdout)
+    assert 0 <= facts["float_error"] < 1e-5 < facts["error"] < 0.05 and facts["float_seconds"] > 0
+    table = firesteel("run nets.py:mixed --quantize int8 --seconds 0 --backend").stdout
+    assert "speed-up from int8" in table and "relative RMS (in float" in table
+    facts = json.loads(firesteel("profile nets.py:mixed --quantize int4 --seconds 0 --json").stdout)
     assert facts["steps"][0]["algorithm"] == "quantized"
     assert "0: quantized" in firesteel("explain nets.py:mixed --quantize int4 --graph fused.dot").stdout
     assert "dequantized(" in firesteel("explain nets.py:mixed --quantize int4 --ir schedules").stdout

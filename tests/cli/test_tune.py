@@ -75,11 +75,11 @@ def test_the_table_and_the_plot_show_the_gain(model, executor, tmp_path):
 
 
 def test_a_quantised_compile_uses_what_was_tuned_with_quantize(model, executor, monkeypatch):
-    (kernel,) = json.loads(tune(model, "--quantize", "int8", "--json").stdout)["kernels"]
+    (kernel,) = json.loads(tune(model, "--quantize", "int4", "--json").stdout)["kernels"]
     plans, build = [], pipeline.building
     monkeypatch.setattr(pipeline, "building", lambda plan, *rest: plans.append(plan) or build(plan, *rest))
     with torch.no_grad():
-        firesteel.compile(torch.nn.Linear(96, 64), (torch.randn(24, 96),), quantize="int8")
+        firesteel.compile(torch.nn.Linear(96, 64), (torch.randn(24, 96),), quantize="int4")
     assert plans[0].kernels[0][1].rows == kernel["best_schedule"]["rows"] < kernel["default_schedule"]["rows"]
     assert "leave --cluster out" in tune(model, "--quantize", "int8", "--cluster", "tcp://127.0.0.1:1").stderr
 

@@ -7,7 +7,7 @@ from amx import KINDS, amx_target
 
 import firesteel
 from firesteel import build
-from firesteel.api import loaded
+from firesteel.api import rebuilding
 from firesteel.build import cache
 from firesteel.build.codegen import build_image
 from firesteel.cpu.amx_model import ModelTileUnit
@@ -29,7 +29,7 @@ def checks(monkeypatch, tmp_path):
 
 
 def use(monkeypatch, kind):
-    for module in (pipeline, loaded, saving):
+    for module in (pipeline, rebuilding, saving):
         monkeypatch.setattr(module, "target_for", lambda *_: amx_target(kind))
 
 

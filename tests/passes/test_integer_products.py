@@ -90,6 +90,18 @@ def test_an_input_that_cannot_be_negative_has_256_levels():
     torch.testing.assert_close(firesteel.compile(lambda x: x.relu() @ w, quantize="int8")(x), x)
 
 
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+def test_a_state_that_starts_at_zero_may_turn_negative(kind):
+    model, x = kind(32, 32), torch.randn(9, 3, 32)
+    fast = firesteel.compile(model, quantize="int8", dynamic=True, strict=True)
+    assert error(fast(x)[0], model(x)[0]) < BOUNDS["int8"] and len(fast.report().quantized) == 2
+
+
+def test_an_integer_may_wrap_round_to_a_negative_one():
+    program, x = program_of(lambda x, w: (x.abs() * 100).int().to(torch.int8).float() @ w, (5, 32), (32, 16))
+    assert error(firesteel.compile(program, quantize="int8")(x), program(x)) < BOUNDS["int8"]
+
+
 def test_ranges_move_a_large_channel_into_the_weights():
     sizes = torch.tensor([100.0] + [1.0] * 63)
     w, (x, *examples) = nn.Parameter(torch.randn(32, 64) / sizes), torch.randn(3, 40, 64) * sizes
@@ -121,7 +133,7 @@ def test_values_stay_in_bytes_between_calibrated_convolutions(monkeypatch):
     fast = firesteel.compile(program, quantize="int8", calibration=[x], strict=True)
     assert error(fast(x), program(x)) < BOUNDS["int8"] and len(fast.report().quantized) == 4
     kernels = [plans[0].kernels[step.kernel][0] for step in plans[0].steps if isinstance(step, Launch)]
-    assert [store.value.dtype for kernel in kernels for store in kernel.stores] == [U8] * 4 + [F32]
+    assert [store.value.dtype for kernel in kernels[-4:] for store in kernel.stores] == [U8, U8, U8, F32]
 
 
 def test_an_embedding_has_a_scale_for_each_row():

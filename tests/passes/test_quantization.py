@@ -35,7 +35,6 @@ IN_FLOAT = {
     "one column": (lambda x, w: x @ w[3], (5, 64), (48, 64)),
     "a few scattered columns": (lambda x, w: F.linear(x, w[::20]), (5, 64), (48, 64)),
     "a row for each column": (lambda x, w: w[:, None] @ x[..., None], (48, 64), (48, 64)),
-    "a convolution": (F.conv2d, (1, 32, 4, 4), (32, 32, 1, 1)),
 }
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from firesteel.ir import scalar
 from firesteel.ir.calls import EagerCall, Named, Window
 from firesteel.ir.cost import ceil, points
-from firesteel.ir.dtypes import F32, HALVES, I8, I32, U8, DType
+from firesteel.ir.dtypes import F32, FLOATS, HALVES, I8, I32, U8, DType
 from firesteel.ir.graph import (
     Concat,
     Graph,
@@ -21,6 +21,7 @@ from firesteel.ir.graph import (
     Precomputed,
     Value,
     constant_values,
+    overwritten_by,
     reads_in,
     unused_numbers,
 )
@@ -149,6 +150,7 @@ class _Rewriter:
         self.nodes: list[GraphNode] = []
         self.recipes = list(graph.recipes)
         self.positive: set[Value] = set()  # known to hold no negative number
+        self.changing = {old for node in graph.nodes for old, _ in overwritten_by(node)}  # as between a loop's turns
         self.known: dict[Any, Any] = {}  # what several products share
         self.fixed: dict[Value, tuple[_Codes, int]] = {}  # the values whose codes have fixed steps, by channel axis
         self.like: Value  # the result that is being replaced
@@ -162,12 +164,18 @@ class _Rewriter:
                 node = self.lookup_form(node, layer)
             elif node.body.op != "dot" and not node.result.loop:
                 node = replace(node, body=self.reading_codes(node.body))
-            self.positive.update([node.result] * self.is_positive(node.body))
-        elif isinstance(node, Concat) and self.positive.issuperset(node.pieces):
-            self.positive.add(node.result)
+            self.note_sign(node.result, self.is_positive(node.body))
+        elif isinstance(node, Concat):
+            self.note_sign(node.result, self.positive.issuperset(node.pieces))
         self.nodes.append(node)
 
+    def note_sign(self, value: Value, is_positive: bool) -> None:
+        if is_positive and value not in self.changing:
+            self.positive.add(value)
+
     def is_positive(self, x: Scalar) -> bool:
+        if x.dtype not in FLOATS:  # an integer may wrap round
+            return x.dtype == U8
         if x.op == "read":
             return x.args[0] in self.positive
         if x.op == "const":
@@ -303,7 +311,7 @@ class _Rewriter:
         body = substitute(source, dict(zip(variables, axes_of(shape), strict=True)))
         if (key := (body, self.like.loop)) not in self.known:
             self.known[key] = self.computed(shape, body)
-            self.positive.update([self.known[key]] * self.is_positive(body))
+            self.note_sign(self.known[key], self.is_positive(body))
         return self.known[key].read(variables)
 
     def codes_of(
