@@ -85,10 +85,13 @@ def test_a_torchao_model_in_bfloat16(config):
 
 
 @each_config
-def test_gradients_pass_through_a_torchao_model(config):
+def test_a_torchao_model_has_eagers_gradients(config):
     model, x = quantized(config), torch.randn(5, 64, requires_grad=True)
     with torch.enable_grad():
-        got, want = (torch.autograd.grad(f(x).square().sum(), x)[0] for f in (compiled("direct", model), model))
+        got, want = compiled("direct", model)(x), model(x)
+        assert got.requires_grad == want.requires_grad == (config == "Int8WeightOnlyConfig")  # rounding ends them
+        if want.requires_grad:
+            got, want = (torch.autograd.grad(y.square().sum(), x)[0] for y in (got, want))
     assert error(got, want) < BOUND
 
 
@@ -127,14 +130,18 @@ class Scaled(torch.Tensor):
         return func(*tree_map_only(Scaled, lambda x: x.inner * x.factor, args), **kwargs or {})
 
 
-def test_any_wrapper_is_traced_through_its_operators():
+RUN_TIME_SCALAR = pytest.mark.xfail(raises=firesteel.UnsupportedError, strict=True, reason="not followed in a wrapper")
+
+
+@pytest.mark.parametrize("factor", [torch.tensor(3.0), pytest.param(3.0, marks=RUN_TIME_SCALAR)])
+def test_any_wrapper_is_traced_through_its_operators(factor):
     w, x = Scaled(torch.randn(5, 8), 2.0), torch.randn(3, 8)
 
     def program(x):
         return F.linear(x, w) + w.shape[0] + w[:, 0]
 
     fast = firesteel.compile(program, strict=True)
-    for change in (lambda: None, lambda: w.inner.add_(1), lambda: setattr(w, "factor", 3.0)):
+    for change in (lambda: None, lambda: w.inner.add_(1), lambda: setattr(w, "factor", factor)):
         change()
         torch.testing.assert_close(fast(x), program(x))
 

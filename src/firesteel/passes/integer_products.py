@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from firesteel.ir import scalar
 from firesteel.ir.calls import EagerCall, Named, Window
 from firesteel.ir.cost import ceil, points
-from firesteel.ir.dtypes import F32, HALVES, I8, I32, U8, DType
+from firesteel.ir.dtypes import F32, FLOATS, HALVES, I8, I32, U8, DType
 from firesteel.ir.graph import (
     Concat,
     Graph,
@@ -21,6 +21,7 @@ from firesteel.ir.graph import (
     Precomputed,
     Value,
     constant_values,
+    overwritten_by,
     reads_in,
     unused_numbers,
 )
@@ -28,6 +29,7 @@ from firesteel.ir.index import (
     Formula,
     Index,
     Shape,
+    axes_in,
     axes_of,
     ceildiv,
     dense_strides,
@@ -118,7 +120,7 @@ def _product_in(node: Map, constant: set[Value]) -> _Product | None:
         source, weight = _unwidened(source), _unwidened(weight)
         if not (source.op == weight.op == "read" and weight.args[0] in constant and source.args[0] not in constant):
             continue
-        columns = tuple(axis for axis in axes_of(node.result.shape) if axis in weight.free)
+        columns = axes_in(node.result.shape, weight.free)
         strides = [stride_along(_address(weight), x) for x in (*columns, *depth)]
         if weight.symbolic or not all(isinstance(x, int) and x > 0 for x in strides) or depth[-1] not in source.free:
             continue
@@ -148,6 +150,7 @@ class _Rewriter:
         self.nodes: list[GraphNode] = []
         self.recipes = list(graph.recipes)
         self.positive: set[Value] = set()  # known to hold no negative number
+        self.changing = {old for node in graph.nodes for old, _ in overwritten_by(node)}  # as between a loop's turns
         self.known: dict[Any, Any] = {}  # what several products share
         self.fixed: dict[Value, tuple[_Codes, int]] = {}  # the values whose codes have fixed steps, by channel axis
         self.like: Value  # the result that is being replaced
@@ -161,12 +164,18 @@ class _Rewriter:
                 node = self.lookup_form(node, layer)
             elif node.body.op != "dot" and not node.result.loop:
                 node = replace(node, body=self.reading_codes(node.body))
-            self.positive.update([node.result] * self.is_positive(node.body))
-        elif isinstance(node, Concat) and self.positive.issuperset(node.pieces):
-            self.positive.add(node.result)
+            self.note_sign(node.result, self.is_positive(node.body))
+        elif isinstance(node, Concat):
+            self.note_sign(node.result, self.positive.issuperset(node.pieces))
         self.nodes.append(node)
 
+    def note_sign(self, value: Value, is_positive: bool) -> None:
+        if is_positive and value not in self.changing:
+            self.positive.add(value)
+
     def is_positive(self, x: Scalar) -> bool:
+        if x.dtype not in FLOATS:  # an integer may wrap round
+            return x.dtype == U8
         if x.op == "read":
             return x.args[0] in self.positive
         if x.op == "const":
@@ -196,8 +205,8 @@ class _Rewriter:
     def value(self, dtype: DType, shape: Shape) -> Value:
         return replace(self.like, number=next(self.numbers), dtype=dtype, shape=shape, strides=dense_strides(shape))
 
-    def computed(self, shape: Shape, body: Scalar, innermost: int | None = None) -> Value:
-        self.nodes.append(Map(result := self.value(body.dtype, shape), body, innermost))
+    def computed(self, shape: Shape, body: Scalar, innermost: int | None = None, stored: bool = False) -> Value:
+        self.nodes.append(Map(result := self.value(body.dtype, shape), body, innermost, stored=stored))
         return result
 
     def prepared(
@@ -224,17 +233,17 @@ class _Rewriter:
         if not is_image:
             if inside is not TRUE:
                 return node
-            source = self.as_rows(source, axes_of(node.result.shape), depth)
+            source = self.as_rows(source, depth)
             channels = [len(source.args) - 2]
         value, coords, channel = source.args[0], source.args[1:], channels[0]
-        wider = var(str(last), ceil(int(last.high) + 1, STEP) * STEP)
+        wider = var(str(last), padded := ceil(int(last.high) + 1, STEP) * STEP)
         if wider is not last and coords[channel] is not last:
             return node
         is_linear = all(stride_along(coords[channel], x) is not None for x in (*columns, *depth))
         if ranges is not None and not (len(ranges) == value.shape[channel] and is_linear):
             ranges = None
         row_axes = tuple(axis for axis, coord in enumerate(coords) if free_in(coord).isdisjoint(depth))
-        width = wider.extent if wider is not last else value.shape[channel]
+        width = padded if wider is not last else value.shape[channel]
         is_fixed = is_image and ranges is not None
         made = self.codes_of(value, channel, width, None if is_fixed else row_axes, ranges)
 
@@ -276,7 +285,7 @@ class _Rewriter:
             strides: Any = tuple(stride_along(address, x) for x in variables)
             return Window(value.number, value.dtype, tuple(x.extent for x in variables), strides, terms(address)[1])
 
-        weight, factors = product.weight.args[0], made.steps and window(made.steps, channel)
+        weight, factors = product.weight.args[0], window(made.steps, channel) if made.steps else None
         part = window(weight, _address(product.weight))
         return self.quantized(weight, layer, part, factors, len(product.depth), made.zero)
 
@@ -295,18 +304,19 @@ class _Rewriter:
         self.stored.setdefault((weight, layer.name), {}).update(dict.fromkeys(made[:2]))
         return made
 
-    def as_rows(self, source: Scalar, axes: Shape, depth: tuple[Formula, ...]) -> Scalar:
+    def as_rows(self, source: Scalar, depth: tuple[Formula, ...]) -> Scalar:
         """The same read, of a value that has just the product's rows and depth."""
-        variables = (*(x for x in axes if x in source.free), *depth)
+        variables = (*axes_in(self.like.shape, source.free), *depth)
         shape = tuple(x.extent for x in variables)
         body = substitute(source, dict(zip(variables, axes_of(shape), strict=True)))
         if (key := (body, self.like.loop)) not in self.known:
             self.known[key] = self.computed(shape, body)
-            self.positive.update([self.known[key]] * self.is_positive(body))
+            self.note_sign(self.known[key], self.is_positive(body))
         return self.known[key].read(variables)
 
     def codes_of(
-        self, value: Value, channel: int, width: Index, row_axes: tuple[int, ...] | None, ranges: tuple[float, ...] | None,
+        self, value: Value, channel: int, width: Index, row_axes: tuple[int, ...] | None,
+        ranges: tuple[float, ...] | None,
     ) -> _Codes:  # fmt: skip
         """The channels are padded to `width`. With `ranges`, the root of each one's size moves into the weights.
 
@@ -335,8 +345,7 @@ class _Rewriter:
             scales = self.row_scales(value.shape, row_axes, element, top)
             inverse = self.computed(scales.shape, 1 / scales.read(axes_of(scales.shape)))
             rounded = scalar.fma(element(axes), inverse.read([axes[axis] for axis in row_axes]), _WHOLE + zero)
-        codes = self.computed(shape, scalar.bitcast(rounded, I32).to(U8), channel)
-        self.nodes[-1] = replace(self.nodes[-1], stored=True)  # type: ignore[call-arg]
+        codes = self.computed(shape, scalar.bitcast(rounded, I32).to(U8), channel, stored=True)
         made = self.known[key] = _Codes(codes, zero, steps, scales, row_axes or ())
         if row_axes is None and not self.like.loop:
             self.fixed[value] = made, channel
