@@ -266,3 +266,13 @@ def glu_backward(grad: Array, x: Array, dim: int) -> Array:
     first = elementwise(lambda g, b: g * sigmoid(b), grad, gate)
     second = elementwise(lambda g, a, b: sigmoid_backward(g * a, sigmoid(b)), grad, value, gate)
     return concatenate([first, second], axis_of(dim, x.rank), dtype)
+
+
+@rule("glu_jvp")
+def glu_tangent(result: Array, x: Array, tangent: Array, dim: int) -> Array:
+    def body(y: Scalar, b: Scalar, da: Scalar, db: Scalar) -> Scalar:
+        return da * sigmoid(b) + y * (db - sigmoid(b) * db)
+
+    return elementwise(
+        body, result, _halves(x, dim)[1], *_halves(tangent, dim), dtype=require_alike(result, x, tangent)
+    )

@@ -1,4 +1,4 @@
-"""Sums, means and maxima over bags of embeddings."""
+"""Sums, means and maxima over bags of embeddings, and their gradients."""
 
 from functools import partial
 from math import inf
@@ -14,6 +14,7 @@ from firesteel.ops.builder import Body, compute, overwrite, require, same_shape
 from firesteel.ops.indexing import bisection, positions
 from firesteel.ops.promotion import promote, wide
 from firesteel.ops.registry import rule
+from firesteel.ops.scatter import embedding_backward
 
 SUM, MEAN, MAX = range(3)
 
@@ -32,6 +33,11 @@ def _check_offsets(offsets: Array, count: Index) -> None:
     builder.check(
         (last,), lambda bag: start(bag) <= start(bag + 1), Failure("RuntimeError", "offsets must not decrease")
     )
+
+
+def _bags_of(offsets: Array, count: Index) -> Array:
+    search = bisection(offsets.shape[0])
+    return compute((count,), I64, lambda i: search(lambda bag: offsets.at(bag).to(I64) > i) - 1, stored=True)
 
 
 def _embedding_bag(
@@ -58,8 +64,7 @@ def _embedding_bag(
     whole, work = promote(indices.dtype, offsets.dtype), dtypes.widened(weight.dtype)
     _check_offsets(offsets, count)
     message = "embedding_bag: Expected idx >= 0 && idx < num_embeddings but found idx to be {0}"
-    row, search = positions(indices, rows, Failure("RuntimeError", message)), bisection(offsets.shape[0])
-    bag_of = compute((count,), I64, lambda i: search(lambda bag: offsets.at(bag).to(I64) > i) - 1, stored=True)
+    row, bag_of = positions(indices, rows, Failure("RuntimeError", message)), _bags_of(offsets, count)
 
     def by_bag(combiner: str, dtype: str, extra: Shape, body: Body) -> Array:
         neutral = scalar.identity(combiner, dtype)
@@ -112,3 +117,66 @@ def _embedding_bag(
 
 rule("_embedding_bag")(partial(_embedding_bag, True))
 rule("_embedding_bag_forward_only")(partial(_embedding_bag, False))
+
+
+def _by_index(per_bag: Array, indices: Array, offsets: Array) -> Array:
+    """For each index, the row of its bag, or zeros if it lies past the last."""
+    require((per_bag.rank, indices.rank, offsets.rank) == (2, 1, 1) and per_bag.dtype in FLOATS, "the ranks do not fit")
+    require(0 not in (*per_bag.shape, *indices.shape, *offsets.shape), "there is nothing to combine")
+    bag_of, (bags, width) = _bags_of(offsets, indices.shape[0]), per_bag.shape
+
+    def body(i: Index, j: Index) -> Scalar:
+        return scalar.where(bag_of.at(i) < bags, wide(per_bag.at(indirect(bag_of.at(i), bags), j)), 0)
+
+    return compute((indices.shape[0], width), dtypes.widened(per_bag.dtype), body)
+
+
+@rule("_embedding_bag_backward")
+def embedding_bag_backward(
+    grad: Array,
+    indices: Array,
+    offsets: Array,
+    _owners: Array,
+    sizes: Array,
+    places: Array,
+    rows: Index,
+    by_frequency: bool,
+    mode: int,
+    sparse: bool,
+    shares: Array | None,
+    padding: int = -1,
+) -> Array:
+    require(not sparse and not by_frequency, "the gradient is sparse, or scaled by frequency")
+    require(grad.rank == 2 and grad.dtype in FLOATS and mode in (SUM, MEAN, MAX), "the gradient does not fit")
+    require(mode == SUM or (sizes.rank == 1 and builder.holds(sizes.shape[0] >= grad.shape[0])), "it lacks the sizes")
+    work = dtypes.widened(grad.dtype)
+
+    def share(b: Index, j: Index) -> Scalar:
+        whole = wide(grad.at(b, j))
+        if mode == MAX:
+            return scalar.where(sizes.at(b) > 0, whole, 0)
+        return whole / scalar.maximum(sizes.at(b), 1).to(work) if mode == MEAN else whole
+
+    if mode == MAX:
+        require(same_shape(places.shape, grad.shape), "the maxima do not fit")
+        zeros = compute((rows, grad.shape[1]), work, lambda *_: 0)
+        total = overwrite(zeros, grad.shape, lambda b, j: (indirect(places.at(b, j).to(I64), rows), j), share, "add")
+    else:
+        each = _by_index(compute(grad.shape, work, share), indices, offsets)
+        weighted = compute(each.shape, work, lambda i, j: each.at(i, j) * (wide(shares.at(i)) if shares else 1))
+        total = embedding_backward(weighted, indices, rows, padding, by_frequency=False)
+    return builder.converted(total, grad.dtype)
+
+
+@rule("_embedding_bag_per_sample_weights_backward")
+def shares_backward(
+    grad: Array, weight: Array, indices: Array, offsets: Array, _owners: Array, mode: int, padding: int = -1
+) -> Array:
+    each = _by_index(grad, indices, offsets)
+    require(mode == SUM and weight.dtype == grad.dtype and same_shape(weight.shape[1:], grad.shape[1:]), "it is no sum")
+
+    def term(i: Index, j: Index) -> Scalar:
+        index = indices.at(i).to(I64)
+        return scalar.where(index.ne(padding), each.at(i, j) * wide(weight.at(indirect(index, weight.shape[0]), j)), 0)
+
+    return compute(indices.shape, grad.dtype, lambda i: builder.reduction("add", each.shape[1:], partial(term, i)))

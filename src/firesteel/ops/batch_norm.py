@@ -180,7 +180,7 @@ def with_update(
     )
 
 
-@rule("native_batch_norm_backward")
+@rule("native_batch_norm_backward", "batch_norm_backward")
 def native_batch_norm_backward(
     grad: Array,
     x: Array,
@@ -192,6 +192,7 @@ def native_batch_norm_backward(
     training: bool,
     eps: Argument,
     wanted: Sequence[bool],
+    _reserve: Array | None = None,
 ) -> Gradients:
     mean, spread = (saved_mean, saved_scale) if training else (running_mean, running_variance)
     dtype, work = _checked_dtype(x, mean, spread), dtypes.widened(x.dtype)

@@ -75,6 +75,19 @@ _register_constant("ones", "default", 1)
 _register_constant("empty", "memory_format", 0)
 
 
+@rule("_efficientzerotensor")
+def zero_derivative(size: Sizes, dtype: DType | None = None) -> Array:
+    return full(size, 0, dtype or default_float())
+
+
+@rule("_new_zeros_with_same_feature_meta")
+def zero_tangent(tangent: Array, primal: Array, self_num_batch_dims: int = 0) -> Array:
+    require(primal.offset == 0 and is_dense(primal), "the memory would have gaps")
+    batch = tangent.shape[:self_num_batch_dims]
+    outer = dense_strides((*batch, primal.numel))[:-1]
+    return _filled((*batch, *primal.shape), tangent.dtype, 0, (*outer, *primal.strides))
+
+
 @rule("scalar_tensor")
 def scalar_tensor(value: Argument, dtype: DType | None = None) -> Array:
     return _filled((), dtype or default_float(), value)

@@ -93,6 +93,19 @@ def cubic_weights(past: Scalar) -> list[Scalar]:
     return [_cubic_far(past + 1, a), _cubic_near(past, a), _cubic_near(1 - past, a), _cubic_far(2 - past, a)]
 
 
+def cubic_slopes(past: Scalar) -> list[Scalar]:
+    """The derivatives of `cubic_weights`."""
+    a = -0.75
+
+    def near(x: Scalar) -> Scalar:
+        return (3 * (a + 2) * x - 2 * (a + 3)) * x
+
+    def far(x: Scalar) -> Scalar:
+        return (3 * a * x - 10 * a) * x + 8 * a
+
+    return [far(past + 1), near(past), -near(1 - past), -far(2 - past)]
+
+
 def _cubic(axis: Resize, dtype: DType) -> Taps:
     def taps(output: Index) -> list[Tap]:
         second, past = axis.split(axis.centre(output, dtype))
@@ -186,9 +199,9 @@ for _rank, _smooth in enumerate(("linear", "bilinear", "trilinear"), 1):
 _register("bicubic", 2)
 
 
-def _antialiased(x: Array, axis: int, resize: Resize, cubic: bool) -> Array:
-    """One axis resized by a filter that widens as the image shrinks."""
-    size, outputs, dtype = fixed(resize.size), fixed(resize.outputs), x.dtype
+def _wide_filter(resize: Resize, dtype: DType, cubic: bool) -> tuple[int, Callable[..., tuple[Index, Scalar]]]:
+    """A filter that widens as the image shrinks: its length, and the source and weight of an output's k-th tap."""
+    size, outputs = fixed(resize.size), fixed(resize.outputs)
     if resize.corners:
         step = (size - 1) / (outputs - 1) if outputs > 1 else 0.0
     else:
@@ -209,24 +222,51 @@ def _antialiased(x: Array, axis: int, resize: Resize, cubic: bool) -> Array:
 
     raw = compute((outputs, count), dtype, weight, stored=True)
     total = compute((outputs,), dtype, lambda output: builder.reduction("add", (count,), lambda k: raw.at(output, k)))
+    return count, lambda output, k: (indirect(source(output, k)[0], size), raw.at(output, k) / total.at(output))
+
+
+def _antialiased(x: Array, axis: int, resize: Resize, cubic: bool) -> Array:
+    count, tap = _wide_filter(resize, x.dtype, cubic)
 
     def term(at: Shape, k: Index) -> Scalar:
-        share, place = raw.at(at[axis], k), strides.replaced(at, axis, indirect(source(at[axis], k)[0], size))
-        return scalar.where(share.eq(0), 0, x.at(*place) * share / total.at(at[axis]))
+        source, share = tap(at[axis], k)
+        return scalar.where(share.eq(0), 0, x.at(*strides.replaced(at, axis, source)) * share)
 
-    shape = strides.replaced(x.shape, axis, outputs)
-    return compute(shape, dtype, lambda *at: builder.reduction("add", (count,), lambda k: term(at, k)))
+    shape = strides.replaced(x.shape, axis, fixed(resize.outputs))
+    return compute(shape, x.dtype, lambda *at: builder.reduction("add", (count,), lambda k: term(at, k)))
+
+
+def _antialiased_backward(grad: Array, axis: int, resize: Resize, cubic: bool) -> Array:
+    count, tap = _wide_filter(resize, grad.dtype, cubic)
+
+    def term(k: Index, *at: Index) -> Scalar:
+        share = tap(at[axis], k)[1]
+        return scalar.where(share.eq(0), 0, grad.at(*at) * share)
+
+    zeros = compute(strides.replaced(grad.shape, axis, resize.size), grad.dtype, lambda *_: 0)
+    return builder.overwrite(
+        zeros, (count, *grad.shape), lambda k, *at: strides.replaced(at, axis, tap(at[axis], k)[0]), term, "add"
+    )
 
 
 def _register_antialiased(mode: str) -> None:
+    def resized(x: Array, axes: Sequence[Resize], step: Callable[..., Array]) -> Array:
+        require(x.dtype in (F32, F64), "it takes float32 or float64")
+        for axis, resize in zip((3, 2), axes[::-1], strict=True):
+            if not same(resize.size, resize.outputs):
+                x = step(x, axis, resize, mode == "bicubic")
+        return x
+
     @rule(f"_upsample_{mode}2d_aa")
     def upsample(x: Array, outputs: Shape | None, *rest: Any) -> Array:
-        require(x.dtype in (F32, F64), "it takes float32 or float64")
-        result = x
-        for axis, resize in zip((3, 2), _resizes(x.shape, 2, True, outputs, rest)[::-1], strict=True):
-            if not same(resize.size, resize.outputs):
-                result = _antialiased(result, axis, resize, mode == "bicubic")
+        result = resized(x, _resizes(x.shape, 2, True, outputs, rest), _antialiased)
         return builder.copy(result, strides=in_format_of(x, result.shape))
+
+    @rule(f"_upsample_{mode}2d_aa_backward")
+    def upsample_backward(grad: Array, outputs: Shape, shape: Shape, *rest: Any) -> Array:
+        axes = _resizes(tuple(map(settled, shape)), 2, True, outputs, rest)
+        require(builder.same_shape(grad.shape, (*shape[:2], *outputs)), "the gradient does not fit")
+        return builder.copy(resized(grad, axes, _antialiased_backward))
 
 
 _register_antialiased("bilinear")

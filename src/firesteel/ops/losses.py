@@ -6,7 +6,7 @@ from firesteel.ir import dtypes, scalar
 from firesteel.ir.calls import Failure
 from firesteel.ir.dtypes import F32, F64, I64, U8
 from firesteel.ir.index import Index, Shape, indirect
-from firesteel.ir.scalar import Scalar, apply, clamp, exp, log, maximum, where
+from firesteel.ir.scalar import Operand, Scalar, apply, clamp, exp, log, maximum, where
 from firesteel.ops.activations import log_sigmoid, sigmoid
 from firesteel.ops.array import Array
 from firesteel.ops.builder import check, compute, require, same_shape
@@ -216,10 +216,10 @@ def nll_loss_backward(
     return compute(x.shape, x.dtype, body)
 
 
-@rule("multi_margin_loss")
-def multi_margin_loss(
-    x: Array, target: Array, p: int = 1, margin: float = 1, weight: Array | None = None, reduction: int = MEAN
-) -> Array:
+def _hinges(
+    x: Array, target: Array, p: int, margin: float, weight: Array | None, reduction: int, cost: Callable[..., Operand]
+) -> Callable[..., Scalar]:
+    """For each score of another class, the weighted `cost` of how far it reaches into the margin."""
     require(x.dtype in (F32, F64) and x.rank <= 2 and target.dtype == I64, "the input is no batch of scores")
     require(p in (1, 2) and isinstance(margin, (int, float)), "p must be 1 or 2, and the margin known")
     require(reduction in (NONE, MEAN, SUM), "unknown reduction")
@@ -229,8 +229,32 @@ def multi_margin_loss(
         sample = at[:-1]
         gap = margin - x.at(*labels.place(*sample)) + x.at(*at)
         counts = (gap > 0) & labels.label(*sample).ne(at[-1])
-        return where(counts, (gap if p == 1 else gap * gap) * labels.weight_of(*sample), 0)
+        return where(counts, cost(gap) * labels.weight_of(*sample), 0)
 
     failure = Failure("RuntimeError", "target out of range")
     check(target.shape, lambda *at: (target.at(*at) >= 0) & (target.at(*at) < labels.classes), failure)
-    return _reduced(fold_of(x.shape, -1, False).reduce("add", x.dtype, hinge, lambda s: s / labels.classes), reduction)
+    return hinge
+
+
+@rule("multi_margin_loss")
+def multi_margin_loss(
+    x: Array, target: Array, p: int = 1, margin: float = 1, weight: Array | None = None, reduction: int = MEAN
+) -> Array:
+    hinge = _hinges(x, target, p, margin, weight, reduction, lambda gap: gap if p == 1 else gap * gap)
+    return _reduced(fold_of(x.shape, -1, False).reduce("add", x.dtype, hinge, lambda s: s / x.shape[-1]), reduction)
+
+
+@rule("multi_margin_loss_backward")
+def multi_margin_loss_backward(
+    grad: Array, x: Array, target: Array, p: int, margin: float, weight: Array | None = None, reduction: int = MEAN
+) -> Array:
+    slope = _hinges(x, target, p, margin, weight, reduction, lambda gap: 1 if p == 1 else 2 * gap)
+    require_alike(grad, x)
+    require_expands(grad.shape, target.shape)
+    pull = fold_of(x.shape, -1).reduce("add", x.dtype, slope)
+
+    def body(*at: Index) -> Scalar:
+        scale = grad.at(*at[:-1]) / (x.numel if reduction == MEAN else x.shape[-1])
+        return where(target.at(*at[:-1]).eq(at[-1]), -pull.at(*at), slope(*at)) * scale
+
+    return compute(x.shape, x.dtype, body)

@@ -1,7 +1,8 @@
 """Products of matrices and vectors."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
+from typing import Any
 
 from firesteel.ir import dtypes, scalar
 from firesteel.ir.dtypes import BOOL, FLOATS, I8, I32, U8, DType
@@ -11,6 +12,7 @@ from firesteel.ops import builder, strides
 from firesteel.ops.activations import gelu
 from firesteel.ops.array import Array
 from firesteel.ops.builder import compute, converted, require, same
+from firesteel.ops.folding import Fold
 from firesteel.ops.promotion import Argument, category, dtype_of, element, require_fits, wide
 from firesteel.ops.registry import rule
 from firesteel.ops.spatial import with_axis
@@ -170,6 +172,31 @@ def bilinear(a: Array, b: Array, weight: Array, bias: Array | None = None) -> Ar
         return total + wide(bias.at(*coords)) if bias else total
 
     return compute(shape, a.dtype, body)
+
+
+def _summed_product(a: Array, b: Array, axes: Sequence[int]) -> Array:
+    """The sum of `a * b` over `axes`, which stay with size 1."""
+    fold = Fold(strides.broadcast_shapes(a.shape, b.shape), tuple(axes))
+
+    def factors(at: Shape, k: Shape) -> tuple[Scalar, Scalar]:
+        return a.at(*fold.moved(at, k)), b.at(*fold.moved(at, k))
+
+    return contract(fold.moved(fold.shape, [1] * len(axes)), a.dtype, fold.extents, factors)
+
+
+@rule("_trilinear")
+def trilinear(a: Array, b: Array, c: Array, *dims: Any) -> Array:
+    """`dims` has the axes that each operand lacks, and then those to sum over. `bilinear`'s gradients use it."""
+    _require_operands(a, b, c)
+    rank, operands = a.rank + len(dims[0]), []
+    for x, lacking in zip((a, b, c), dims, strict=False):
+        require(x.rank + len(lacking) == rank and 0 not in x.shape, "the shapes do not fit")
+        operands.append(reduce(with_axis, sorted(strides.distinct_axes(lacking, rank)), x))
+    a, b, c = operands
+    summed = sorted(strides.distinct_axes(dims[3], rank))
+    half = _summed_product(a, b, [axis for axis in summed if c.shape[axis] == 1])
+    whole = _summed_product(half, c, summed)
+    return Fold(whole.shape, tuple(summed), keepdim=False).result(a.dtype, whole.at)
 
 
 @rule("_int_mm")

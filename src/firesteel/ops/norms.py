@@ -9,6 +9,7 @@ from firesteel.ir.scalar import Scalar
 from firesteel.ops import builder
 from firesteel.ops.array import Array
 from firesteel.ops.builder import compute, fixed, require, same, same_shape
+from firesteel.ops.folding import Fold
 from firesteel.ops.promotion import Argument, element, wide
 from firesteel.ops.registry import rule
 from firesteel.ops.spatial import in_format_of, in_format_on_cpu
@@ -239,12 +240,29 @@ def native_group_norm_backward(
     )
 
 
-@rule("_weight_norm_interface")
-def weight_norm(v: Array, g: Array, dim: int = 0) -> tuple[Array, Array]:
+def _overlaps(a: Array, v: Array, g: Array, dim: int) -> Array:
+    """The sum of `a * v` for each element of `g`."""
     require(v.dtype == g.dtype and v.dtype in FLOATS and v.rank > 0 and dim in (0, v.rank - 1), "it does not fit")
     require(same_shape(g.shape, [size if axis == dim else 1 for axis, size in enumerate(v.shape)]), "g does not fit")
-    others = (*v.shape[:dim], *v.shape[dim + 1 :])
-    work = dtypes.widened(v.dtype)
-    power = sums(g.shape, work, others, lambda at, k: _square(wide(v.at(*k[:dim], at[dim], *k[dim:]))))
-    norm = compute(g.shape, work, lambda *at: scalar.sqrt(power.at(*at)))
+    fold = Fold(v.shape, tuple(axis for axis in range(v.rank) if axis != dim))
+    return fold.reduce("add", dtypes.widened(v.dtype), lambda *at: wide(a.at(*at)) * wide(v.at(*at)))
+
+
+@rule("_weight_norm_interface")
+def weight_norm(v: Array, g: Array, dim: int = 0) -> tuple[Array, Array]:
+    power = _overlaps(v, v, g, dim)
+    norm = compute(g.shape, power.dtype, lambda *at: scalar.sqrt(power.at(*at)))
     return compute(v.shape, v.dtype, lambda *at: wide(v.at(*at)) * (wide(g.at(*at)) / norm.at(*at))), norm
+
+
+@rule("_weight_norm_interface_backward")
+def weight_norm_backward(grad: Array, v: Array, g: Array, norm: Array, dim: int) -> tuple[Array, Array]:
+    require(grad.dtype == v.dtype and same_shape(grad.shape, v.shape), "the gradient does not fit")
+    require(norm.dtype == dtypes.widened(v.dtype) and same_shape(norm.shape, g.shape), "the norms do not fit")
+    along = _overlaps(grad, v, g, dim)
+
+    def body(*at: Index) -> Scalar:
+        across = wide(grad.at(*at)) - wide(v.at(*at)) * (along.at(*at) / _square(norm.at(*at)))
+        return across * (wide(g.at(*at)) / norm.at(*at))
+
+    return compute(v.shape, v.dtype, body), compute(g.shape, g.dtype, lambda *at: along.at(*at) / norm.at(*at))

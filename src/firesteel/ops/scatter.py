@@ -215,6 +215,20 @@ def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
     return compute(shape, x.dtype, body)
 
 
+@rule("masked_scatter_backward")
+def masked_scatter_backward(grad: Array, mask: Array, sizes: Shape) -> Array:
+    shape, sizes = strides.broadcast_shapes(grad.shape, mask.shape), tuple(map(builder.settled, sizes))
+    require(mask.dtype == BOOL and grad.dtype in FLOATS and 0 not in (*shape, *sizes), "it does not fit")
+    taken, steps = running_total(compute(shape, BOOL, mask.at)), dense_strides(shape)
+
+    def place(*at: Index) -> Sequence[Index]:
+        return unflatten(indirect(taken.at(offset_of(at, steps)) - 1, product(sizes)), sizes)
+
+    zeros = compute(sizes, dtypes.widened(grad.dtype), lambda *_: 0)
+    total = overwrite(zeros, shape, place, lambda *at: scalar.where(mask.at(*at), grad.at(*at), 0), "add")
+    return builder.converted(total, grad.dtype)
+
+
 @rule("embedding_dense_backward")
 def embedding_backward(grad: Array, indices: Array, rows: Index, padding: Index, by_frequency: bool) -> Array:
     require(grad.rank > 0 and same_shape(grad.shape[:-1], indices.shape), "the gradient does not fit")

@@ -4,7 +4,11 @@ import math
 
 from firesteel.ir.dtypes import F64
 from firesteel.ir.scalar import Scalar, apply, const, copysign, exp, fma, log, sqrt, where
-from firesteel.ops.pointwise import pointwise
+from firesteel.ops.array import Array
+from firesteel.ops.builder import require
+from firesteel.ops.pointwise import elementwise, pointwise
+from firesteel.ops.promotion import floating
+from firesteel.ops.registry import rule
 
 # Winitzki's closed form for the inverse of erf is good to three digits with this constant.
 _WINITZKI = 0.147
@@ -40,3 +44,23 @@ def digamma(given: Scalar) -> Scalar:
     fraction = x - apply("round", x)
     reflected = where(fraction.ne(0), result - math.pi / apply("tan", fraction * math.pi), math.nan)
     return where(x < 0, reflected, result)
+
+
+def _trigamma(given: Scalar) -> Scalar:
+    """The derivative of `digamma`, term by term."""
+    x = given.to(F64)
+    positive = where(x < 0, 1 - x, x)
+    inverse, series = 1 / (positive + _DIGAMMA_SHIFT), const(0, F64)
+    for k, coefficient in zip(range(len(_DIGAMMA_SERIES), 0, -1), _DIGAMMA_SERIES, strict=True):
+        series = fma(series, inverse * inverse, 2 * k * coefficient)
+    result = inverse + inverse * inverse * fma(series, inverse, 0.5)
+    for step in reversed(range(_DIGAMMA_SHIFT)):
+        result = result + 1 / ((positive + step) * (positive + step))
+    sine = apply("sin", given * math.pi).to(F64)  # rounded as in eager, which decides its size near a pole
+    return where(x < 0, math.pi**2 / (sine * sine) - result, result)
+
+
+@rule("polygamma")
+def polygamma(order: int, x: Array) -> Array:
+    require(order in (0, 1), "it takes the orders 0 and 1")
+    return elementwise(_trigamma if order else digamma, x, dtype=floating(x.dtype))

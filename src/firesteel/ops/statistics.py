@@ -9,10 +9,11 @@ from firesteel.ir import dtypes
 from firesteel.ir.dtypes import F64, FLOATS, DType
 from firesteel.ir.index import Index, Shape
 from firesteel.ir.scalar import Scalar, maximum, sqrt, where
-from firesteel.ops.arithmetic import constant_power, sub
+from firesteel.ops.arithmetic import constant_power, sign, sub
 from firesteel.ops.array import Array
-from firesteel.ops.builder import compute, holds, require, same
+from firesteel.ops.builder import compute, holds, require, same, same_shape
 from firesteel.ops.folding import Dims, Fold, fold_of
+from firesteel.ops.matmul import contract
 from firesteel.ops.pointwise import require_alike
 from firesteel.ops.promotion import Argument, element, promote
 from firesteel.ops.reductions import reader
@@ -91,9 +92,9 @@ def renorm(x: Array, order: Any, dim: int, limit: Any) -> Array:
     return compute(x.shape, dtype, body)
 
 
-@rule("_cdist_forward")
-def cdist(a: Array, b: Array, order: float, compute_mode: int | None) -> Array:
-    dtype = require_alike(a, b, takes=FLOATS - dtypes.HALVES)
+def _differences(a: Array, b: Array, order: float) -> tuple[Shape, Callable[..., Scalar]]:
+    """Each row of `a` minus each row of `b`."""
+    require_alike(a, b, takes=FLOATS - dtypes.HALVES)
     require(min(a.rank, b.rank) >= 2 and same(a.shape[-1], b.shape[-1]) and order >= 0, "cdist takes two sets of rows")
     shape: Shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2], a.shape[-1])
 
@@ -101,4 +102,47 @@ def cdist(a: Array, b: Array, order: float, compute_mode: int | None) -> Array:
         *batch, i, j, k = at
         return a.at(*batch, i, k) - b.at(*batch, j, k)
 
-    return _norm(fold_of(shape, -1, False), dtype, order, difference)
+    return shape, difference
+
+
+@rule("_cdist_forward")
+def cdist(a: Array, b: Array, order: float, compute_mode: int | None = None) -> Array:
+    shape, difference = _differences(a, b, order)
+    return _norm(fold_of(shape, -1, False), a.dtype, order, difference)
+
+
+@rule("_euclidean_dist")
+def distances_by_product(a: Array, b: Array) -> Array:
+    shape, _ = _differences(a, b, 2)
+    products = contract(shape[:-1], a.dtype, shape[-1:], lambda at, k: (a.at(*at[:-1], *k), b.at(*at[:-2], at[-1], *k)))
+
+    def squares(x: Array) -> Array:
+        return fold_of(x.shape, -1, False).reduce("add", x.dtype, lambda *at: x.at(*at) * x.at(*at))
+
+    left, right = squares(a), squares(b)
+
+    def body(*at: Index) -> Scalar:
+        return sqrt(maximum(left.at(*at[:-1]) - 2 * products.at(*at) + right.at(*at[:-2], at[-1]), 0))
+
+    return compute(products.shape, a.dtype, body)
+
+
+def _norm_slope(x: Scalar, norm: Scalar, order: float) -> Scalar:
+    """The derivative of a norm by its element `x`, and 0 where there is none."""
+    if order in (0, 1):
+        return sign(x) * order
+    if math.isinf(order):
+        return where(abs(x).eq(norm), sign(x), 0)
+    slope = x / norm if order == 2 else sign(x) * constant_power(abs(x) / norm, order - 1)
+    return where(norm.eq(0) | x.eq(0), 0, slope)
+
+
+@rule("_cdist_backward")
+def cdist_backward(grad: Array, a: Array, b: Array, order: float, distances: Array) -> Array:
+    shape, difference = _differences(a, b, order)
+    require(0 not in shape and all(same_shape(x.shape, shape[:-1]) for x in (grad, distances)), "it does not fit")
+
+    def term(*at: Index) -> Scalar:
+        return grad.at(*at[:-1]) * _norm_slope(difference(*at), distances.at(*at[:-1]), order)
+
+    return fold_of(shape, -2, False).reduce("add", require_alike(grad, a, distances), term)
