@@ -66,7 +66,11 @@ def has_kernel(overload: Any, key: str) -> bool:
 
 def open_composite(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Run the C++ kernel that writes the operator in terms of others."""
-    return overload._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    return call_kernel(overload, "CompositeImplicitAutograd", *args, **kwargs)
+
+
+def call_kernel(overload: Any, key: str, *args: Any, **kwargs: Any) -> Any:
+    return overload._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)
 
 
 def tensor_without_data(kind: type, dtype: torch.dtype, shape: Any, strides: Any, offset: Any, device: Any) -> Any:
@@ -78,7 +82,9 @@ def tensor_without_data(kind: type, dtype: torch.dtype, shape: Any, strides: Any
 
 def is_wrapper(kind: type) -> bool:
     """Whether it is a tensor subclass that says which other tensors it is made of."""
-    return hasattr(kind, "__tensor_flatten__") and hasattr(kind, "__tensor_unflatten__") and issubclass(kind, torch.Tensor)
+    return (
+        hasattr(kind, "__tensor_flatten__") and hasattr(kind, "__tensor_unflatten__") and issubclass(kind, torch.Tensor)
+    )
 
 
 def is_wrapped_parameter(x: Any) -> bool:
