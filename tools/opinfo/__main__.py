@@ -13,7 +13,7 @@ from pathlib import Path
 import click
 import torch
 
-from .check import DTYPES, FAILED, Outcome, check, pairs
+from .check import DTYPES, FAILED, Outcome, check, gradient_pairs, pairs
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 CPU_SECONDS = 300  # for one entry in one dtype
@@ -38,12 +38,18 @@ def _read(log: Path | None) -> dict[tuple[str, str], tuple[Outcome, int | None]]
 @click.option("--samples", type=click.IntRange(1), help="The most samples of an entry, a seeded choice. Default: all.")
 @click.option("--name", default="", help="Only entries whose name matches this regular expression.")
 @click.option("--dtype", "dtypes", multiple=True, type=click.Choice(DTYPES), help="Only this dtype. May be repeated.")
+@click.option("--gradients", is_flag=True, help="Check the backward and double backward passes instead, in float32.")
 @click.option("--entries", type=click.IntRange(1), help="Only this many pairs of entry and dtype, a seeded choice.")
 @click.option("--log", type=click.Path(path_type=Path), help="Append results here, and skip what has passed in it.")
-def main(samples: int | None, name: str, dtypes: tuple[str, ...], entries: int | None, log: Path | None) -> None:
+def main(
+    samples: int | None, name: str, dtypes: tuple[str, ...], gradients: bool, entries: int | None, log: Path | None
+) -> None:
     """Compare firesteel with eager on PyTorch's OpInfo samples. Writes docs/operators.md once all have a result."""
     torch.set_num_threads(1)
-    chosen = [pair for pair in pairs() if re.search(name, pair[0]) and pair[1] in (dtypes or DTYPES)]
+    if gradients and dtypes:
+        raise click.UsageError("--gradients checks float32 only, and takes no --dtype.")
+    every = gradient_pairs() if gradients else pairs()
+    chosen = [pair for pair in every if re.search(name, pair[0]) and (not dtypes or pair[1] in dtypes)]
     if not chosen:
         raise click.UsageError("No entry matches.")
     if entries:
@@ -64,10 +70,10 @@ def main(samples: int | None, name: str, dtypes: tuple[str, ...], entries: int |
             with log.open("a") as file:
                 print(json.dumps(results[pair]), file=file)
     child.shutdown()
-    if all(pair in results for pair in pairs()):
-        from .page import page
+    if all(pair in results for pair in every):
+        from .page import updated
 
-        PAGE.write_text(page([results[pair] for pair in pairs()]))
+        PAGE.write_text(updated(PAGE.read_text(), [results[pair] for pair in every], gradients))
     failures = sum(results[pair][0].verdict == FAILED for pair in chosen)
     click.echo(f"{failures} of {len(chosen)} failed")
     sys.exit(failures > 0)

@@ -16,15 +16,20 @@ TOLERANCES = {
 HALVES = (torch.float16, torch.bfloat16)
 
 
-def difference(got: Any, want: Any, *, values: bool = True, exact: Callable[[], Any] | None = None) -> str | None:
-    """How `got` differs from `want`, if it does. `exact` gives the answer in float64, to judge halves by."""
+def difference(
+    got: Any, want: Any, *, values: bool = True, exact: Callable[[], Any] | None = None, cancels: bool = False
+) -> str | None:
+    """How `got` differs from `want`, if it does. `exact` gives the answer in float64, to judge halves by.
+
+    In a sum that `cancels`, as a gradient does, the absolute tolerance grows with the tensor's largest element.
+    """
     (ours, our_tree), (theirs, their_tree) = tree_flatten(got), tree_flatten(want)
     if our_tree != their_tree:
         return "the results are in other containers"
     for at, (x, y) in enumerate(zip(ours, theirs, strict=True)):
         if _form(x) != _form(y):
             return f"leaf {at} is {_form(x)}, not {_form(y)}"
-        if values and not (close := _close(x, y)).all():
+        if values and not (close := _close(x, y, cancels)).all():
             if exact and getattr(y, "dtype", None) in HALVES and (truth := exact()) is not None:
                 close |= _as_near(x, y, tree_flatten(truth)[0][at])
             if not close.all():
@@ -59,13 +64,15 @@ def _dense(x: Any) -> torch.Tensor:
     return x.to(torch.complex64) if x.dtype == torch.complex32 else x.to_dense()
 
 
-def _close(got: Any, want: Any) -> torch.Tensor:
+def _close(got: Any, want: Any, cancels: bool = False) -> torch.Tensor:
     if not isinstance(want, (torch.Tensor, int, float, complex)):
         return torch.tensor(True) if got == want else torch.tensor(False)
     x, y = _dense(got), _dense(want)
     if y.dtype.to_real() not in TOLERANCES:
         return x == y
     rtol, atol = TOLERANCES[y.dtype.to_real()]
+    if cancels and y.numel():
+        atol *= max(1, y.abs().nan_to_num(0, 0).max().item())
     wide = torch.promote_types(y.dtype, torch.float64)
     return torch.isclose(x.to(wide), y.to(wide), rtol=rtol, atol=atol, equal_nan=True)
 

@@ -8,7 +8,7 @@ import torch
 
 from firesteel.driver.host import resolve_target
 
-from .check import DTYPES, FAILED, IN_PLACE_SAMPLES, NO_SAMPLES, OURS, PARTLY, PYTORCH, UNINITIALISED, Outcome
+from .check import DTYPES, FAILED, IN_PLACE_SAMPLES, NO_SAMPLES, ORDERS, OURS, PARTLY, PYTORCH, UNINITIALISED, Outcome
 from .compare import TOLERANCES
 
 Results = list[tuple[Outcome, int | None]]  # each with its cap on samples
@@ -19,9 +19,33 @@ VERDICTS = {
     NO_SAMPLES: "not checked",
     FAILED: "wrong or raises",
 }
+GRADIENTS = "\n## Gradients\n"
 
 
-def page(results: Results) -> str:
+def updated(page: str, results: Results, gradients: bool) -> str:
+    """`page` with a new last section, on gradients, or with all the rest new."""
+    operators, heading, rest = page.partition(GRADIENTS)
+    return operators + GRADIENTS + _gradients(results) if gradients else _operators(results) + heading + rest
+
+
+def _gradients(results: Results) -> str:
+    left = {outcome.name for outcome, _ in results if outcome.verdict != OURS}
+    return f"""
+`python -m tools.opinfo --gradients` writes this section, and takes `--samples`, `--name`, `--entries` and `--log`. \
+For each float32 sample it records the operators that eager runs for the call and for one or two backward passes \
+along random directions. It compiles those as one program, and compares the gradients as above. Their sums cancel, so \
+the absolute tolerance is multiplied by a gradient's largest element, where that exceeds 1. These results are for \
+torch {torch.__version__} and the target `{resolve_target(None, 1).name}`.
+
+{_table(("pass", "samples an entry", "calls", *VERDICTS.values()), [_totals(results, order) for order in ORDERS])}
+
+Every entry that has gradients is wholly ours, except for these:
+
+{_table(("entry", *ORDERS), _rows([result for result in results if result[0].name in left], ORDERS))}
+"""
+
+
+def _operators(results: Results) -> str:
     tolerances = [(str(dtype).removeprefix("torch."), *pair) for dtype, pair in TOLERANCES.items()]
     return f"""# Operators
 
@@ -42,7 +66,7 @@ An entry is *wholly ours* if no checked call has a fallback in its report; a vie
 - Samples come from `sample_inputs` in the installed wheel, in each dtype that the entry supports on the CPU. A cap \
 takes a seeded choice. Up to {IN_PLACE_SAMPLES} of them also go through the in-place variant. Calls that eager \
 refuses are left out.
-- Several calls are compiled as one function, with `strict=False` and static shapes. Gradients and `out=` are not run.
+- Several calls are compiled as one function, with `strict=False` and static shapes. `out=` is not run.
 - Results, and the arguments afterwards, must have eager's containers, dtypes, shapes, strides (of axes longer than \
 1), shared memory and values. NaN equals NaN, and the sign of zero is not compared.
 - Integers and bools must be equal, and floats within the tolerance below. A float16 or bfloat16 element also passes \
@@ -67,7 +91,7 @@ that PyTorch runs fix their operands' sizes, so each new shape makes a variant.
 
 A blank cell is a dtype that the entry does not support.
 
-{_table(("entry", *DTYPES), _rows(results))}
+{_table(("entry", *DTYPES), _rows(results, DTYPES))}
 """
 
 
@@ -78,11 +102,11 @@ def _totals(results: Results, dtype: str) -> tuple[object, ...]:
     return dtype, caps, sum(outcome.calls for outcome, _ in own), *(counts[verdict] for verdict in VERDICTS)
 
 
-def _rows(results: Results) -> list[tuple[object, ...]]:
+def _rows(results: Results, columns: tuple[str, ...]) -> list[tuple[object, ...]]:
     cells: dict[str, dict[str, str]] = defaultdict(dict)
     for outcome, _ in results:
         cells[outcome.name][outcome.dtype] = outcome.verdict
-    return [(f"`{name}`", *(cells[name].get(dtype, "") for dtype in DTYPES)) for name in sorted(cells)]
+    return [(f"`{name}`", *(cells[name].get(column, "") for column in columns)) for name in sorted(cells)]
 
 
 def _table(head: tuple[str, ...], rows: list[tuple[object, ...]]) -> str:
