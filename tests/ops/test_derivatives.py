@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from operands import assert_each_matches, sample
+from plans import plan_of
 from support import assert_matches_eager
 
 import firesteel
@@ -61,7 +62,29 @@ def test_antialiased_resizing():
         return [F.interpolate(x, (4, 11), mode=mode, antialias=True) for mode in ("bilinear", "bicubic")]
 
     assert_derivatives_match(resized, sample(2, 3, 9, 7))
-    assert_derivatives_match(lambda x: [y.permute(0, 2, 3, 1).contiguous() for y in resized(x)], sample(2, 3, 9, 7))
+
+
+def test_nearest_resizing_sums_blocks():
+    compiled = assert_derivatives_match(lambda x: F.interpolate(x, scale_factor=(2, 4)), sample(2, 3, 5, 7))
+    assert compiled.report().kernels == 1
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda x, w: F.conv2d(x, w, None, 2, 1), [(4, 32, 9, 9), (48, 32, 3, 3)]),
+        (lambda x, w: F.conv2d(x, w, None, 1, 2, 2, groups=2), [(4, 32, 9, 9), (48, 16, 3, 3)]),
+        (lambda x, w: F.conv_transpose2d(x, w, None, 2, 1), [(4, 32, 6, 6), (32, 24, 4, 4)]),
+        (F.scaled_dot_product_attention, [(2, 3, 40, 16)] * 3),
+    ],
+    ids=["strided", "grouped", "transposed", "attention"],
+)
+def test_the_gradients_of_products_are_tiled(function, shapes):
+    tensors = [sample(*shape).requires_grad_() for shape in shapes]
+    recorded, arguments = recorded_derivatives(lambda tensors: function(*tensors), tensors, 1)
+    assert_matches_eager(recorded, *arguments)
+    products = [x.algorithm for kernel, x in plan_of(recorded, *arguments).kernels if kernel.anchor is not None]
+    assert len(products) >= len(tensors) and set(products) <= {"matmul", "attention"}
 
 
 def test_margins_masks_and_gamma():

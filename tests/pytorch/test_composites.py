@@ -59,21 +59,3 @@ def test_fused_optimizers(name, lists, settings, dtype):
     given = [{"x": tensors(dtype), "-": [], "s": [torch.tensor(n + 1.0) for n in range(3)]}[kind] for kind in lists]
     compiled = firesteel.compile(lambda *lists: parts(*lists, **settings), strict=True)
     assert_calls_match(compiled, lambda *lists: overload(*lists, **settings), *given)
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="eager does not use oneDNN")
-@pytest.mark.parametrize("options", [{}, {"bias": False, "bidirectional": True, "num_layers": 2, "batch_first": True}])
-@pytest.mark.parametrize("used", [slice(0, 1), slice(2, 3), slice(0, 3)])
-def test_an_lstm_and_its_gradients(options, used):
-    lstm, x = torch.nn.LSTM(4, 6, **options), torch.randn(5, 5, 4, requires_grad=True)
-    state = [torch.randn(4 if options else 1, 5, 6, requires_grad=True) for _ in range(2)]
-
-    def both_passes():
-        output, (hidden, cell) = lstm(x, state)
-        loss = sum(y.sin().sum() for y in (output, hidden, cell)[used])
-        return output, hidden, cell, torch.autograd.grad(loss, [x, *state, *lstm.parameters()])
-
-    with InParts() as mode:
-        got = both_passes()
-    assert mode.opened >= 2
-    assert_same(got, both_passes())

@@ -59,7 +59,8 @@ class Case:
         return self._function(*args, **kwargs)
 
     def in_float64(self) -> Any:
-        tensors = [x.double() if x.dtype in HALVES else x for x in self.tensors()]
+        narrow = (torch.float32,) if self.cancels else HALVES
+        tensors = [x.double() if x.dtype in narrow else x for x in self.tensors()]
         try:
             return tensors, self(tensors)
         except Exception:

@@ -19,7 +19,7 @@ HALVES = (torch.float16, torch.bfloat16)
 def difference(
     got: Any, want: Any, *, values: bool = True, exact: Callable[[], Any] | None = None, cancels: bool = False
 ) -> str | None:
-    """How `got` differs from `want`, if it does. `exact` gives the answer in float64, to judge halves by.
+    """How `got` differs from `want`, if it does. `exact` gives the answer in float64, to judge halves and sums by.
 
     In a sum that `cancels`, as a gradient does, the absolute tolerance grows with the tensor's largest element.
     """
@@ -30,7 +30,7 @@ def difference(
         if _form(x) != _form(y):
             return f"leaf {at} is {_form(x)}, not {_form(y)}"
         if values and not (close := _close(x, y, cancels)).all():
-            if exact and getattr(y, "dtype", None) in HALVES and (truth := exact()) is not None:
+            if exact and (cancels or getattr(y, "dtype", None) in HALVES) and (truth := exact()) is not None:
                 close |= _as_near(x, y, tree_flatten(truth)[0][at])
             if not close.all():
                 return f"leaf {at} has {_dense(x)[~close][:4].tolist()} for {_dense(y)[~close][:4].tolist()}"

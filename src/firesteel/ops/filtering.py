@@ -85,23 +85,29 @@ def _channels_innermost(w: Array) -> Array:
     return dense.viewed(w.shape, (dense.strides[-1], *dense.strides[:-1]), lambda coords: (*coords[1:], coords[0]))
 
 
+def _padded_copy(
+    x: Array, axes: Sequence[FilterAxis], sizes: Shape, multiple: int = 1
+) -> tuple[Array, list[FilterAxis]]:
+    """All that a filter meets at `sizes` positions, with a `multiple` of channels, and how it moves over that."""
+
+    def body(n: Index, c: Index, *position: Index) -> Scalar:
+        inner = padded(x, (n, c, *(at - axis.padding for at, axis in zip(position, axes, strict=True))), len(axes))
+        return scalar.guard(scalar.inside(c, x.shape[1]), inner, 0)
+
+    reach = [(size - 1) * axis.stride + axis.span for size, axis in zip(sizes, axes, strict=True)]
+    shape = (x.shape[0], (x.shape[1] + multiple - 1) // multiple * multiple, *reach)
+    copy = compute(shape, dtypes.widened(x.dtype), body, innermost=1, stored=True)
+    return copy, [axis._replace(padding=0) for axis in axes]
+
+
 def forward_sums(x: Array, w: Array, axes: Sequence[FilterAxis], groups: int, sizes: Shape) -> Reader:
     rank, width, taps = len(axes), w.shape[0] // groups, [axis.taps for axis in axes]
     source, guarded = x, rank
     if groups > 1 and _is_narrow(w.shape[1], width):
         w = _channels_innermost(w)
     elif builder.hint(w.shape[1]) < FEW_CHANNELS and prod(taps) > 1:
-        given, channels = axes, x.shape[1]
         multiple = 4 if builder.on_gpu() and groups == 1 else 1  # a GPU's loads are quick only if wide and aligned
-
-        def body(n: Index, c: Index, *position: Index) -> Scalar:
-            inner = padded(x, (n, c, *(at - axis.padding for at, axis in zip(position, given, strict=True))), rank)
-            return scalar.guard(scalar.inside(c, channels), inner, 0)
-
-        reach = [(size - 1) * axis.stride + axis.span for size, axis in zip(sizes, axes, strict=True)]
-        shape = (x.shape[0], (channels + multiple - 1) // multiple * multiple, *reach)
-        source = compute(shape, dtypes.widened(x.dtype), body, innermost=1, stored=True)
-        axes, guarded = [axis._replace(padding=0) for axis in axes], 0
+        (source, axes), guarded = _padded_copy(x, axes, sizes, multiple), 0
 
     def left(n: Index, channel: Index, position: Shape, k: Shape) -> Scalar:
         return _widely_padded(source, (n, channel, *_sources(axes, position, k)), guarded)
@@ -197,10 +203,13 @@ def transposed_sums(x: Array, w: Array, axes: Sequence[FilterAxis], groups: int,
 def filter_gradient(small: Array, large: Array, shape: Shape, axes: Sequence[FilterAxis], groups: int) -> Reader:
     """`small` has one element for each position of the filter in `large`."""
     width, depth = shape[0] // groups, shape[1]
-    depths = (small.shape[0], *small.shape[2:])
+    depths, guarded = (small.shape[0], *small.shape[2:]), len(axes)
+    # The sum runs over positions, so each of its terms would test the borders.
+    if any(axis.padding for axis in axes) and not builder.on_gpu():
+        (large, axes), guarded = _padded_copy(large, axes, small.shape[2:]), 0
 
     def factors(g: Index, o: Index, c: Index, taps: Shape, k: Shape) -> tuple[Scalar, Scalar]:
-        inputs = _widely_padded(large, (k[0], g * depth + c, *_sources(axes, k[1:], taps)), len(axes))
+        inputs = _widely_padded(large, (k[0], g * depth + c, *_sources(axes, k[1:], taps)), guarded)
         return inputs, wide(small.at(k[0], g * width + o, *k[1:]))
 
     def depthwise(o: Index, c: Index, *taps: Index) -> Scalar:

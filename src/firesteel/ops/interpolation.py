@@ -27,6 +27,11 @@ class Resize(NamedTuple):
     factor: float | None
     corners: bool
 
+    @property
+    def repeats(self) -> int | None:
+        """How many outputs lie nearest to each input, where no rounding can change that."""
+        return next((n for n in (1, 2, 4, 8, 16) if self.outputs == self.size * n and self.factor in (None, n)), None)
+
     def step(self, dtype: DType) -> Scalar:
         """The distance between outputs, in inputs."""
         if self.corners:
@@ -49,9 +54,8 @@ class Resize(NamedTuple):
 
 def _nearest(axis: Resize, dtype: DType, exact: bool, direct: Callable[[], bool]) -> Taps:
     """Eager has a `direct` kernel and a table-driven one, which round differently. A GPU has only the first."""
-    for ratio in (1, 2, 4, 8, 16):
-        if axis.outputs == axis.size * ratio and axis.factor in (None, ratio):
-            return lambda output: [(output // ratio, 1)]
+    if repeats := axis.repeats:
+        return lambda output: [(output // repeats, 1)]
     is_direct = builder.on_gpu() or direct()
     for ratio in (1,) if builder.on_gpu() else (1, 2):
         if is_direct and not exact and axis.factor is not None and same(axis.outputs, axis.size * ratio):
@@ -171,11 +175,24 @@ def _register(mode: str, rank: int) -> None:
         shape = tuple(map(settled, shape))
         axes = _resizes(shape, rank, smooth, outputs, rest)
         require(grad.dtype in FLOATS and builder.same_shape(grad.shape, (*shape[:2], *outputs)), "it does not fit")
-        total = grad
-        for axis, along in enumerate(_taps(mode, axes, grad.dtype, lambda: True), 2):
-            total = _spread(total, axis, shape[axis], along)
+        total, repeats = grad, [axis.repeats or 0 for axis in axes]
+        if not smooth and all(repeats):
+            total = _block_sums(grad, shape, repeats)
+        else:
+            for axis, along in enumerate(_taps(mode, axes, grad.dtype, lambda: True), 2):
+                total = _spread(total, axis, shape[axis], along)
         keeps_format = mode in ("bilinear", "trilinear") or (rank == 2 and not smooth)
         return builder.copy(total, grad.dtype, in_format_of(grad, shape) if keeps_format else None)
+
+
+def _block_sums(grad: Array, shape: Shape, block: Sequence[int]) -> Array:
+    def body(n: Index, c: Index, *position: Index) -> Scalar:
+        def term(*inner: Index) -> Scalar:
+            return wide(grad.at(n, c, *(at * size + k for at, size, k in zip(position, block, inner, strict=True))))
+
+        return builder.reduction("add", block, term)
+
+    return compute(shape, dtypes.widened(grad.dtype), body)
 
 
 def _spread(grad: Array, axis: int, size: Index, along: Taps) -> Array:

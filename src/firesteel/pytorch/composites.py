@@ -1,21 +1,16 @@
-"""Operators that a trace replaces by their parts.
-
-Beyond PyTorch's composite operators, these are those that take lists of tensors, and oneDNN's LSTM.
-"""
+"""Operators that a trace replaces by their parts: PyTorch's composite ones, and those over lists of tensors."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from firesteel.pytorch import fused_optimizers, lstm, torch_private
+from firesteel.pytorch import fused_optimizers, torch_private
 
 _PARTS: dict[str, Callable[..., Any]] = {
     "aten::_fused_adam_": partial(fused_optimizers.step, partial(fused_optimizers.adam, decoupled=False)),
     "aten::_fused_adamw_": partial(fused_optimizers.step, partial(fused_optimizers.adam, decoupled=True)),
     "aten::_fused_sgd_": partial(fused_optimizers.step, fused_optimizers.sgd),
     "aten::_fused_adagrad_": partial(fused_optimizers.step, fused_optimizers.adagrad),
-    "aten::mkldnn_rnn_layer": lstm.forward,
-    "aten::mkldnn_rnn_layer_backward": lstm.backward,
 }
 
 
