@@ -7,6 +7,8 @@ import torch
 
 import firesteel.pytorch.column_quantization  # noqa: F401  (defines an operator of saved programs)
 from firesteel.api.rebuilding import rebuilt
+from firesteel.capture.delegated import is_delegated
+from firesteel.capture.operators import describe
 from firesteel.driver import dispatch, exclusion, pipeline
 from firesteel.driver.compilation import Compilation, Source
 from firesteel.driver.interpreter import compile_settings
@@ -105,10 +107,11 @@ def _untraceable(*args: Any, **kwargs: Any) -> Any:
 
 
 def _loaded(source: Source, options: Options, ledger: Ledger) -> Compilation:
-    for step in source.record.steps:
-        if step.layouts is not None:
-            operator_named(step.operator)  # one that is missing is an error now, and not at some call
-    has_code = source.code is not None and not (options.strict and source.fallbacks)
+    # An operator that is missing is an error now, and not at some call.
+    called = [describe(operator_named(step.operator)) for step in source.record.steps if step.layouts is not None]
+    accepted = tuple(f"{operator.family} (" for operator in called if is_delegated(operator))
+    refused = options.strict and not all(fallback.startswith(accepted) for fallback in source.fallbacks)
+    has_code = source.code is not None and not refused
     if has_code and (compilation := pipeline.from_code(source, options, ledger)) is not None:
         return compilation
     return rebuilt(source, options, ledger)

@@ -7,6 +7,7 @@ import torch
 
 from firesteel.capture.application import Application
 from firesteel.capture.constants import find_precomputed
+from firesteel.capture.delegated import is_delegated
 from firesteel.capture.handles import Handle
 from firesteel.capture.inputs import joint_memory
 from firesteel.capture.lowering import Lowering
@@ -96,9 +97,9 @@ class Assembly:
         precomputed = find_precomputed(recorder.flow.applications, [node.result for node in nodes if node.weight])
         done = {number for x in precomputed for number in range(x.first, x.last)}
         calls = [x for x in recorder.flow.applications if x.is_call and x.first not in done]
-        if strict and calls:
-            problem = f"{calls[0].operator.family} ({calls[0].place}) {self._why_no_kernel(calls[0])}"
-            fault = recorder.faults.get(calls[0])
+        if strict and (refused := next((x for x in calls if not is_delegated(x.operator)), None)):
+            problem = f"{refused.operator.family} ({refused.place}) {self._why_no_kernel(refused)}"
+            fault = recorder.faults.get(refused)
             raise UnsupportedError(f"{problem}.\nLeave strict=False to run it in PyTorch.") from fault
         positions = {handle: at for at, handle in enumerate(self.handles)}
         windows = [self._window(handle, positions.get(handle), nodes) for handle in outputs]
@@ -131,6 +132,8 @@ class Assembly:
         return window if handle.number == handle.cell.owner else replace(window, whole=False)
 
     def _why_no_kernel(self, call: Application) -> str:
+        if is_delegated(call.operator):
+            return "is PyTorch's by design"
         fault = self.recorder.faults.get(call)
         reason = "" if fault is None else " for these arguments"
         if isinstance(fault, builder.Decline) and str(fault):

@@ -10,7 +10,7 @@ from firesteel.capture.examples import Examples
 from firesteel.capture.handles import Handle, Held
 from firesteel.capture.operators import leaves, map_leaves
 from firesteel.capture.result import Untraceable
-from firesteel.capture.shapes import form_of
+from firesteel.capture.shapes import shape_of_result
 from firesteel.ir import dtypes
 from firesteel.ir.graph import Value
 from firesteel.ir.index import Formula, Shape, dense_strides, symbols_in
@@ -34,7 +34,7 @@ def call_in_pytorch(
     """The result as handles. `given` has the arguments by name, and eager puts a GPU's results on `home`."""
     operator, memory = application.operator, flow.memory
     cells = {handle.cell.value: handle.cell for handle in written}
-    application.written = [(old, flow.builder.new_value(old.dtype, old.shape, old.strides)) for old in cells]
+    application.written = [(old, flow.builder.new_value(*old.tensor_layout)) for old in cells]
     result, aliased = add_call(flow, application, layouts)
     for old, new in application.written:
         memory.write(cells[old], new)
@@ -123,12 +123,12 @@ def _layout_of(application: Application, result: Any) -> Layout:
             f"{application.operator.family} returns something other than a dense tensor on the CPU or a GPU"
         )
     dtype, shape, strides = dtype_name(result.dtype), tuple(result.shape), result.stride()
-    form = form_of(application, len(application.results), shape) if _symbols_of(application) else None
-    if form is not None and tuple(map(builder.hint, form.shape)) == shape:
+    sizes = shape_of_result(application, len(application.results), shape) if _symbols_of(application) else None
+    if sizes is not None and tuple(map(builder.hint, sizes)) == shape:
         order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
-        steps = form.strides or dense_strides(form.shape, order)
+        steps = dense_strides(sizes, order)
         if all(size == 1 or a == builder.hint(b) for size, a, b in zip(shape, strides, steps, strict=True)):
-            return dtype, form.shape, steps
+            return dtype, sizes, steps
     _pin_sizes(application)
     return dtype, shape, strides
 

@@ -24,6 +24,7 @@ from firesteel.ir.graph import (
 from firesteel.ir.index import axes_of
 from firesteel.ops.array import Array
 from firesteel.ops.builder import GraphBuilder, current
+from firesteel.ops.pairs import reading_parts
 
 
 @dataclass(eq=False, repr=False)
@@ -86,7 +87,7 @@ class Lowering:
             elif value in live and value in precomputed:
                 nodes.append(Precomputed(value))
             elif value in live and value in self.builder.definitions:
-                nodes.append(self.builder.definitions[value]())
+                nodes.append(reading_parts(self.builder.definitions[value](), self.builder.parts, precomputed))
             else:
                 continue
             operands = set(operands_of(nodes[-1]))
@@ -118,7 +119,7 @@ class Lowering:
 
     def _value_like(self, value: Value) -> Value:
         self.builder.origin = value.origin
-        return self.builder.new_value(value.dtype, value.shape, value.strides)
+        return self.builder.new_value(*value.tensor_layout)
 
     def _copy(self, value: Value) -> GraphNode:
         twin = self._value_like(value)

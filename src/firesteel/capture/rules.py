@@ -1,6 +1,6 @@
 """Applying an operator by its rule, which adds to the graph. Views and writes become pure values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,13 +9,14 @@ from firesteel.capture import fallback, writes
 from firesteel.capture.application import FILLS, Application
 from firesteel.capture.dataflow import Dataflow
 from firesteel.capture.handles import Handle
-from firesteel.capture.operators import describe, map_leaves
+from firesteel.capture.operators import describe, functional_form, leaves, map_leaves
 from firesteel.capture.result import Untraceable
 from firesteel.ir import dtypes
 from firesteel.ir.graph import Value
 from firesteel.ops import builder
 from firesteel.ops.array import Array, Number
-from firesteel.ops.registry import Rule
+from firesteel.ops.pairs import is_complex
+from firesteel.ops.registry import Rule, find_complex_rule
 from firesteel.pytorch.eager import dtype_name
 
 
@@ -82,9 +83,8 @@ def apply_within_rule(flow: Dataflow, place: str, overload: Any, args: tuple[Any
 
 
 def _run(flow: Dataflow, rule: Rule, application: Application, written: Sequence[Handle] = ()) -> Any:
-    if not rule.is_view:
-        _require_computable(application)
-    result = rule.function(*application.args, **application.kwargs)
+    function = rule.function if rule.is_view else _for_dtypes(rule, application)
+    result = function(*application.args, **application.kwargs)
     seen: set[Value] = set()
 
     def own(x: Any) -> Any:
@@ -123,13 +123,13 @@ def _update(flow: Dataflow, rule: Rule, application: Application, target: Handle
         target.view = rule.function(*application.args, **application.kwargs)
         flow.memory.changes.append(target.number)
         return target
-    _require_computable(application)
+    function = _for_dtypes(rule, application)
     writes.require_writable(old, application.operands)
     # An operand in the same memory must be read before the write, so then the rule works on a copy.
     alone = sum(x.value is old.value for x in application.operands) == 1
     flow.builder.in_place = old if alone else None
     try:
-        new = rule.function(*application.args, **application.kwargs)
+        new = function(*application.args, **application.kwargs)
         updated = alone and flow.builder.in_place is None
     finally:
         flow.builder.in_place = None
@@ -143,10 +143,19 @@ def _update(flow: Dataflow, rule: Rule, application: Application, target: Handle
     return target
 
 
-def _require_computable(application: Application) -> None:
+def _for_dtypes(rule: Rule, application: Application) -> Callable[..., Any]:
+    """The rule's own function, or its counterpart if a complex number takes part."""
+    operator, kwargs = application.operator, application.kwargs
     for x in application.operands:
-        if x.dtype not in dtypes.COMPUTABLE or x.value.dtype not in dtypes.COMPUTABLE:
+        if not (x.dtype in dtypes.COMPUTABLE or x.is_complex) or x.value.dtype not in dtypes.COMPUTABLE:
             raise builder.Decline(f"no kernel computes in {x.value.dtype}")
+    if kwargs.get("dtype") not in dtypes.PART_OF and not any(map(is_complex, leaves((application.args, *kwargs.values())))):
+        return rule.function
+    functional = functional_form(operator) if operator.writes else None
+    function = find_complex_rule((functional or operator).name)
+    if function is None:
+        raise builder.Decline("no kernel computes it in complex numbers")
+    return function
 
 
 def _rule_form(x: Any) -> Any:

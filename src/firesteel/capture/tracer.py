@@ -7,7 +7,7 @@ from weakref import ref
 
 import torch
 
-from firesteel.capture import devices
+from firesteel.capture import devices, dropout
 from firesteel.capture.assembly import Assembly
 from firesteel.capture.fallback import DataShaped
 from firesteel.capture.fast_paths import PaddedBatches
@@ -125,6 +125,7 @@ class Tracer(torch_private.DispatchMode):
             shape, strides, offset = map_leaves(self.size, (shape, strides, offset))
         dtype = getattr(torch, view.dtype)
         tensor = torch_private.tensor_without_data(Traced, dtype, shape, strides, offset, handle.cell.device)
+        torch_private.with_lazy_bits(tensor, *view.lazy_bits)
         tensor.handle, tensor.tracer = handle, self
         self._made.append(ref(tensor))
         return tensor
@@ -399,6 +400,7 @@ _SPECIAL: dict[str, Any] = {
     "aten.is_nonzero": Tracer._truth,
     "aten.is_same_size": Tracer._same_size,
     "aten.equal": Tracer._equal,
+    "aten.native_dropout": dropout.draw_and_multiply,
     "aten._make_dual": _refuse_dual,
     "aten.size": lambda tracer, x, axis: builder.fixed(tracer.handle(x).view.shape[axis]),
     "aten.stride": lambda tracer, x, axis: builder.fixed(tracer.handle(x).view.strides[axis]),

@@ -35,12 +35,12 @@ def _is_dense(x: Array) -> bool:
 
 def store(target: Array, result: Array, is_input: bool) -> Array:
     """`target` once it holds `result`."""
-    builder.require(builder.same_shape(target.shape, result.shape))
+    builder.require(builder.same_shape(target.shape, result.shape) and target.is_complex == result.is_complex)
     builder.require(
         target.dtype == result.dtype or torch.can_cast(getattr(torch, result.dtype), getattr(torch, target.dtype))
     )
     if is_input or target.steps is not None:
-        return builder.overwrite(target, target.shape, lambda *at: at, result.at)
+        return builder.assign(target, result)
     if (result.steps, result.dtype, result.shape, result.strides) == (None, target.dtype, target.shape, target.strides):
         return result
     return builder.copy(result, target.dtype, target.strides)

@@ -23,6 +23,8 @@ class Window:
     offset: Index = 0
     whole: bool = False
     host: bool = False  # in a program on a GPU, whether the operator takes it as a CPU tensor
+    conj: bool = False  # PyTorch's lazy conjugation and negation
+    neg: bool = False
 
 
 @frozen

@@ -11,8 +11,10 @@ F16, BF16, F32, F64 = "float16", "bfloat16", "float32", "float64"
 HALVES = frozenset({F16, BF16})
 FLOATS = HALVES | {F32, F64}
 INTEGERS = frozenset({U8, I8, I16, I32, I64})
-# Kernels compute with these. A tensor of another type only passes between calls to PyTorch.
+# Kernels compute with these. A tensor of another type is a pair of them, or only passes between calls to PyTorch.
 COMPUTABLE = FLOATS | INTEGERS | {BOOL}
+COMPLEX_OF = {F32: "complex64", F64: "complex128"}
+PART_OF = {whole: part for part, whole in COMPLEX_OF.items()}
 
 BYTES = {BOOL: 1, U8: 1, I8: 1, I16: 2, I32: 4, I64: 8, F16: 2, BF16: 2, F32: 4, F64: 8}
 

@@ -6,7 +6,7 @@ from itertools import count
 from typing import TypeAlias
 
 from firesteel.ir.calls import EagerCall, Failure, Window
-from firesteel.ir.dtypes import DType
+from firesteel.ir.dtypes import COMPLEX_OF, DType
 from firesteel.ir.frozen import distinct, frozen
 from firesteel.ir.index import Formula, Index, Shape, axes_of
 from firesteel.ir.loop import Loop
@@ -26,6 +26,14 @@ class Value:
     strides: Shape
     origin: str = ""  # the operator and the user's line
     loop: Loop | None = None  # the loop that computes it on each iteration
+    paired: bool = False  # whether PyTorch sees complex numbers, whose two parts lie along the last axis
+
+    @property
+    def tensor_layout(self) -> tuple[DType, Shape, Shape]:
+        """The dtype, shape and strides of the tensor that holds it."""
+        if not self.paired:
+            return self.dtype, self.shape, self.strides
+        return COMPLEX_OF[self.dtype], self.shape[:-1], tuple(stride // 2 for stride in self.strides[:-1])
 
     def read(self, coords: Sequence[Index]) -> Scalar:
         return make("read", self.dtype, self, *coords)

@@ -43,6 +43,7 @@ class GraphBuilder:
     required: set[Value] = field(default_factory=set)  # kept even if nothing reads them
     choices: set[Value] = field(default_factory=set)  # the positions that each top-k has picked
     raises: list[str] = field(default_factory=list)  # the exception of each check so far
+    parts: dict[Value, tuple[Value, ...]] = field(default_factory=dict)  # of each complex value that is computed
     origin: str = ""
     loops: int = 0
     loop: Loop | None = None  # the loop that new values belong to
@@ -55,7 +56,9 @@ class GraphBuilder:
     def new_value(self, dtype: DType, shape: Sequence[Index], strides: Sequence[Index] | None = None) -> Value:
         sizes = tuple(map(settled, shape))
         steps = dense_strides(sizes) if strides is None else tuple(strides)
-        self.values.append(Value(len(self.values), dtype, sizes, steps, self.origin, self.loop))
+        if paired := dtype in dtypes.PART_OF:
+            dtype, sizes, steps = dtypes.PART_OF[dtype], (*sizes, 2), (*(2 * step for step in steps), 1)
+        self.values.append(Value(len(self.values), dtype, sizes, steps, self.origin, self.loop, paired))
         return self.values[-1]
 
 
@@ -153,7 +156,27 @@ def compute(
     return Array.of(result)
 
 
+def compute_complex(
+    shape: Sequence[Index], dtype: DType, real: Body, imaginary: Body, strides: Sequence[Index] | None = None
+) -> Array:
+    """Each part is a value of its own. They are interleaved only for PyTorch, or for a write."""
+    parts = [compute(shape, dtypes.PART_OF[dtype], body, strides) for body in (real, imaginary)]
+    pieces = tuple(_as_column(part).value for part in parts)
+    builder = current.get()
+    result = builder.new_value(dtype, shape, strides)
+    builder.parts[result] = tuple(part.value for part in parts)
+    empty = Map(result, scalar.const(0, result.dtype))
+    builder.definitions[result] = lambda: empty if 0 in result.shape else Concat(result, len(shape), pieces)
+    return Array.of(result)
+
+
+def _as_column(x: Array) -> Array:
+    return compute((*x.shape, 1), x.dtype, lambda *at: x.at(*at[:-1]), (*x.strides, 1))
+
+
 def copy(x: Array, dtype: DType | None = None, strides: Sequence[Index] | None = None) -> Array:
+    if x.is_complex:
+        return compute_complex(x.shape, dtype or x.dtype, x.part(0).at, x.part(1).at, strides)
     return compute(x.shape, dtype or x.dtype, x.at, strides)
 
 
@@ -165,7 +188,7 @@ def converted(x: Array, dtype: DType) -> Array:
 def updatable(x: Array, strides: Sequence[Index] | None = None) -> Array:
     """What to `overwrite` to get an updated `x`: a copy with `strides`, or `x` itself in the in-place form."""
     builder = current.get()
-    if x is builder.in_place:
+    if x is builder.in_place and not any(x.lazy_bits):
         builder.in_place = None
         return x
     return copy(x, strides=strides)
@@ -185,15 +208,26 @@ def overwrite(
     if 0 in shape or 0 in target.shape:
         return target
     builder, base, domain = current.get(), target.value, tuple(map(settled, shape))
-    result = builder.new_value(base.dtype, base.shape, base.strides)
+    result = builder.new_value(*base.tensor_layout)
 
     def define() -> Write:
         axes = axes_of(domain)
-        element = scalar.bitcast(scalar.lift(body(*axes), target.dtype), base.dtype)
+        element = scalar.lift(body(*axes), target.dtype)
+        element = scalar.bitcast(-element if target.lazy_bits[1] else element, base.dtype)
         return Write(result, base, domain, target.locate(place(*axes)), element, combiner)
 
     builder.definitions[result] = define
     return Array(result, target.dtype, target.shape, target.strides, target.offset, target.steps)
+
+
+def assign(target: Array, source: Array) -> Array:
+    """`target` once all of it is overwritten. Both are real, or both are complex."""
+    if not target.is_complex:
+        return overwrite(target, target.shape, lambda *at: at, source.at)
+    for which in (0, 1):
+        value = assign(target.part(which), source.part(which)).value
+        target = Array(value, target.dtype, target.shape, target.strides, target.offset, target.steps)
+    return target
 
 
 @contextmanager

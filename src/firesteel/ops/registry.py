@@ -30,6 +30,7 @@ class Rule:
 # Keyed by "aten.add" for all overloads, or by "aten.add.Tensor" for one. Names, not operators,
 # because looking up hundreds of operators would slow the first compile.
 RULES: dict[str, Rule] = {}
+COMPLEX_RULES: dict[str, Callable[..., Any]] = {}  # likewise
 
 
 def _register(names: tuple[str, ...], is_view: bool) -> Callable[[F], F]:
@@ -51,6 +52,20 @@ def rule(*names: str) -> Callable[[F], F]:
 def view_rule(*names: str) -> Callable[[F], F]:
     """Register a rule whose results share the memory of its first operand. It works for any dtype."""
     return _register(names, is_view=True)
+
+
+def complex_rule(*names: str) -> Callable[[F], F]:
+    """Register what takes the place of an operator's rule where an operand, or the `dtype` keyword, is complex."""
+
+    def register(function: F) -> F:
+        COMPLEX_RULES.update((f"aten.{name}", function) for name in names)
+        return function
+
+    return register
+
+
+def find_complex_rule(name: str) -> Callable[..., Any] | None:
+    return COMPLEX_RULES.get(name) or COMPLEX_RULES.get(name.rpartition(".")[0])
 
 
 def find_rule(name: str) -> Rule | None:

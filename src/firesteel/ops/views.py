@@ -31,6 +31,7 @@ def alias(x: Array) -> Array:
 @view_rule("view.dtype")
 def view_as_dtype(x: Array, dtype: DType) -> Array:
     if dtype != x.dtype:
+        require(not any(x.lazy_bits), "the view is conjugated or negated")
         require(BOOL not in (dtype, x.dtype) and BYTES.get(dtype, 0) == BYTES.get(x.dtype), "the widths differ")
     return Array(x.value, dtype, x.shape, x.strides, x.offset, alias(x).steps)
 
@@ -259,6 +260,7 @@ def unfold(x: Array, dimension: int, size: int, step: int) -> Array:
 @view_rule("as_strided")
 def as_strided(x: Array, size: Sequence[Index], stride: Sequence[Index], storage_offset: Index | None = None) -> Array:
     """`storage_offset` counts from the first element of `x.value`, whose memory must have no gaps."""
+    require(not any(x.lazy_bits), "the view is conjugated or negated")
     base, shape = Array.of(x.value), sizes_of(size)
     start = x.offset if storage_offset is None else storage_offset
     require(len(stride) == len(shape) and all(holds(step >= 0) for step in (*stride, start)), "bad strides")

@@ -66,7 +66,7 @@ def _suits(node: Concat, window: Window, hints: Hints) -> bool:
     """Whether the output ends where the whole does, and a later call could append to it."""
     whole, axis = node.result, node.axis
     length, kept = whole.shape[axis], node.pieces[0].shape[axis]
-    if len(node.pieces) < 2 or whole.loop or whole.strides != dense_strides(whole.shape):
+    if len(node.pieces) < 2 or whole.loop or whole.paired or window.neg or whole.strides != dense_strides(whole.shape):
         return False
     if (window.dtype, window.strides) != (whole.dtype, whole.strides) or 0 in window.shape:
         return False

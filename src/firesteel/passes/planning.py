@@ -137,7 +137,7 @@ class _Planner:
         elif owner in self.inputs:
             buffer = self.inputs[owner].grown or External(self.inputs[owner].position)
         elif owner in self.visible:
-            buffer = Owned(owner.dtype, owner.shape, owner.strides)
+            buffer = Owned(*owner.tensor_layout)
             self.steps.append(Allocate(len(self.buffers)))
         else:
             if owner not in self.slots:
@@ -157,7 +157,7 @@ class _Planner:
         call = node.call
         args, kwargs = map_windows((call.args, call.kwargs), self.window)
         for value in node.results:
-            self.add(Owned(value.dtype, value.shape, value.strides), value)
+            self.add(Owned(*value.tensor_layout), value)
         results = tuple(window and self.window(window) for window in call.results)
         written = tuple((self.buffer(self.owners[old]),) * 2 for old, _ in call.written)
         return Invoke(replace(call, args=args, kwargs=kwargs, results=results, written=written))  # type: ignore[arg-type]

@@ -13,7 +13,7 @@ import torch
 from firesteel.errors import UnsupportedError
 from firesteel.ir.calls import EagerCall, Item, Named, Window, windows_in
 from firesteel.ir.index import Formula, Index, Shape, with_sizes
-from firesteel.pytorch.torch_private import read_address, schema_of
+from firesteel.pytorch.torch_private import read_address, schema_of, with_lazy_bits
 
 Sizes = Mapping[Formula, int]
 CPU = torch.device("cpu")
@@ -65,7 +65,9 @@ def view_of(source: torch.Tensor, window: Window, sizes: Sizes) -> torch.Tensor:
         return source
     dtype = getattr(torch, window.dtype)
     shape, strides = shape_of(window.shape, sizes), shape_of(window.strides, sizes)
-    start = int(source.storage_offset()) * source.itemsize // dtype.itemsize + size_of(window.offset, sizes)
+    first, stray = divmod(int(source.storage_offset()) * source.itemsize, dtype.itemsize)
+    if stray:
+        raise RuntimeError(f"A tensor that is viewed as {window.dtype} must have a storage_offset divisible by 2.")
     if source.requires_grad:
         source = source.detach()
     if dtype != source.dtype:
@@ -73,7 +75,8 @@ def view_of(source: torch.Tensor, window: Window, sizes: Sizes) -> torch.Tensor:
         widest = max(dtype.itemsize, source.itemsize)
         count = source.untyped_storage().nbytes() // widest * widest // source.itemsize
         source = source.as_strided((count,), (1,), 0).view(dtype)
-    return source.as_strided(shape, strides, start)
+    view = source.as_strided(shape, strides, first + size_of(window.offset, sizes))
+    return with_lazy_bits(view, window.conj, window.neg)
 
 
 def _realised(argument: Any, operand: Callable[[Window], torch.Tensor], sizes: Sizes) -> Any:

@@ -76,6 +76,14 @@ def tensor_without_data(kind: type, dtype: torch.dtype, shape: Any, strides: Any
     return tensor
 
 
+def with_lazy_bits(tensor: Any, conj: bool, neg: bool) -> Any:
+    """A new tensor, marked as the conjugate or the negative of what its memory holds."""
+    if conj or neg:
+        torch._C._set_conj(tensor, conj)
+        torch._C._set_neg(tensor, neg)
+    return tensor
+
+
 def is_wrapper(kind: type) -> bool:
     """Whether it is a tensor subclass that says which other tensors it is made of."""
     return hasattr(kind, "__tensor_flatten__") and hasattr(kind, "__tensor_unflatten__") and issubclass(kind, torch.Tensor)

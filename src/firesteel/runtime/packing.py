@@ -44,6 +44,7 @@ def parts_of(packing: Packing, flat: torch.Tensor) -> Iterator[tuple[Packing, to
 
 
 def pack(value: torch.Tensor, packing: Packing, flat: torch.Tensor) -> None:
+    value = torch.view_as_real(value) if value.is_complex() else value
     source = value.as_strided(packing.shape, packing.strides, int(value.storage_offset()) + packing.offset)
     if packing.depth_multiple:
         source = source.movedim(-1, packing.batch_axes).flatten(packing.batch_axes + 1)

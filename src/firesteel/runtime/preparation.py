@@ -73,7 +73,7 @@ def _names(recipes: Sequence[EagerCall], stamps: Mapping[int, Any]) -> dict[int,
 
     def plain(x: Any) -> Any:
         if type(x) is Window:
-            return [names[x.source], x.dtype, x.shape, x.strides, x.offset, x.host]
+            return [names[x.source], x.dtype, x.shape, x.strides, x.offset, x.host, x.conj, x.neg]
         if type(x) is tuple:
             return tuple(map(plain, x))
         return {"item": plain(x.window)} if type(x) is Item else x

@@ -51,7 +51,8 @@ def _output(code: Assembler, plan: Plan, steps: Steps, window: Window) -> int:
     source, buffer = steps.tensors[window.source], plan.buffers[window.source]
     if window.whole or isinstance(buffer, Grown):
         return source
-    if window.source in steps.allocated and isinstance(buffer, Owned) and buffer.dtype == window.dtype:
+    is_plain = isinstance(buffer, Owned) and buffer.dtype == window.dtype and not (window.conj or window.neg)
+    if window.source in steps.allocated and is_plain:
         shape, strides = code.boxed_shape(window.shape), code.boxed_shape(window.strides)
         return code.apply(torch.Tensor.as_strided, source, shape, strides, code.boxed_size(window.offset))
     symbols = symbols_of(window)

@@ -1,0 +1,41 @@
+import pytest
+import torch
+from support import assert_matches_eager, assert_same
+from torch import nn
+from torch.nn import functional
+
+import firesteel
+
+
+@pytest.mark.parametrize(
+    ("program", "draws"),
+    [
+        (nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.3), nn.Tanh(), nn.Dropout1d(0.5)), {"aten.bernoulli_"}),
+        (lambda x: functional.scaled_dot_product_attention(x, x, x, dropout_p=0.2), {"aten.bernoulli_"}),
+        (lambda x: [torch.native_dropout(x.mT, p, train) for p in (0.3, 1) for train in (True, False)], {"aten.bernoulli_"}),
+        (lambda x: x * torch.randn_like(x) + torch.randperm(8), {"aten.randn_like", "aten.randperm"}),
+    ],
+)
+def test_strict_accepts_draws_and_they_follow_the_seed(program, draws, no_grad):
+    x, fast = torch.randn(2, 5, 8), firesteel.compile(program, strict=True)
+    runs = []
+    for function in (fast, program):
+        torch.manual_seed(3)
+        runs.append([function(x), function(x), torch.rand(2)])
+    assert_same(*runs)
+    assert {fallback.partition(" ")[0] for fallback in fast.report().fallbacks} == draws
+
+
+def test_strict_accepts_a_transform_and_the_report_lists_it():
+    (fallback,) = assert_matches_eager(lambda x: torch.fft.rfft(x).abs(), torch.randn(8)).report().fallbacks
+    assert fallback.startswith("aten._fft_r2c")
+
+
+def test_strict_refuses_a_whole_layer_that_is_tagged_as_random():
+    x = torch.randn(1, 2, 3, 4)
+    attention = torch.ops.aten._scaled_dot_product_attention_math
+    with pytest.raises(firesteel.UnsupportedError, match="has no kernel"):
+        firesteel.compile(lambda x: nn.LSTM.forward(LAYER, x[0]), strict=True)(x)
+
+
+LAYER = nn.LSTM(4, 4, 2, dropout=0.5)
