@@ -12,7 +12,7 @@ import firesteel
     [
         (nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.3), nn.Tanh(), nn.Dropout1d(0.5)), {"aten.bernoulli_"}),
         (lambda x: functional.scaled_dot_product_attention(x, x, x, dropout_p=0.2), {"aten.bernoulli_"}),
-        (lambda x: [torch.native_dropout(x.mT, p, train) for p in (0.3, 1) for train in (True, False)], {"aten.bernoulli_"}),
+        (lambda x: [torch.native_dropout(x.mT, p, on) for p in (0.3, 1) for on in (True, False)], {"aten.bernoulli_"}),
         (lambda x: x * torch.randn_like(x) + torch.randperm(8), {"aten.randn_like", "aten.randperm"}),
     ],
 )
@@ -32,10 +32,7 @@ def test_strict_accepts_a_transform_and_the_report_lists_it():
 
 
 def test_strict_refuses_a_whole_layer_that_is_tagged_as_random():
-    x = torch.randn(1, 2, 3, 4)
-    attention = torch.ops.aten._scaled_dot_product_attention_math
-    with pytest.raises(firesteel.UnsupportedError, match="has no kernel"):
-        firesteel.compile(lambda x: nn.LSTM.forward(LAYER, x[0]), strict=True)(x)
-
-
-LAYER = nn.LSTM(4, 4, 2, dropout=0.5)
+    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    assert torch.Tag.nondeterministic_seeded in flash.tags
+    with pytest.raises(firesteel.UnsupportedError, match="flash_attention_for_cpu .* has no kernel"):
+        firesteel.compile(lambda x: flash(x, x, x), strict=True)(torch.randn(1, 2, 4, 3).mT)

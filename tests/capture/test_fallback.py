@@ -83,7 +83,7 @@ def test_shape_error_is_eagers_and_names_the_line():
         (lambda x: (torch.manual_seed(5), x + torch.rand(2))[1], "random generator"),
         (lambda x: torch.rand(2, generator=torch.Generator()), "Generator"),
         (lambda x: (custom.note(x), bool(x.sum() > 0)), "has an effect"),
-        (lambda x: (torch.view_as_complex(x), x.add_(1)), "shared with a view"),
+        (lambda x: (x.view(torch.uint8), x.add_(1)), "shared with a view"),
     ],
 )
 def test_what_no_graph_can_hold_is_refused(function, reason):

@@ -45,7 +45,7 @@ def test_one_variant_transforms_any_length(name):
     for shape in ((3, 500), (2, 777), (5, 1024), (3, 131)):
         assert_calls_match(fast, PROGRAMS[name], torch.randn(shape) / 8)
     report = fast.report()
-    assert (report.variants, report.eager_calls) == (1, 0) and report.fallbacks
+    assert (report.variants, report.eager_calls) == (1, 0) and bool(report.fallbacks) == (name != "pairs")
 
 
 def test_a_signal_of_one_frame_or_less_is_eagers_to_judge():

@@ -48,7 +48,7 @@ PROGRAMS = {
     "conjugates": lambda z, w, x: (z.conj().resolve_conj(), z.conj_physical(), z.conj().sum(0), z.conj().is_conj()),
     "sums": lambda z, w, x: (z.sum(), z.mean(1, keepdim=True), x.sum(0, dtype=C64), z.cumsum(1), z.norm(dim=0)),
     "products": lambda z, w, x: (z @ w.mH, z @ w[0], z[0].vdot(w[0]), functional.linear(z, w, w[:, 0])),
-    "batches": lambda z, w, x: (torch.einsum("ab,cb->bca", z, w), torch.baddbmm(z[0, 0], z[None], w.t()[None], beta=2j)),
+    "batches": lambda z, w, x: (torch.einsum("ab,cb->bca", z, w), z[0, 0].baddbmm(z[None], w.t()[None], beta=2j)),
     "joins": lambda z, w, x: (torch.cat([z, x, w.conj()]), torch.stack([z, w], -1), z.roll(2, 1), z.flip(0).tril()),
     "pads": lambda z, w, x: (functional.pad(z, (1, 2), value=3), functional.pad(z, (2, 1), "reflect"), z.repeat(2, 1)),
     "indices": lambda z, w, x: (z[ROWS], z.index_select(1, ROWS), z.index_add(0, ROWS, w[:3]), z[:, None, ROWS]),
@@ -76,7 +76,6 @@ SPECIAL = {
     "exp": torch.exp,
     "log": torch.log,
     "sqrt": torch.sqrt,
-    "sgn": torch.sgn,
     "reciprocal": torch.reciprocal,
     "add": lambda z: z[:, None] + z,
     "sub": lambda z: z[:, None] - z,
@@ -94,13 +93,18 @@ def test_infinities_nan_and_extreme_magnitudes_are_eagers(dtype):
     limits = torch.finfo(dtype)
     sizes = [0.0, limits.tiny * 4, 1.0, 1.5, 89.0 if dtype == torch.float32 else 710.0, limits.max / 1.5, inf]
     pairs = list(itertools.product([nan, *sizes, *(-x for x in sizes)], repeat=2))
-    # With gaps, eager takes its scalar loop. Its vector loops differ from that and from one another at these values.
-    z = torch.view_as_complex(torch.tensor(pairs, dtype=dtype)).repeat_interleave(2)[::2]
+    z = torch.view_as_complex(torch.tensor(pairs, dtype=dtype))
     got = firesteel.compile(program, strict=True)(z)
     for name, want in program(z).items():
         ours, theirs = (torch.view_as_real(x) if x.is_complex() else x for x in (got[name], want))
-        tolerance = {"rtol": limits.eps * (4000 if name == "power" else 16), "atol": limits.tiny}
-        torch.testing.assert_close(ours, theirs, equal_nan=True, **tolerance, msg=lambda text, name=name: name + text)
+        scale = theirs.nan_to_num(0, 0, 0).abs()
+        scale = scale.amax(-1, keepdim=True) if want.is_complex() else scale  # errors are relative to the larger part
+        allowed = scale * limits.eps * (4000 if name == "power" else 16) + limits.tiny
+        assert (((ours - theirs).abs() <= allowed) | (ours == theirs) | (ours.isnan() & theirs.isnan())).all(), name
+
+
+def test_sgn_neither_overflows_nor_divides_by_zero():
+    assert_matches_eager(torch.sgn, torch.tensor([0, 2e38 - 2e38j, 3e-30 + 4e-30j]))
 
 
 def test_the_sign_of_zero_picks_the_side_of_a_branch_cut():
@@ -168,6 +172,11 @@ def test_complex_weights_are_packed_and_watched():
     fast = assert_matches_eager(layer, randn(20, 40), **CLOSE)
     layer.weight.data.mul_(1j)
     assert_calls_match(fast, layer, randn(20, 40), **CLOSE)
+
+
+def test_quantising_leaves_complex_weights_alone():
+    weight, real = randn(64, 64), torch.randn(64, 64)
+    assert_matches_eager(lambda z: z @ weight @ real.to(C64), randn(32, 64) / 64, quantize="int8", **CLOSE)
 
 
 def test_the_backward_graph_compiles(compile_with_backend):

@@ -91,7 +91,12 @@ def test_every_variant_comes_back_with_its_own_copy_of_the_state(reloaded):
     loaded = reloaded(fast)
     assert_answers_like(loaded, model)
     assert loaded.report().variants == 2 and loaded.report().fallbacks == fast.report().fallbacks
-    with pytest.raises(firesteel.UnsupportedError, match="has no kernel"):
+    assert reloaded(fast, strict=True).report().fallbacks == fast.report().fallbacks  # only a Fourier transform
+
+
+def test_strict_refuses_to_load_an_operator_with_no_kernel(reloaded):
+    fast = firesteel.compile(lambda x: torch.fft.fft(torch.linalg.qr(x).R), (torch.randn(3, 3),))
+    with pytest.raises(firesteel.UnsupportedError, match=r"linalg_qr .* has no kernel"):
         reloaded(fast, strict=True)
 
 

@@ -173,6 +173,20 @@ def _has_wrappers(module: GraphModule) -> bool:
     return any(torch_private.is_wrapper(type(_example_of(node))) for node in module.graph.nodes)
 
 
+def _conjugate_inside(module: GraphModule) -> set[int]:
+    """A backward graph may be given lazy conjugates, which no variant takes. Make it take their originals instead."""
+    inputs = _inputs_of(module)
+    found = {at for at, x in enumerate(map(_example_of, inputs)) if isinstance(x, torch.Tensor) and x.is_conj()}
+    for at in found:
+        with module.graph.inserting_after(inputs[-1]):
+            conjugate = module.graph.call_function(torch.conj, (inputs[at],))
+        inputs[at].replace_all_uses_with(conjugate)
+        conjugate.args = (inputs[at],)
+    if found:
+        module.recompile()
+    return found
+
+
 def _through_autograd(module: GraphModule, example_inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     """Training marks no weights: they change at every step, so nothing is gained by preparing them."""
 
@@ -182,6 +196,10 @@ def _through_autograd(module: GraphModule, example_inputs: Sequence[Any], option
         if options.quantize:
             _ledger.add_note(_NOT_QUANTIZED)
             warnings.warn(_NOT_QUANTIZED, stacklevel=2)
-        return _Graph(graph, replace(options, quantize=None, calibration=None), ())
+        conjugated = _conjugate_inside(graph)
+        compiled = _Graph(graph, replace(options, quantize=None, calibration=None), ())
+        if not conjugated:
+            return compiled
+        return lambda *args: compiled(*[x.conj() if at in conjugated else x for at, x in enumerate(args)])
 
     return torch_private.through_aot_autograd(module, example_inputs, compile_graph)

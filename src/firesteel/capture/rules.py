@@ -149,7 +149,8 @@ def _for_dtypes(rule: Rule, application: Application) -> Callable[..., Any]:
     for x in application.operands:
         if not (x.dtype in dtypes.COMPUTABLE or x.is_complex) or x.value.dtype not in dtypes.COMPUTABLE:
             raise builder.Decline(f"no kernel computes in {x.value.dtype}")
-    if kwargs.get("dtype") not in dtypes.PART_OF and not any(map(is_complex, leaves((application.args, *kwargs.values())))):
+    given = leaves((application.args, *kwargs.values()))
+    if kwargs.get("dtype") not in dtypes.PART_OF and not any(map(is_complex, given)):
         return rule.function
     functional = functional_form(operator) if operator.writes else None
     function = find_complex_rule((functional or operator).name)

@@ -107,6 +107,7 @@ complex_rule("angle")(partial(elementwise, numbers.angle, gives=REAL))
 complex_rule("eq")(partial(elementwise, numbers.equal, gives=BOOL))
 differ = complex_rule("ne")(partial(elementwise, lambda a, b: ~numbers.equal(a, b), gives=BOOL))
 complex_rule("isnan")(partial(elementwise, lambda z: isnan(z.re) | isnan(z.im), gives=BOOL))
+complex_rule("isinf")(partial(elementwise, numbers.is_infinite, gives=BOOL))
 
 # The exponents for which eager takes no logarithm.
 _POWERS: dict[complex, Callable[[Complex], Complex]] = {

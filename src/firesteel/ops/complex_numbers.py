@@ -25,6 +25,10 @@ def _is_inf(x: Scalar) -> Scalar:
     return abs(x).eq(inf)
 
 
+def is_infinite(z: Complex) -> Scalar:
+    return _is_inf(z.re) | _is_inf(z.im)
+
+
 def equal(a: Complex, b: Complex) -> Scalar:
     return a.re.eq(b.re) & a.im.eq(b.im)
 
@@ -95,7 +99,7 @@ def log(z: Complex) -> Complex:
     is_near = (large > 0.5) & (large < 2)
     excess = where(is_near, scalar.fma(small, small, (large - 1) * (large + 1)), ratio * ratio)
     re = where(is_near, 0, scalar.log(large)) + apply("log1p", excess) * 0.5
-    return Complex(where(_is_inf(z.re) | _is_inf(z.im), inf, re), angle(z))
+    return Complex(where(is_infinite(z), inf, re), angle(z))
 
 
 def sqrt(z: Complex) -> Complex:
@@ -104,6 +108,7 @@ def sqrt(z: Complex) -> Complex:
     scale = where(is_large, const(0.25, z.re.dtype), 2.0**60)
     root = scalar.sqrt((abs(z.re * scale) + magnitude(Complex(z.re * scale, z.im * scale))) * 0.5)
     root = root * where(is_large, const(2, root.dtype), 2.0**-30)
+    root = where(_is_inf(z.im), inf, root)
     other = where(root.eq(0), 0, where(_is_inf(z.im), inf, abs(z.im) / (root * 2)))
     re, im = choose(z.re < 0, Complex(other, root), Complex(root, other))
     return Complex(re, copysign(im, z.im))
@@ -113,11 +118,10 @@ def _multiply_keeping_infinities(a: Complex, b: Complex) -> Complex:
     """C99's product, in which an infinite operand gives an infinity where both parts would be NaN."""
 
     def direction(z: Complex) -> Complex:
-        is_infinite = _is_inf(z.re) | _is_inf(z.im)
-        return Complex(*(where(is_infinite | isnan(x), copysign(_is_inf(x).to(x.dtype), x), x) for x in z))
+        return Complex(*(where(is_infinite(z) | isnan(x), copysign(_is_inf(x).to(x.dtype), x), x) for x in z))
 
     plain, (re, im) = multiply(a, b), multiply(direction(a), direction(b))
-    infinite = _is_inf(a.re) | _is_inf(a.im) | _is_inf(b.re) | _is_inf(b.im)
+    infinite = is_infinite(a) | is_infinite(b)
     overflows = _is_inf(a.re * b.re) | _is_inf(a.im * b.im) | _is_inf(a.re * b.im) | _is_inf(a.im * b.re)
     return choose(isnan(plain.re) & isnan(plain.im) & (infinite | overflows), Complex(re * inf, im * inf), plain)
 

@@ -23,11 +23,11 @@ def weight_sources(graph: Graph) -> dict[Value, list[int]]:
         sources.update((x.source, operands) for x in call.results if x)
         sources.update((new, operands) for _, new in call.written)
     constant = sorted(constant_values(graph), key=lambda x: x.number)
-    return {x: sorted(sources[x.number]) for x in constant if sources[x.number]}
+    return {x: sorted(sources[x.number]) for x in constant if sources[x.number] and not x.paired}
 
 
 def is_matrix(value: Value) -> bool:
-    return value.dtype in FLOATS and sum(size != 1 for size in value.shape) > 1
+    return value.dtype in FLOATS and not value.paired and sum(size != 1 for size in value.shape) > 1
 
 
 def summary_of(value: Value, name: str, bits: int | None, parts: Iterable[Value]) -> StoredWeight:
