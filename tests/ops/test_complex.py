@@ -174,6 +174,26 @@ def test_complex_weights_are_packed_and_watched():
     assert_calls_match(fast, layer, randn(20, 40), **CLOSE)
 
 
+def test_gradients_pass_through_lazy_conjugates():
+    def program(z):
+        return (z * z).mH
+
+    z, fast = randn(3, 4).requires_grad_(), firesteel.compile(program, strict=True)
+    assert_same(*(torch.autograd.grad((f(z) * 2j).real.sum(), z) for f in (fast, program)), **CLOSE)
+
+
+def test_a_write_reaches_an_overlapping_argument():
+    z = randn(9)
+    assert_matches_eager(lambda a, b: a.mul_(1j).sum() + b.conj(), z[:6], z[3:], **CLOSE)
+
+
+def test_a_lazily_conjugated_argument_is_not_taken_for_a_plain_one():
+    z, fast = randn(5), firesteel.compile(lambda z: z * 1j)
+    fast(z)
+    with pytest.warns(firesteel.FallbackWarning, match="conjugate"):
+        assert_same(fast(z.conj()), z.conj() * 1j)
+
+
 def test_quantising_leaves_complex_weights_alone():
     weight, real = randn(64, 64), torch.randn(64, 64)
     assert_matches_eager(lambda z: z @ weight @ real.to(C64), randn(32, 64) / 64, quantize="int8", **CLOSE)

@@ -59,7 +59,9 @@ if it is at least as near to the float64 answer as eager's, or within the tolera
 `nn.LSTM`, `nn.GRU` and `nn.RNN` run as a loop over time in firesteel's kernels, so one variant takes any length and \
 batch. That does not hold under autocast, or for a `PackedSequence`.
 
-Fourier transforms and arithmetic on complex tensors are left to PyTorch. Sizes stay symbolic through `stft`, \
+Fourier transforms are left to PyTorch. \
+[Complex arithmetic](python.md#complex-numbers-fourier-transforms-and-random-draws) compiles, and is not in the \
+table. Sizes stay symbolic through `stft`, \
 `istft`, `torch.fft`, elementwise operators, and those that have a kernel for real numbers. Most other operators \
 that PyTorch runs fix their operands' sizes, so each new shape makes a variant.
 

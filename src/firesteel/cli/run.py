@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 @click.command("run")
 @takes_model
 @click.option("--backend", is_flag=True, help="Go through torch.compile rather than firesteel.compile.")
-@click.option("--strict", is_flag=True, help="Fail if PyTorch would run any part of the work.")
+@click.option("--strict", is_flag=True, help="Fail if PyTorch would run anything but FFTs and random draws.")
 @targets.target_option
 @targets.quantize_option
 @seconds_option(default=2.0, most=3600)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Options:
     dynamic: bool | None = None  # None: a size becomes symbolic once it has changed
-    strict: bool = False  # raise wherever PyTorch would have run part of the work
+    strict: bool = False  # raise wherever PyTorch would have run more than an FFT or a random draw
     freeze: bool = False  # a promise that the weights will not change
     target: str | None = None  # None: the host, or the GPU that the tensors are on
     winograd: bool = True  # whether 3x3 convolutions may use Winograd's algorithm

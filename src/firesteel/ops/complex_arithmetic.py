@@ -8,14 +8,14 @@ from firesteel.ir.dtypes import BOOL, COMPLEX_OF, PART_OF, DType
 from firesteel.ir.index import Index
 from firesteel.ir.scalar import isnan
 from firesteel.ops import complex_numbers as numbers
-from firesteel.ops import strides
+from firesteel.ops import statistics, strides
 from firesteel.ops.array import Array
-from firesteel.ops.builder import Decline, compute, compute_complex, copy, require
+from firesteel.ops.builder import compute, compute_complex, copy, require
 from firesteel.ops.complex_numbers import Complex
 from firesteel.ops.pairs import complex_type, is_complex, part_of
 from firesteel.ops.pointwise import require_alike
 from firesteel.ops.promotion import element, require_fits, result_type, shape_of
-from firesteel.ops.registry import complex_rule, find_rule, rule
+from firesteel.ops.registry import complex_rule, rule
 
 REAL = "real"  # as `gives`: the type of the operands' parts
 
@@ -135,12 +135,10 @@ def power_with_base(base: Any, exponent: Array) -> Array:
     return copy(elementwise((lambda z, _: z) if base == 1 else numbers.power, base, exponent))
 
 
-@complex_rule("linalg_vector_norm")
+@complex_rule("linalg_vector_norm", "norm")
 def vector_norm(x: Array, *options: Any, dtype: DType | None = None) -> Array:
-    norm = find_rule("aten.linalg_vector_norm.default")
-    if norm is None or not x.is_complex or dtype not in (None, x.dtype):
-        raise Decline("it converts its operand")
-    return norm.function(magnitude(x), *options)
+    require(x.is_complex and dtype in (None, x.dtype), "it converts its operand")
+    return statistics.vector_norm(magnitude(x), *options)
 
 
 def _from_reals(function: Callable[..., Complex], a: Array, b: Array) -> Array:
