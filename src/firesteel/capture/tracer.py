@@ -8,7 +8,7 @@ from weakref import ref
 
 import torch
 
-from firesteel.capture import devices
+from firesteel.capture import devices, dropout
 from firesteel.capture.assembly import Assembly
 from firesteel.capture.draws import Draws
 from firesteel.capture.fallback import DataShaped
@@ -143,6 +143,7 @@ class Tracer(torch_private.DispatchMode):
             shape, strides, offset = map_leaves(self.size, (shape, strides, offset))
         dtype = getattr(torch, view.dtype)
         tensor = torch_private.tensor_without_data(Traced, dtype, shape, strides, offset, handle.cell.device)
+        torch_private.with_lazy_bits(tensor, *view.lazy_bits)
         tensor.handle, tensor.tracer = handle, self
         self._made.append(ref(tensor))
         return tensor
@@ -433,6 +434,7 @@ _SPECIAL: dict[str, Any] = {
     "aten.equal": Tracer._equal,
     "aten._make_dual": Tracer._primal,
     "aten._fw_primal": Tracer._primal,
+    "aten.native_dropout": dropout.draw_and_multiply,
     "aten.size": lambda tracer, x, axis: builder.fixed(tracer.handle(x).view.shape[axis]),
     "aten.stride": lambda tracer, x, axis: builder.fixed(tracer.handle(x).view.strides[axis]),
     "aten.is_pinned": lambda *_: False,
