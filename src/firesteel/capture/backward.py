@@ -11,7 +11,7 @@ from firesteel.capture.leaves import Leaves
 from firesteel.capture.python.observer import Observer
 from firesteel.capture.result import Untraceable
 from firesteel.pytorch import torch_private
-from firesteel.pytorch.history import Node, node_of, nodes_behind
+from firesteel.pytorch.history import Node, leaves_of, nodes_behind
 
 
 class Backward:
@@ -61,13 +61,14 @@ class Backward:
     ) -> Any:  # fmt: skip
         retain_graph = create_graph if retain_graph is None else retain_graph
         with torch_private.no_torch_function():
-            nodes = nodes_behind([node_of(x) for x in outputs if x.requires_grad])
-            wanted = {node_of(x) for x in inputs if x.requires_grad}
-            self.leaves.require_own_graph(nodes, inputs)
-            executed = _leading_to(wanted, nodes) if inputs else set(nodes)
-            reached = [x.variable for x in nodes if hasattr(x, "variable") and (not inputs or x in wanted)]
-            for leaf in reached:
-                self.leaves.receive_gradient(leaf, accumulate)
+            nodes, asked = nodes_behind(x.grad_fn for x in outputs), {*map(id, inputs)}
+            leaves = leaves_of(nodes) + [x for x in outputs if x.is_leaf and x.requires_grad]
+            self.leaves.require_own_graph(nodes, leaves, inputs)
+            wanted = {x.grad_fn for x in inputs} | {x for x in nodes if asked.intersection(map(id, leaves_of([x])))}
+            executed = _leading_to(wanted - {None}, nodes) if inputs else set(nodes)
+            for leaf in leaves:
+                if not inputs or id(leaf) in asked:
+                    self.leaves.receive_gradient(leaf, accumulate)
         self.executed |= executed
         self.freed |= set() if retain_graph else executed
         arguments = tuple(outputs), tuple(seeds), retain_graph, create_graph, tuple(inputs), allow_unused, accumulate

@@ -17,7 +17,7 @@ from firesteel.capture.result import Untraceable
 from firesteel.capture.tracer import Traced
 from firesteel.ir.signature import History
 from firesteel.pytorch import torch_private
-from firesteel.pytorch.history import Node, give_history, node_of, nodes_behind
+from firesteel.pytorch.history import Node, give_history, leaves_of, nodes_behind
 
 # Unless oneDNN is off, these are one operator whose gradient needs a workspace of its own.
 _RECURRENT = (torch.lstm,)
@@ -97,7 +97,7 @@ class Differentiation:
         kept = {id(x) for x in made if x.is_leaf}
         is_live = False
         for x in made:
-            nodes = [] if x.is_leaf else nodes_behind([node_of(x)])
+            nodes = nodes_behind([x.grad_fn])
             if x.is_leaf:
                 outcome.assign(x, "requires_grad", True)
             elif (is_spent := not spent.isdisjoint(nodes)) or not self._reaches_caller(nodes, kept):
@@ -111,7 +111,7 @@ class Differentiation:
 
     def _reaches_caller(self, nodes: list[Node], kept: set[int]) -> bool:
         """Whether a gradient would arrive at a tensor that the caller has. `kept` has the ids of its new leaves."""
-        ends = [x.variable for x in nodes if hasattr(x, "variable")]
+        ends = leaves_of(nodes)
         if any(id(x) in kept for x in ends):
             raise Untraceable("the program returns a new leaf, and a result that can still be differentiated by it")
         return any(self.bindings.original(x) is not None for x in ends)

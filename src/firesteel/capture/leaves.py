@@ -72,22 +72,19 @@ class Leaves:
             self.use_grad(leaf, writing=False)
             self.use_grad(leaf, writing=True)
 
-    def require_own_graph(self, nodes: Collection[Node], inputs: Sequence[Tensor]) -> None:
+    def require_own_graph(self, nodes: Collection[Node], leaves: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         """The engine must stay within what this call has computed. `inputs` are those that it is asked about."""
+        if not {x.grad_fn for x in self.assembly.tensors}.isdisjoint(nodes):
+            raise Untraceable("the program differentiates through a tensor that was computed before the call")
+        if not {*map(id, self.bindings.originals.values())}.isdisjoint(map(id, leaves)):
+            raise Untraceable("the program differentiates by a tensor that is both an argument and held")
         given = [entry.value for x in inputs if (entry := self.entry_of(x))]
-        histories = {x.grad_fn for x in self.assembly.tensors}
-        doubled = {*map(id, self.bindings.originals.values())}
-        for node in nodes:
-            leaf = getattr(node, "variable", None)
-            if node in histories:
-                raise Untraceable("the program differentiates through a tensor that was computed before the call")
-            if id(leaf) in doubled:
-                raise Untraceable("the program differentiates by a tensor that is both an argument and held")
-            if leaf is not None and (entry := self.entry_of(leaf)):
+        for leaf in leaves:
+            if entry := self.entry_of(leaf):
                 if not inputs or any(x is not entry.value for x in given):
                     self._require_leaf(entry)
-            elif leaf is not None and type(leaf) is not Traced and not torch_private.is_transformed(leaf):
-                raise Untraceable("the program differentiates by a tensor that it reaches only through another's history")
+            elif type(leaf) is not Traced and not torch_private.is_transformed(leaf):
+                raise Untraceable("the program differentiates by a tensor that only another's history leads to")
 
     def _require_leaf(self, entry: Entry) -> None:
         self.heap.field(entry, Field("is_leaf"), replaceable=False)

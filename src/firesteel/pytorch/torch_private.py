@@ -188,6 +188,8 @@ def is_pure_code(module: str, function: str) -> bool:
     """Whether a Python function of PyTorch's depends on its arguments alone. `module` ends with a dot."""
     if module == "torch.":
         return function.startswith(("Sym", "sym_", "_check"))
+    if function == "lazy_load_decompositions":  # once in a process, for `vmap`
+        return module.startswith("torch._functorch.")
     if module == "torch._dynamo.mutation_guard.":  # once Dynamo has run, it wraps `Module.__init__` and `__setstate__`
         return not function.startswith("install_generation_tagging_init.")
     return module.startswith(_PURE_CODE) and not module.startswith(_CALLS_THE_USER)
@@ -227,6 +229,7 @@ def above_autograd() -> Iterator[None]:
         yield
 
 
+AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 # (outputs, their gradients, retain_graph, create_graph, inputs, allow_unused, accumulate)
 run_backward = torch.autograd.Variable._execution_engine.run_backward

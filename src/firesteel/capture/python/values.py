@@ -76,7 +76,8 @@ def hides_state(x: Any, is_inside: bool) -> bool:
     if hasattr(base, "__next__") or base in _WINDOWS or (base is numpy.ndarray and x.dtype.hasobject):
         return True
     harmless = base in _TRANSPARENT or issubclass(base, _HARMLESS) or base.__module__.startswith(_HARMLESS_HOMES)
-    return not (is_inside or harmless or callable(x) or is_value(x))
+    is_enum = hasattr(type(x), "__members__")  # of pybind11's
+    return not (is_inside or harmless or is_enum or callable(x) or is_value(x))
 
 
 def slots_of(kind: type) -> list[str]:
