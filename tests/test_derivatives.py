@@ -187,3 +187,12 @@ def test_a_mistake_raises_eagers_error(net):
         firesteel.compile(lambda x: net(x).backward())(torch.ones(3))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         firesteel.compile(lambda x: net(x).exp().add_(1).sum().backward())(torch.ones(3))
+
+
+def test_a_tangent_follows_a_write():
+    def filled(x):
+        y = torch.zeros(2, 3)
+        y[1] = x.sin()
+        return y.t() * x[0]
+
+    check(func.jacfwd(filled), 3)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from firesteel.capture.backward import Backward
 from firesteel.capture.bindings import Bindings
+from firesteel.capture.escapes import HOOKING
 from firesteel.capture.leaves import Leaves
 from firesteel.capture.python.calls import Replacement
 from firesteel.capture.python.observer import Observer
@@ -18,9 +19,6 @@ from firesteel.capture.tracer import Traced
 from firesteel.ir.signature import History
 from firesteel.pytorch import torch_private
 from firesteel.pytorch.history import Node, give_history, leaves_of, nodes_behind
-
-# Unless oneDNN is off, these are one operator whose gradient needs a workspace of its own.
-_RECURRENT = (torch.lstm,)
 
 
 class Differentiation:
@@ -33,9 +31,7 @@ class Differentiation:
         self.tracer.of_autograd = {
             **self.leaves.handlers(),
             **self.backward.handlers(),
-            **{func: self._on_new_tensor(func) for func in (Tensor.register_hook, Tensor.retain_grad)},
-            Tensor.register_post_accumulate_grad_hook: self._on_new_tensor(Tensor.register_post_accumulate_grad_hook),
-            **{func: self._without_onednn(func) for func in _RECURRENT},
+            **{func: self._on_new_tensor(func) for func in HOOKING},
         }
 
     def close(self) -> None:
@@ -68,13 +64,6 @@ class Differentiation:
                 raise Untraceable(f"the program calls {func.__name__} on a tensor that outlives the call")
             self.tracer.customised = func.__name__
             return func(x, *args, **kwargs)
-
-        return handler
-
-    def _without_onednn(self, func: Any) -> Any:
-        def handler(*args: Any, **kwargs: Any) -> Any:
-            with torch_private.no_onednn():
-                return func(*args, **kwargs)
 
         return handler
 

@@ -25,10 +25,8 @@ _REFUSED: dict[Any, str] = {
     **dict.fromkeys((Tensor.share_memory_, Tensor.apply_, Tensor.map_, Tensor.is_set_to), "uses a tensor's storage"),
     Tensor.data.__set__: "assigns to the `data` of a tensor",  # type: ignore[attr-defined]
 }
-_OF_AUTOGRAD = frozenset(
-    {Tensor.backward, torch.autograd.grad, torch.autograd.backward}
-    | {Tensor.register_hook, Tensor.register_post_accumulate_grad_hook, Tensor.retain_grad}
-)
+HOOKING = (Tensor.register_hook, Tensor.register_post_accumulate_grad_hook, Tensor.retain_grad)
+_OF_AUTOGRAD = frozenset({Tensor.backward, torch.autograd.grad, torch.autograd.backward, *HOOKING})
 
 
 class Escapes(TorchFunctionMode):

@@ -48,8 +48,9 @@ class Leaves:
         if entry is None:
             return
         with torch_private.no_torch_function():
-            if entry.value is not x and id(x) not in self._grads:
+            if not entry.pinned:
                 self._require_leaf(entry)
+            if entry.value is not x and id(x) not in self._grads:
                 self.heap.field(entry, GRAD, replaceable=False)
                 x.grad = entry.value.grad
                 self._grads[id(x)] = x, x.grad

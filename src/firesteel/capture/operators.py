@@ -8,6 +8,7 @@ import torch
 from firesteel.ir.quantized import DEQUANTIZE_COLUMNS
 from firesteel.ops.registry import Rule, find_rule
 from firesteel.pytorch import torch_private
+from firesteel.pytorch.composites import parts_of
 
 # In training these update their running statistics, though their schemas do not say so.
 _STATISTICS_WRITERS = frozenset(
@@ -34,6 +35,7 @@ class Operator:
         self.returned = tuple(_written_argument(x, arguments) for x in schema.returns)
         self.is_view = any(x.alias_info is not None and not x.alias_info.is_write for x in schema.returns)
         self.composite = torch_private.has_kernel(overload, "CompositeImplicitAutograd")
+        self.parts = parts_of(overload)
         self.changes_layout = torch.Tag.inplace_view in tags
         self.pointwise = torch.Tag.pointwise in tags
         self.random = torch.Tag.nondeterministic_seeded in tags

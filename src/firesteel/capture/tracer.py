@@ -24,6 +24,7 @@ from firesteel.ir import dtypes
 from firesteel.ir.graph import Value
 from firesteel.ir.index import Formula, Index
 from firesteel.ops import builder
+from firesteel.ops.array import Array
 from firesteel.pytorch import torch_private
 
 aten = torch.ops.aten
@@ -199,7 +200,7 @@ class Tracer(torch_private.DispatchMode):
         if isinstance(x, (list, tuple)):
             return tuple([self._operand(part, kind) for part in x])
         if node := node_of(x):
-            return node.argument(may_vary=kind in ("number", "Optional[number]", "Tensor"))
+            return node.argument(may_vary=kind in ("number", "Optional[number]", "List[number]", "Tensor"))
         if isinstance(x, torch.device):
             self.recorder.devices.meet(device := devices.resolved(x))
             return device
@@ -260,8 +261,8 @@ class Tracer(torch_private.DispatchMode):
             or operator.family in _UNCAST
             or not self._autocast_enters(operator)
         ):
-            apply = partial(self.recorder.apply, operator, positional, named, call=not operator.composite)
-            logs = operator.random and self.draws.states and not operator.composite
+            apply = partial(self.recorder.apply, operator, positional, named, call=operator.parts is None)
+            logs = operator.random and self.draws.states and operator.parts is None
             result = self.draws.apply(operator, positional, named, apply) if logs else apply()
         if result is NotImplemented:
             whole = operator.family in _WHOLE_ON_GPU and args[0].is_cuda
@@ -316,7 +317,7 @@ class Tracer(torch_private.DispatchMode):
         self.casting.append(self._autocast_enters(operator))
         try:
             with self, torch_private.autocast_only_for(self.casting[-1]):
-                result = torch_private.open_composite(operator.overload, args, kwargs)
+                result = operator.parts(*args, **kwargs) if operator.parts else NotImplemented
         except (Untraceable, RuntimeError) as error:
             stuck = isinstance(error, Untraceable) or torch_private.is_missing_data(error)
             if not stuck or isinstance(error, DataShaped) or not self.recorder.undo(mark):
@@ -432,6 +433,9 @@ class Tracer(torch_private.DispatchMode):
     def _same_size(self, a: torch.Tensor, b: torch.Tensor) -> bool:
         return builder.same_shape(self.handle(a).view.shape, self.handle(b).view.shape)
 
+    def _same_storage_size(self, *tensors: torch.Tensor) -> bool:
+        return builder.same(*[Array.of(self.handle(x).cell.value).numel for x in tensors])
+
     def _equal(self, a: torch.Tensor, b: torch.Tensor) -> bool:
         if not self._same_size(a, b):
             return False
@@ -452,6 +456,7 @@ _SPECIAL: dict[str, Any] = {
     "aten.native_dropout": dropout.draw_and_multiply,
     "aten.size": lambda tracer, x, axis: builder.fixed(tracer.handle(x).view.shape[axis]),
     "aten.stride": lambda tracer, x, axis: builder.fixed(tracer.handle(x).view.strides[axis]),
+    "aten._has_same_storage_numel": Tracer._same_storage_size,
     "aten.is_pinned": lambda *_: False,
     "aten._has_compatible_shallow_copy_type": lambda *_: True,
     "aten._assert_tensor_metadata": lambda *_: None,

@@ -35,6 +35,7 @@ class Heap(Items):
         super().__init__(inputs, changing, scalars)
         self.made: dict[int, Any] = {}  # modules that the program has made itself
         self.settled: set[tuple[int, str]] = set()  # attributes, by the id of an entry's object, that have been read
+        self.numbers: dict[Hashable, Any] = {}  # the run-time scalars that have been computed, by how
         self._classes: set[type] = set()  # whose special methods have been read
         self._lookups: dict[tuple[type, str], Any] = {}
 

@@ -126,8 +126,12 @@ def computed(function: Callable[..., Any], *arguments: Any, held: Pattern | None
     operands = [scalar.pattern() if scalar else Plain(x) for scalar, x in zip(scalars, arguments, strict=True)]
     operands[0] = held or operands[0]
     if values.is_number(result):
+        # An optimizer works out the same number again for each parameter.
+        key = function, *[(x.register,) if type(x) is Known else repr(x) for x in operands]
+        if held is None and key in heap.numbers:
+            return heap.numbers[key].wrapped()
         heap.guard(function, tuple(operands), Object(type(result), register := heap.register(result)), live.name)
-        made = RuntimeScalar(live.tracer, heap, register, result, live.name)
+        made = heap.numbers[key] = RuntimeScalar(live.tracer, heap, register, result, live.name)
         if function in _LINEAR and all(type(x) is int for x in examples):
             made.terms = _terms(function, *[scalar or x for scalar, x in zip(scalars, examples, strict=True)])
         return made.wrapped()
