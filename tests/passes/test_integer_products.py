@@ -97,6 +97,14 @@ def test_a_state_that_starts_at_zero_may_turn_negative(kind):
     assert error(fast(x)[0], model(x)[0]) < BOUNDS["int8"] and len(fast.report().quantized) == 2
 
 
+def test_a_flattened_image_of_symbolic_size_meets_a_quantised_weight():
+    model = nn.Sequential(nn.Conv2d(8, 16, 3), nn.Flatten(), nn.Linear(256, 16))
+    quantized, plain = (firesteel.compile(model, quantize=x, dynamic=True, strict=True) for x in ("int8", None))
+    for x in (torch.randn(3, 8, 6, 6), torch.randn(5, 8, 4, 10)):
+        assert error(quantized(x), model(x)) < BOUNDS["int8"] and error(plain(x), model(x)) < 1e-5
+    assert not quantized.report().unquantized
+
+
 def test_an_integer_may_wrap_round_to_a_negative_one():
     program, x = program_of(lambda x, w: (x.abs() * 100).int().to(torch.int8).float() @ w, (5, 32), (32, 16))
     assert error(firesteel.compile(program, quantize="int8")(x), program(x)) < BOUNDS["int8"]

@@ -37,19 +37,24 @@ def _require_operands(*operands: Array) -> None:
     require(operands[0].dtype in FLOATS or not builder.on_gpu(), "on a GPU, eager multiplies only matrices of floats")
 
 
+def _depths(left: Index, right: Index) -> Shape:
+    """They are equal, but a flattened image has a formula where its weight has a number."""
+    return (right if isinstance(right, int) else left,)
+
+
 def _product(a: Array, b: Array) -> Array:
     """`a @ b`, not yet rounded to a 16-bit type."""
     _require_operands(a, b)
     require(a.rank > 0 and b.rank > 0, "the operands need at least one axis")
     depth, rows, columns = a.shape[-1], a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else ()
-    require(same(depth, b.shape[-1 - len(columns)]), "the inner sizes differ")
+    require(same(depth, inner := b.shape[-1 - len(columns)]), "the inner sizes differ")
     batch = strides.broadcast_shapes(a.shape[:-2], b.shape[:-2])
 
     def factors(coords: Shape, k: Shape) -> tuple[Scalar, Scalar]:
         split = len(batch) + len(rows)
         return a.at(*coords[:split], *k), b.at(*coords[: len(batch)], *k, *coords[split:])
 
-    return contract((*batch, *rows, *columns), a.dtype, (depth,), factors)
+    return contract((*batch, *rows, *columns), a.dtype, _depths(depth, inner), factors)
 
 
 def _ranked_product(a: Array, b: Array, ranks: tuple[int, int]) -> Array:
@@ -144,8 +149,8 @@ def activated(x: Array, use_gelu: bool) -> Array:
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     _require_operands(x, weight)
     require(x.rank > 0 and weight.rank == 2 and same(x.shape[-1], weight.shape[1]), "the shapes do not multiply")
-    shape = (*x.shape[:-1], weight.shape[0])
-    product = contract(shape, x.dtype, x.shape[-1:], lambda at, k: (x.at(*at[:-1], *k), weight.at(at[-1], *k)))
+    shape, depths = (*x.shape[:-1], weight.shape[0]), _depths(x.shape[-1], weight.shape[1])
+    product = contract(shape, x.dtype, depths, lambda at, k: (x.at(*at[:-1], *k), weight.at(at[-1], *k)))
     if bias is None:
         return converted(product, x.dtype)
     require(bias.rank <= 1, "eager broadcasts such a bias against the flattened rows")
