@@ -1,5 +1,7 @@
 """The operators that autograd runs for a function, compiled as one program."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -102,6 +104,22 @@ def test_tangents():
         lambda x, t: aten._new_zeros_with_same_feature_meta(t, x.t(), self_num_batch_dims=1),
     ]
     assert_each_matches(functions, sample(3, 8), sample(3, 8))
+
+
+def test_a_missing_derivative_stays_zero_beside_an_infinity():
+    weight = torch.tensor([1, math.inf, 0])
+
+    def zeros():
+        return aten._efficientzerotensor([3])
+
+    functions = [
+        lambda x: (x * zeros()[None] * x + zeros()) / x + 1,
+        lambda x: zeros() * weight + x,
+        lambda x: zeros().clone() * x,
+    ]
+    assert_each_matches(functions, weight.flip(0))
+    # Autograd writes to one only where it cannot tell, as in a trace.
+    assert torch.equal(firesteel.compile(lambda x: zeros().add_(1) * x, strict=True)(weight), weight)
 
 
 @pytest.mark.parametrize("winograd", [True, False])

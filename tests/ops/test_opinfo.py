@@ -10,12 +10,13 @@ import torch
 from tools.opinfo.compare import difference
 
 
-def test_a_seeded_choice_of_entries_matches_eager():
+@pytest.mark.parametrize(("count", "options"), [(250, ["--samples", "3"]), (40, ["--samples", "2", "--gradients"])])
+def test_a_seeded_choice_of_entries_matches_eager(count, options):
     """In a process of its own, because importing PyTorch's test library changes global settings."""
-    command = [sys.executable, "-m", "tools.opinfo", "--entries", "250", "--samples", "3"]
+    command = [sys.executable, "-m", "tools.opinfo", "--entries", str(count), *options]
     run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert [line for line in run.stdout.splitlines() if "failed" in line] == ["0 of 250 failed"], run.stderr
-    assert run.stdout.count(": ours") > 125
+    assert [line for line in run.stdout.splitlines() if "failed" in line] == [f"0 of {count} failed"], run.stderr
+    assert run.stdout.count(": ours") > count // 2
     assert ": pytorch" in run.stdout
 
 

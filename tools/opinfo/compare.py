@@ -31,7 +31,7 @@ def difference(
             return f"leaf {at} is {_form(x)}, not {_form(y)}"
         if values and not (close := _close(x, y, cancels)).all():
             if exact and (cancels or getattr(y, "dtype", None) in HALVES) and (truth := exact()) is not None:
-                close |= _as_near(x, y, tree_flatten(truth)[0][at])
+                close |= _as_near(x, y, tree_flatten(truth)[0][at], cancels)
             if not close.all():
                 return f"leaf {at} has {_dense(x)[~close][:4].tolist()} for {_dense(y)[~close][:4].tolist()}"
     if _sharing(ours) != _sharing(theirs):
@@ -77,6 +77,8 @@ def _close(got: Any, want: Any, cancels: bool = False) -> torch.Tensor:
     return torch.isclose(x.to(wide), y.to(wide), rtol=rtol, atol=atol, equal_nan=True)
 
 
-def _as_near(got: torch.Tensor, want: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
-    nearer = (got.double() - truth).abs() <= (want.double() - truth).abs()
+def _as_near(got: torch.Tensor, want: torch.Tensor, truth: torch.Tensor, cancels: bool) -> torch.Tensor:
+    """Which elements of a sum that `cancels` come out well is chance, so there eager's largest error counts."""
+    errors = (want.double() - truth).abs()
+    nearer = (got.double() - truth).abs() <= (errors.nan_to_num(0, 0).max() if cancels else errors)
     return nearer | _close(got, truth.to(want.dtype))

@@ -34,8 +34,8 @@ def _gradients(results: Results) -> str:
 `python -m tools.opinfo --gradients` writes this section, and takes `--samples`, `--name`, `--entries` and `--log`. \
 For each float32 sample it records the operators that eager runs for the call and for one or two backward passes \
 along random directions. It compiles those as one program, and compares the gradients as above. Their sums cancel, so \
-the absolute tolerance is multiplied by a gradient's largest element, where that exceeds 1, and the float64 \
-answer judges as it does for 16-bit floats. These results are for \
+the absolute tolerance is multiplied by a gradient's largest element, where that exceeds 1. An element also \
+passes if its error against float64 is no larger than eager's largest in that gradient. These results are for \
 torch {torch.__version__} and the target `{resolve_target(None, 1).name}`.
 
 {_table(("pass", "samples an entry", "calls", *VERDICTS.values()), [_totals(results, order) for order in ORDERS])}

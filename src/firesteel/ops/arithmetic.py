@@ -25,6 +25,7 @@ from firesteel.ops.promotion import (
 )
 from firesteel.ops.registry import rule
 from firesteel.ops.strides import axis_of, broadcast_shapes, replaced
+from firesteel.ops.zeros import is_symbolic_zero, zero_if
 
 LARGEST_UNROLLED_POWER = 16  # each multiplication adds up to half a unit in the last place
 
@@ -34,7 +35,8 @@ def _scaled_sum(op: str, a: Argument, b: Argument, alpha: Any) -> Array:
     require(category(dtype_of(alpha)) <= max(category(dtype), 1), "alpha must be an integer")
     require(dtype == BOOL or dtype_of(alpha) != BOOL, "alpha must not be a bool")
     require_fits(alpha, dtype)
-    return elementwise(lambda x, y: binary(op, x, y * wide(element(alpha, (), dtype))), a, b)
+    result = elementwise(lambda x, y: binary(op, x, y * wide(element(alpha, (), dtype))), a, b)
+    return zero_if(is_symbolic_zero(a) and is_symbolic_zero(b), result)
 
 
 @rule("add")
@@ -55,7 +57,7 @@ def rsub(a: Argument, b: Argument, alpha: Argument = 1) -> Array:
 
 @rule("mul")
 def mul(a: Argument, b: Argument) -> Array:
-    return elementwise(lambda x, y: x * y, a, b, exact_scalar=True)
+    return zero_if(is_symbolic_zero(a) or is_symbolic_zero(b), elementwise(lambda x, y: x * y, a, b, exact_scalar=True))
 
 
 def _opposed(rest: Scalar, divisor: Scalar) -> Scalar:
@@ -98,7 +100,8 @@ def _dividing(function: Callable[..., Scalar], a: Argument, b: Argument, exact_s
 def div(a: Argument, b: Argument, rounding_mode: str | None = None) -> Array:
     dtype = result_type(a, b)
     if rounding_mode is None:
-        return elementwise(lambda x, y: x / y, a, b, dtype=floating(dtype), exact_scalar=True)
+        quotient = elementwise(lambda x, y: x / y, a, b, dtype=floating(dtype), exact_scalar=True)
+        return zero_if(is_symbolic_zero(a), quotient)
     if rounding_mode == "floor":
         return floor_divide(a, b)
     require(rounding_mode == "trunc", "unknown rounding mode")

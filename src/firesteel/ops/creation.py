@@ -14,6 +14,7 @@ from firesteel.ops.promotion import Argument, default_float, dtype_of, element, 
 from firesteel.ops.registry import rule
 from firesteel.ops.strides import distinct_axes, formatted, is_dense, preserved, require_expands
 from firesteel.ops.views import sizes_of
+from firesteel.ops.zeros import symbolic_zeros
 
 Sizes = Sequence[Index]
 
@@ -77,7 +78,7 @@ _register_constant("empty", "memory_format", 0)
 
 @rule("_efficientzerotensor")
 def zero_derivative(size: Sizes, dtype: DType | None = None) -> Array:
-    return full(size, 0, dtype or default_float())
+    return symbolic_zeros(full(size, 0, dtype or default_float()))
 
 
 @rule("_new_zeros_with_same_feature_meta")
