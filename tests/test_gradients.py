@@ -665,7 +665,7 @@ def test_a_custom_function_that_reads_a_setting_runs_as_python(read_before):
         settings["strength"] = 5.0
         return torch.autograd.grad(y.sum(), x)
 
-    with pytest.warns(firesteel.FallbackWarning, match="Scheduled cannot be applied again.*Python state"):
+    with pytest.warns(firesteel.FallbackWarning, match="Scheduled, a custom.*can still be differentiated"):
         assert_like_eager(scenario)
     with torch.no_grad():
         firesteel.compile(lambda x: Scheduled.apply(x), strict=True)(leaf())

@@ -1,5 +1,7 @@
 """Whole training steps, beside the same steps in eager."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -182,8 +184,6 @@ def test_a_run_goes_on_in_eager_and_from_a_checkpoint():
         if at == 2:
             run.plain_step(torch.ones(2, 5), torch.ones(2, 3))
         if at == 3:
-            import copy
-
             run.optimizer.load_state_dict(copy.deepcopy(run.optimizer.state_dict()))
 
     compare(between=between, optimizer=OPTIMIZERS["adam"])
@@ -222,6 +222,29 @@ def test_a_convolutional_network():
         return nn.Sequential(*stem, nn.Conv2d(4, 3, 3, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
     compare([(torch.randn(3, 2, 10, 10), torch.randn(3, 3)) for _ in range(3)], model=model)
+
+
+class Spectral(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(3, dtype=torch.complex64))
+
+    def forward(self, x):
+        spectrum = torch.fft.rfft(x) * self.weight
+        return torch.fft.irfft(spectrum, 3) + torch.polar(spectrum.abs(), x[:, :3]).real
+
+
+def test_complex_weights_and_fourier_transforms():
+    report = compare(model=Spectral, optimizer=OPTIMIZERS["adam"])
+    assert all("fft" in name for name in report.fallbacks)
+
+
+def test_message_passing():
+    def loss(model, x, edges):
+        messages = model(x[edges[0]] - x.index_select(0, edges[1]))
+        return torch.zeros(len(x), 3).index_add_(0, edges[1], messages).norm(dim=1).sum()
+
+    compare([(torch.randn(7, 5), torch.randint(7, (2, count))) for count in (20, 20, 31, 12)], loss=loss)
 
 
 def test_only_the_optimizer_is_compiled():

@@ -4,17 +4,11 @@ import copy
 import pytest
 import torch
 from support import assert_matches_eager
-from torch.autograd import forward_ad
 from tracing import traced
 
 from firesteel.capture.result import Untraceable
 
 weight = torch.randn(100)
-
-
-def tangent_of_sine(x):
-    with forward_ad.dual_level():
-        return forward_ad.unpack_dual(forward_ad.make_dual(x, x).sin()).tangent
 
 
 def swallows_the_refusal(x):
@@ -33,11 +27,8 @@ def swallows_the_refusal(x):
         (print, "prints a tensor"),
         (lambda x: x.data_ptr(), "memory of a tensor"),
         (lambda x: setattr(x, "data", x + 1), "`data`"),
-        (lambda x: torch.autograd.grad(x.sum(), x), "gradients"),
-        (lambda x: (x + 1).requires_grad_(), "requires grad"),
-        (lambda x: torch.ones(2, requires_grad=True), "requires grad"),
-        (lambda x: torch.func.grad(torch.sum)(x), "grad"),
-        (tangent_of_sine, "forward-mode"),
+        (lambda x: x.requires_grad_().register_hook(print), "register_hook"),
+        (lambda x: copy.deepcopy(x.requires_grad_()), "deep copy"),
         (swallows_the_refusal, r"NumPy \(test_escapes.py"),
     ],
 )

@@ -130,10 +130,7 @@ class Scaled(torch.Tensor):
         return func(*tree_map_only(Scaled, lambda x: x.inner * x.factor, args), **kwargs or {})
 
 
-RUN_TIME_SCALAR = pytest.mark.xfail(raises=firesteel.UnsupportedError, strict=True, reason="not followed in a wrapper")
-
-
-@pytest.mark.parametrize("factor", [torch.tensor(3.0), pytest.param(3.0, marks=RUN_TIME_SCALAR)])
+@pytest.mark.parametrize("factor", [torch.tensor(3.0), 3.0])
 def test_any_wrapper_is_traced_through_its_operators(factor):
     w, x = Scaled(torch.randn(5, 8), 2.0), torch.randn(3, 8)
 

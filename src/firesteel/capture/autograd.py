@@ -16,9 +16,8 @@ from firesteel.capture.python.entry import Field
 from firesteel.capture.python.observer import Observer
 from firesteel.capture.record import FUNCTION, Step
 from firesteel.capture.rerun import Rerun, copies_for, saving_nothing
-from firesteel.capture.result import Untraceable
 from firesteel.capture.symbols import node_of
-from firesteel.capture.tracer import WRITES_GRADIENT, Traced
+from firesteel.capture.tracer import Traced
 from firesteel.ir.signature import Same
 from firesteel.pytorch import torch_private
 
@@ -72,8 +71,7 @@ class Autograd:
         if written and self.tracer.grad_mode and self.observer.has_followed and self._is_recording():
             overlaps = any(self.assembly.specs[at].anchor for at in written)
             if overlaps or any(self._rerun().inputs[at].requires_grad for at in written):
-                self.tracer.needs_autograd = True
-                raise Untraceable(WRITES_GRADIENT)
+                self.tracer.require_autograd()
 
     def custom_function(self, apply: Any) -> Replacement:
         return functools.partial(self._apply, apply)
@@ -106,17 +104,10 @@ class Autograd:
 
         unknown: list[Any] = []
         given = map_leaves(argument, args)
-        obstacles = {
-            "takes keywords, or an object that is no tensor or plain value": unknown or kwargs,
-            "uses Python state": writes != self.bindings.heap.count_writes() or reads_state(function),
-            "runs under autocast": any(map(torch.is_autocast_enabled, ("cpu", "cuda"))),
-        }
-        if obstacle := next((text for text, value in obstacles.items() if value), None):
-            if self._may_record():
-                self.tracer.needs_autograd = True
-                raise Untraceable(
-                    f"grad mode is on, and {function.__name__} cannot be applied again for its gradient: it {obstacle}"
-                )
+        has_state = writes != self.bindings.heap.count_writes() or reads_state(function)
+        if unknown or kwargs or has_state or any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
+            if self._may_record():  # applying it again may not give the same
+                self.tracer.require_autograd()
             return
         parts = [self.bindings.handle(x).number if isinstance(x, torch.Tensor) else None for x in leaves(result)]
         step = Step(FUNCTION, (Same(function), *given), (), tuple(parts), None, self.recorder.place, self.recorder.grad)

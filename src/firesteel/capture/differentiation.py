@@ -21,6 +21,12 @@ from firesteel.pytorch import torch_private
 from firesteel.pytorch.history import Node, give_history, leaves_of, nodes_behind
 
 
+def _lstm_in_steps(*args: Any, **kwargs: Any) -> Any:
+    """With oneDNN it is one operator, whose gradient needs an opaque workspace."""
+    with torch_private.no_onednn():
+        return torch.lstm(*args, **kwargs)
+
+
 class Differentiation:
     def __init__(self, bindings: Bindings, observer: Observer) -> None:
         self.bindings, self.observer, self.tracer = bindings, observer, bindings.tracer
@@ -32,6 +38,7 @@ class Differentiation:
             **self.leaves.handlers(),
             **self.backward.handlers(),
             **{func: self._on_new_tensor(func) for func in HOOKING},
+            torch.lstm: _lstm_in_steps,
         }
 
     def close(self) -> None:
@@ -84,18 +91,19 @@ class Differentiation:
                 if (x.is_leaf or x.retains_grad) and x.grad is not None:
                     outcome.assign(x, "grad", x.grad)
         kept = {id(x) for x in made if x.is_leaf}
-        is_live = False
+        is_live = is_open = False
         for x in made:
             nodes = nodes_behind([x.grad_fn])
             if x.is_leaf:
                 outcome.assign(x, "requires_grad", True)
             elif (is_spent := not spent.isdisjoint(nodes)) or not self._reaches_caller(nodes, kept):
                 outcome.call(give_history, x, is_spent)
+                is_open |= not is_spent
             else:
-                is_live = True
-        if is_live and (obstacle := "updates weights" if updates else self.tracer.customised):
-            verb = "" if updates else "uses "
-            raise Untraceable(f"the program {verb}{obstacle}, and leaves a result that can still be differentiated")
+                is_live = is_open = True
+        if (is_live and updates) or (is_open and self.tracer.customised):
+            obstacle = f"uses {self.tracer.customised}" if self.tracer.customised else "updates weights"
+            raise Untraceable(f"the program {obstacle}, and leaves a result that can still be differentiated")
         return History(is_live, tuple(sorted(self.leaves.marked)))
 
     def _reaches_caller(self, nodes: list[Node], kept: set[int]) -> bool:

@@ -21,7 +21,6 @@ from firesteel.capture.result import Untraceable
 from firesteel.capture.shapes import KEPT_WHOLE
 from firesteel.capture.symbols import DTYPES, SymNode, node_of
 from firesteel.ir import dtypes
-from firesteel.ir.graph import Value
 from firesteel.ir.index import Formula, Index
 from firesteel.ops import builder
 from firesteel.ops.array import Array
@@ -29,8 +28,6 @@ from firesteel.pytorch import torch_private
 
 aten = torch.ops.aten
 _PLAIN = frozenset({int, float, bool, str, complex, type(None), torch.dtype, torch.memory_format, torch.layout})
-WRITES_GRADIENT = "grad mode is on, and the program writes a value with a gradient to a tensor it is given"
-_FACTORS = {"aten.mul.Tensor": 2, "aten.mul.Scalar": 1, "aten.div.Tensor": 1, "aten.div.Scalar": 1}  # how many lead
 _PLACEMENT = ("layout", "pin_memory", "device")
 # On a GPU their parts read the addresses of the weights, and leave tensors in caches of cuDNN's.
 _WHOLE_ON_GPU = frozenset({"aten.lstm", "aten.gru", "aten.rnn_tanh", "aten.rnn_relu"})
@@ -74,7 +71,6 @@ class Tracer(torch_private.DispatchMode):
         self.held: dict[int, Handle] = {}  # by the id of each real tensor, which the assembly keeps alive
         self._made: list[ref[Traced]] = []
         self.padded = PaddedBatches()
-        self.zeros: set[Value] = set()
         self.casting: list[list[str]] = []  # for each composite being opened: device types that autocast its parts
         self.grad_mode = torch.is_grad_enabled()  # the caller's
         self.close()
@@ -236,8 +232,6 @@ class Tracer(torch_private.DispatchMode):
     def _dispatch(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if operator.family in _SPECIAL:
             return _SPECIAL[operator.family](self, *args)
-        if operator.family == "aten._efficientzerotensor":
-            return self._known_zero(self._dispatch(describe(aten.zeros.default), args, kwargs))
         if operator.family.startswith("profiler."):
             return operator.overload(*args, **kwargs)
         if (
@@ -273,15 +267,7 @@ class Tracer(torch_private.DispatchMode):
             if "cuda" in self._autocast_enters(operator) and operator.family not in _UNCAST:
                 raise Untraceable(f"autocast acts inside {operator.family}, where tracing cannot follow")
             result = self.recorder.apply(operator, positional, named)
-        factors = positional[: _FACTORS.get(operator.name, 0)] if self.zeros else ()
-        if any(type(x) is Handle and x.cell.value in self.zeros for x in factors):
-            return self._known_zero(self.tensor(self.recorder.apply(describe(aten.zeros_like.default), (result,), {})))
         return self._result(operator, result, args, kwargs)
-
-    def _known_zero(self, tensor: Traced) -> Traced:
-        """A missing tangent. As in eager, its product with anything is zero, even with infinity."""
-        self.zeros.add(tensor.handle.cell.value)
-        return tensor
 
     def _require_no_new_history(self, operator: Operator, args: Any, kwargs: Any, *operands: Any) -> None:
         """Autograd would put the trace's own graph on the caller's tensor."""
@@ -290,7 +276,7 @@ class Tracer(torch_private.DispatchMode):
         if torch.is_grad_enabled() and any(x.cell.source is not None for x in operator.written(*operands)):
             tensors = [x for x in leaves((args, *kwargs.values())) if isinstance(x, torch.Tensor)]
             if any(map(torch_private.requires_grad, tensors)):
-                raise Untraceable(WRITES_GRADIENT)
+                raise Untraceable("grad mode is on, and the program writes a value with a gradient to a tensor it is given")
 
     def call_whole(self, overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Apply an operator from outside the dispatcher, which would make its symbolic sizes fit its schema."""

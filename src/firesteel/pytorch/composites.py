@@ -21,7 +21,6 @@ def parts_of(overload: Any) -> Callable[..., Any] | None:
         return partial(torch_private.call_kernel, overload, "CompositeImplicitAutograd")
     if any(argument.is_out for argument in schema.arguments):
         return None
-    # The first kernel is a loop over the lists, and the second makes the tangent for a write.
-    if schema.name.startswith(("aten::_foreach_", "aten::_new_zeros_with_same_feature_meta")):
+    if schema.name.startswith("aten::_foreach_"):  # this kernel is a loop over the lists
         return partial(torch_private.call_kernel, overload, "CompositeExplicitAutograd")
     return _PARTS.get(schema.name)

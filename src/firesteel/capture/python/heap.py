@@ -91,6 +91,8 @@ class Heap(Items):
         return x.requires_grad
 
     def _all_attributes(self, x: Any, entry: Entry | None) -> list[Any]:
+        if self.inputs.is_stand_in(x):
+            return []
         slots = values.slots_of(type(x))
         for name in slots:
             self.attribute(x, name)

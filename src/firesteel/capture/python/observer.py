@@ -337,6 +337,8 @@ class Observer:
         if name == "grad" and self.use_grad:
             self.use_grad(x, False)
             return
+        if name == "grad_fn":  # which takes hooks
+            self.tracer.customised = "a tensor's grad_fn"
         if name in _OF_HISTORY and original is None:
             self.tracer.require_autograd()
         elif name in _OF_AUTOGRAD and original is not x:
