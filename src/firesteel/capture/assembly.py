@@ -117,7 +117,9 @@ class Assembly:
         defers = outline.repeats_errors and bool(written)  # a call that fails must have written nothing
         rejecting = graph.required if defers else {graph.values[number] for number in recorder.guards}
         flow = recorder.flow
-        lower = Lowering(graph, flow.applications, flow.makers, nodes, ends, calls, precomputed, rejecting, defers, windows)
+        lower = Lowering(
+            graph, flow.applications, flow.makers, nodes, ends, calls, precomputed, rejecting, defers, windows
+        )
         numbers = tuple(handle.number for handle in outputs)
         default_dtype = dtype_name(torch.get_default_dtype())
         record = Record(specs, tuple(recorder.steps), numbers, tuple(graph.hints.items()), default_dtype)

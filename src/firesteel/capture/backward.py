@@ -22,7 +22,11 @@ class Backward:
 
     def handlers(self) -> dict[Any, Any]:
         """For `Escapes`."""
-        return {Tensor.backward: self._of_tensor, torch.autograd.backward: self._backward, torch.autograd.grad: self._grad}
+        return {
+            Tensor.backward: self._of_tensor,
+            torch.autograd.backward: self._backward,
+            torch.autograd.grad: self._grad,
+        }
 
     def _of_tensor(self, x: Tensor, gradient: Any = None, **options: Any) -> None:
         self._backward((x,), gradient, **options)
@@ -90,7 +94,7 @@ def _tensors(given: Any) -> tuple[Tensor, ...]:
 
 def _seeds(outputs: Sequence[Tensor], given: Any) -> list[Any]:
     """The gradient of each output. A wrong one raises, and the call is then run in PyTorch for its own message."""
-    seeds = [None] * len(outputs) if given is None else [given] if isinstance(given, Tensor) else list(given)
+    seeds: list[Any] = [given] if isinstance(given, Tensor) else list(given or [None] * len(outputs))
     for at, (y, seed) in enumerate(zip(outputs, seeds, strict=True)):
         if seed is not None:
             if seed.shape != y.shape or seed.is_complex() != y.is_complex():

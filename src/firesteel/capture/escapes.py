@@ -47,7 +47,7 @@ class Escapes(TorchFunctionMode):
         if isinstance(func, torch_private.HigherOrderOperator):
             raise tracer.refuse(f"the program uses the higher-order operator {func.name()}")
         try:
-            if func in _OF_AUTOGRAD or kwargs.get("requires_grad") and func is not Tensor.requires_grad_:
+            if func in _OF_AUTOGRAD or (kwargs.get("requires_grad") and func is not Tensor.requires_grad_):
                 tracer.require_autograd()
             if func in tracer.of_autograd:
                 return tracer.of_autograd[func](*args, **kwargs)

@@ -105,6 +105,6 @@ class Leaves:
         for x in self.bindings.stand_ins.values():
             if (flag := torch_private.requires_grad(x)) != self.bindings.originals[id(x)].requires_grad:
                 outcome.assign(x, "requires_grad", flag)
-        for x, before in self._grads.values():
-            if x.grad is not before:
-                outcome.assign(x, "grad", x.grad)
+        for leaf, before in self._grads.values():
+            if leaf.grad is not before:
+                outcome.assign(leaf, "grad", leaf.grad)

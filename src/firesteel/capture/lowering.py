@@ -101,7 +101,7 @@ class Lowering:
         return nodes[::-1], read
 
     def _rejects(self, node: GraphNode) -> bool:
-        return isinstance(node, Call) and self.calls_reject or isinstance(node, Check) and node.result in self.rejecting
+        return self.calls_reject if isinstance(node, Call) else node.result in self.rejecting
 
     def _numbers_first(self, nodes: list[GraphNode]) -> list[GraphNode]:
         """Move the branches on single numbers to the front, so that few writes come before them.
@@ -120,12 +120,11 @@ class Lowering:
                 read_elsewhere |= operands
         moved: set[Value] = set()
         lost: set[Value] = set()
-        for node in reversed(nodes):
-            if _is_number(node) and node.result in numbers:
-                # A write that moves takes along whatever read the old value.
-                if self._rejects(node) or node.result in moved or not lost.isdisjoint(operands_of(node)):
-                    moved.update([node.result], operands_of(node))
-                    lost.update(dict(overwritten_by(node)))
+        for node in reversed([node for node in nodes if _is_number(node) and node.result in numbers]):
+            # A write that moves takes along whatever read the old value.
+            if self._rejects(node) or node.result in moved or not lost.isdisjoint(operands_of(node)):
+                moved.update([node.result], operands_of(node))
+                lost.update(dict(overwritten_by(node)))
         return sorted(nodes, key=lambda node: not (_is_number(node) and node.result in moved))
 
     def _protected(self, nodes: list[GraphNode], kept: set[Value]) -> tuple[list[GraphNode], tuple[Window, ...]]:
@@ -136,7 +135,7 @@ class Lowering:
         for at, node in enumerate(nodes):
             for old, _ in overwritten_by(node):
                 early = old in self.written and at <= last
-                if early and isinstance(node, Write) and _is_number(node):
+                if early and _is_number(node) and isinstance(node, Write):
                     node = Map(node.result, node.body)
                     deferred.append(old)
                 elif old in kept or early:

@@ -161,7 +161,9 @@ class Tracer(torch_private.DispatchMode):
             return tensor.handle
         if id(tensor) not in self.held:
             if torch_private.is_transformed(tensor) or id(tensor) in self.draws.states:
-                raise Untraceable("the program takes a tensor out of a transform, or reads the random generator's state")
+                raise Untraceable(
+                    "the program takes a tensor out of a transform, or reads the random generator's state"
+                )
             self.held[id(tensor)] = self.assembly.add_input(self.symbols.spec(tensor, (), weight=True), tensor)
         return self.held[id(tensor)]
 
@@ -276,7 +278,9 @@ class Tracer(torch_private.DispatchMode):
         if torch.is_grad_enabled() and any(x.cell.source is not None for x in operator.written(*operands)):
             tensors = [x for x in leaves((args, *kwargs.values())) if isinstance(x, torch.Tensor)]
             if any(map(torch_private.requires_grad, tensors)):
-                raise Untraceable("grad mode is on, and the program writes a value with a gradient to a tensor it is given")
+                raise Untraceable(
+                    "grad mode is on, and the program writes a value with a gradient to a tensor it is given"
+                )
 
     def call_whole(self, overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Apply an operator from outside the dispatcher, which would make its symbolic sizes fit its schema."""

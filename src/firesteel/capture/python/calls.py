@@ -208,7 +208,9 @@ def _require_pure(owner: Any, function: Any) -> str:
         module = access.native_base(type(owner)).__module__
     name, home = getattr(function, "__name__", type(function).__name__), module.partition(".")[0]
     impure = home not in _PURE_HOMES or module.startswith("numpy.random") or isinstance(owner, _STATEFUL)
-    impure |= name == "run_backward" or type(owner).__module__.startswith(("torch._C._distributed", "torch.distributed"))
+    impure |= name == "run_backward" or type(owner).__module__.startswith(
+        ("torch._C._distributed", "torch.distributed")
+    )
     if impure or (name in _IMPURE_NAMES and (owner is function or home == "numpy")):
         whole = f"{module.lstrip('_')}.{name}" if owner is function else f"{type(owner).__name__}.{name}"
         raise Untraceable(f"the program calls {whole.removeprefix('io.')}, which may do something else each time")
@@ -241,7 +243,9 @@ def _method(context: Context, function: Any, receiver: list[Any], arguments: lis
         return _rebound(functools.partial(context.output.write, x), bound) if name == "write" else None
     elif kind is _CACHED and entry:
         raise Untraceable(f"the program calls {entry.name}.{name}")
-    elif kind is torch.Generator and name in _OF_STATE and context.settings.in_torch() and context.tracer.differentiates:
+    elif (
+        kind is torch.Generator and name in _OF_STATE and context.settings.in_torch() and context.tracer.differentiates
+    ):
         return _rebound(context.paused(functools.partial(getattr(context.tracer.draws, name), x)), bound)
     elif kind is torch.Generator and name in ("get_state", "initial_seed") and context.settings.in_torch():
         return None  # PyTorch saves the state to restore it later, and restoring is refused
@@ -453,7 +457,12 @@ def _id(context: Context, x: Any = None, *_: Any) -> None:
     heap = context.heap
     if (entry := heap.entries.get(id(x))) is not None and not isinstance(x, torch.Tensor):
         heap.pin(x, entry.name) if not entry.copied else None
-    elif (heap.inputs.is_stand_in(x) or (entry and entry.rooted)) and heap.frame and is_users(heap.frame) and not node_of(x):
+    elif (
+        (heap.inputs.is_stand_in(x) or (entry and entry.rooted))
+        and heap.frame
+        and is_users(heap.frame)
+        and not node_of(x)
+    ):
         raise Untraceable("the program takes the id of a tensor")
 
 

@@ -210,7 +210,9 @@ class Effects:
         for key in keys:
             value = self.pattern(entry.get(key))
             if entry.owner is not None or type(key) is Field:
-                self._do(access.set_field, Same(entry.owner) if entry.owner else self.pattern(x), Plain(str(key)), value)
+                self._do(
+                    access.set_field, Same(entry.owner) if entry.owner else self.pattern(x), Plain(str(key)), value
+                )
             else:
                 self._do(access.set_item, entry.source, self.pattern(key), value)
         for operation, *operands in entry.deferred:
