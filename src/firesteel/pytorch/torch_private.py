@@ -188,6 +188,8 @@ def is_pure_code(module: str, function: str) -> bool:
     """Whether a Python function of PyTorch's depends on its arguments alone. `module` ends with a dot."""
     if module == "torch.":
         return function.startswith(("Sym", "sym_", "_check"))
+    if module == "torch.autograd.function.":  # a new class only takes the next number
+        return function == "FunctionMeta.__init__"
     if function == "lazy_load_decompositions":  # once in a process, for `vmap`
         return module.startswith("torch._functorch.")
     if module == "torch._dynamo.mutation_guard.":  # once Dynamo has run, it wraps `Module.__init__` and `__setstate__`
