@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -20,7 +21,6 @@ from firesteel.driver.pipeline import TracedVariant, trace_variant
 from firesteel.driver.report import Ledger, Report
 from firesteel.driver.specialization import Invocation, obstacle_in_modes
 from firesteel.driver.tracing import is_traced
-from firesteel.errors import FiresteelError
 from firesteel.pytorch import torch_private
 from firesteel.tune.source import tuned_schedules
 
@@ -70,11 +70,20 @@ class Compiled(Dispatcher):
         from firesteel.api.saving import variants_to_save
         from firesteel.saved.saving import save
 
-        self.wait()
-        if not self._variants:
-            advice = " ".join(self._ledger.fallbacks) or "Call it first, or give firesteel.compile example inputs."
-            raise FiresteelError(f"{self._name()} cannot be saved: nothing has been compiled yet as a whole. {advice}")
         save(path, self._name(), variants_to_save(self), self._options)
+
+    def export(
+        self, folder: str | os.PathLike[str], name: str = "model", targets: Sequence[str] | None = None,
+        threads: int | None = None,
+    ) -> dict[str, Path]:  # fmt: skip
+        """Write a shared library, its C header, its weights and a loader for NumPy, none of which needs PyTorch.
+
+        `targets` are the CPUs to build for, by default this one. `threads` is the count that the schedules are made
+        for, by default PyTorch's. The result has the path of each file.
+        """
+        from firesteel.api.exporting import export_compiled
+
+        return export_compiled(self, folder, name, targets, threads)
 
     def _trace(
         self, call: Invocation, ledger: Ledger | None = None, outcomes: Sequence[bool] | None = None

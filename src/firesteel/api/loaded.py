@@ -1,6 +1,8 @@
 """From a file to a program that can be called."""
 
 import os
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -60,6 +62,16 @@ class LoadedProgram(dispatch.Dispatcher):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the program again, with its buffers as they are now and with this machine's code."""
         save(path, self._title, [*(x.source for x in self._variants), *self._waiting], self._options)
+
+    def export(
+        self, folder: str | os.PathLike[str], name: str = "model", targets: Sequence[str] | None = None,
+        threads: int | None = None,
+    ) -> dict[str, Path]:  # fmt: skip
+        """As for a compiled program. The file has no names for positional arguments, so they are numbered."""
+        from firesteel.api.exporting import Request, export
+
+        request = Request.of(self._title, folder, name, targets, threads)
+        return export(request, [*(x.source for x in self._variants), *self._waiting], [], self._options)
 
     def _load_waiting(self) -> None:
         """Rules and recipes follow the default dtype, so a variant for another one waits until that is set."""

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import os
 import types
 import weakref
 from collections.abc import Callable
@@ -19,7 +18,7 @@ from firesteel.driver.tracing import inline, is_traced
 from firesteel.ir.access import native_base
 from firesteel.pytorch import roomy, torch_private
 
-_OWN_METHODS = ("report", "refresh", "wait", "save")
+_OWN_METHODS = ("report", "refresh", "wait", "save", "export")
 
 
 class CompiledModule:
@@ -65,12 +64,8 @@ class CompiledModule:
     refresh = property(attrgetter("_firesteel.refresh"))
     wait = property(attrgetter("_firesteel.wait"))
 
-    @property
-    def save(self) -> Callable[[str | os.PathLike[str]], None]:
-        """`forward` has variants of its own, as it runs no hooks."""
-        whole = self._firesteel
-        forward = whole._modules.programs.get((id(self.__wrapped__), type(self.__wrapped__).forward))
-        return (forward if forward and not (whole._variants or whole._building) else whole).save
+    save = property(lambda self: _called(self).save)
+    export = property(lambda self: _called(self).export)
 
     # A copy has a copy of the original and the same options, and compiles for itself.
 
@@ -145,6 +140,13 @@ def compile_module(module: nn.Module, options: Options) -> Any:
     for name, value in (("__dict__", vars(module)), ("_firesteel", whole), ("__wrapped__", module)):
         object.__setattr__(made, name, value)
     return made
+
+
+def _called(module: CompiledModule) -> Compiled:
+    """`forward` has variants of its own, as it runs no hooks."""
+    whole = module._firesteel
+    forward = whole._modules.programs.get((id(module.__wrapped__), type(module.__wrapped__).forward))
+    return forward if forward and not (whole._variants or whole._building) else whole
 
 
 def _follow(module: CompiledModule) -> None:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from firesteel.capture.result import Untraceable
+from firesteel.capture.result import Capture, Untraceable
 from firesteel.driver.compilation import Compilation, Source
 from firesteel.driver.host import target_for
 from firesteel.driver.options import Options
@@ -17,15 +17,20 @@ from firesteel.tune.source import tuned_schedules
 
 
 def rebuilt(source: Source, options: Options, ledger: Ledger) -> Compilation:
+    target = target_for(options)
+    with ledger.stage("capture"):
+        capture = captured_again(source, options)
+    traced = TracedVariant(capture, source.modes, target, tuned_schedules, names=source.names)
+    return build_variant(traced, options, ledger)
+
+
+def captured_again(source: Source, options: Options) -> Capture:
     from firesteel.capture.replay import replay
     from firesteel.ops import library  # noqa: F401  (registers the rules)
 
-    target = target_for(options)
-    with ledger.stage("capture"), torch.no_grad():
+    with torch.no_grad():
         try:
             capture = replay(source.record, source.signature, examples_of(source), options.strict)
         except Untraceable as error:
             raise UnsupportedError(f"The saved program cannot be rebuilt: {error}.") from error
-    capture = quantized(replace(capture, inputs=source.inputs), options, source.names, source.calibration)
-    traced = TracedVariant(capture, source.modes, target, tuned_schedules, names=source.names)
-    return build_variant(traced, options, ledger)
+    return quantized(replace(capture, inputs=source.inputs), options, source.names, source.calibration)

@@ -28,19 +28,31 @@ if TYPE_CHECKING:
 
 
 def variants_to_save(program: "Compiled") -> list[Source]:
-    """Those that hold as the program's state is now, and the other side of each of their branches on a tensor."""
+    sources = standalone_variants(program, f"{program._name()} cannot be saved")
+    with exclusion.compiling(), compile_settings():
+        return _without_floats(program, sources) if program._options.quantize else sources
+
+
+def standalone_variants(program: "Compiled", refusal: str) -> list[Source]:
+    """Those that hold as the program's state is now, and the other side of each of their branches on a tensor.
+
+    `refusal` is how an error begins.
+    """
+    program.wait()
+    if not program._variants:
+        advice = " ".join(program._ledger.fallbacks) or "Call it first, or give firesteel.compile example inputs."
+        raise FiresteelError(f"{refusal}: nothing has been compiled yet as a whole. {advice}")
     with exclusion.compiling(), compile_settings():
         sources: list[Source] = []
         for compilation in sorted(program._variants, key=_largest_first):
-            source = frozen(compilation, program._name())
+            source = frozen(compilation, refusal)
             if source is None and compilation.source.signature.effects:  # its own first call may have filled a cache
-                source = _traced_again(program, compilation.source, _outcomes(compilation.source))
+                source = traced_again(program, compilation.source, refusal)
             if source and not any(_answers(other, source, _outcomes(source)) for other in sources):
                 sources.append(source)
         if not sources:
             raise FiresteelError(
-                f"{program._name()} cannot be saved: what it reads has changed since it was compiled. "
-                "Call it once more, and then save it."
+                f"{refusal}: what it reads has changed since it was compiled. Call it once more first."
             )
         attempts = 0
         for source in sources:  # the list grows during the loop
@@ -48,8 +60,8 @@ def variants_to_save(program: "Compiled") -> list[Source]:
             for outcomes in ((*taken[:at], not taken[at]) for at in range(len(taken))):
                 if attempts < VARIANT_LIMIT and not any(_answers(other, source, outcomes) for other in sources):
                     attempts += 1
-                    sources += filter(None, [_traced_again(program, source, outcomes)])
-        return _without_floats(program, sources) if program._options.quantize else sources
+                    sources += filter(None, [traced_again(program, source, refusal, outcomes)])
+        return sources
 
 
 def _without_floats(program: "Compiled", sources: list[Source]) -> list[Source]:
@@ -87,8 +99,11 @@ def _answers(one: Source, other: Source, outcomes: tuple[bool, ...]) -> bool:
     return (same or other.traced_for == _form(one)) and _outcomes(one)[: len(outcomes)] == outcomes
 
 
-def _traced_again(program: "Compiled", source: Source, outcomes: Sequence[bool]) -> Source | None:
-    """With zeros for arguments. None if that side of a branch raises, or cannot be compiled."""
+def traced_again(
+    program: "Compiled", source: Source, refusal: str, outcomes: Sequence[bool] | None = None
+) -> Source | None:
+    """With zeros for arguments, and by default its own side of each branch. None if it raises, or cannot be compiled."""
+    taken = _outcomes(source) if outcomes is None else outcomes
     if source.modes != current_modes():
         return None
     try:
@@ -97,10 +112,10 @@ def _traced_again(program: "Compiled", source: Source, outcomes: Sequence[bool])
         return None
     ledger, options = Ledger(), replace(program._options, search_space=0)
     try:
-        traced = trace_alone(lambda: program._trace(call, ledger, outcomes), program._state_lock)
+        traced = trace_alone(lambda: program._trace(call, ledger, taken), program._state_lock)
         assert traced is not None
         compilation: Compilation = build_variant(traced, options, ledger)
     except (Untraceable, UnsupportedError, ProgramFailed):
         return None
-    made = frozen(compilation, program._name())
+    made = frozen(compilation, refusal)
     return made and made._replace(traced_for=source.traced_for or _form(source))

@@ -79,6 +79,10 @@ class CpuBackend:
     def build(self, job: Job) -> Image:
         from firesteel.build.codegen import build_image
 
+        if job.exported:
+            from firesteel.export.objects import build_object
+
+            return build_object(job)
         return build_image(job)
 
     def listing(self, job: Job) -> str:

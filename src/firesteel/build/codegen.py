@@ -36,8 +36,12 @@ def module_text(job: Job) -> tuple[str, str]:
 
 
 def image_from_text(text: str, function_name: str, target: Target) -> Image:
+    return link(object_from_text(text, target), function_name)
+
+
+def object_from_text(text: str, target: Target) -> bytes:
     with _parsed(text, target) as (machine, module):
-        return link(machine.emit_object(module), function_name)
+        return bytes(machine.emit_object(module))
 
 
 def assembly_from_text(text: str, target: Target) -> str:

@@ -7,7 +7,7 @@ import click
 
 from firesteel.errors import FiresteelError
 
-COMMANDS = ("run", "bench", "bisect", "compare", "profile", "explain", "tune", "database", "cache", "serve")
+COMMANDS = ("run", "export", "bench", "bisect", "compare", "profile", "explain", "tune", "database", "cache", "serve")
 INTERRUPTED = 130  # the exit status after Ctrl-C
 
 

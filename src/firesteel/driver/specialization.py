@@ -44,17 +44,21 @@ class Invocation:
 
     def with_names(self, text: str) -> str:
         """`text`, with each positional argument called what the program calls it."""
-        program: Any = getattr(self.program, "__self__", None)
-        if getattr(self.program, "__func__", None) is not torch_private.call_module:
-            program = self.program
-        try:
-            parameters = inspect.signature(program.forward if isinstance(program, torch.nn.Module) else program)
-        except (TypeError, ValueError):
-            return text
-        names = [x.name for x in parameters.parameters.values() if x.kind < x.VAR_POSITIONAL]
+        names = parameter_names(self.program)
         return re.sub(
             r"argument (\d+)", lambda x: f"argument {names[int(x[1])]!r}" if int(x[1]) < len(names) else x[0], text
         )
+
+
+def parameter_names(program: Any) -> list[str]:
+    """Those that can be passed by position, as far as they are known."""
+    if getattr(program, "__func__", None) is torch_private.call_module:
+        program = program.__self__
+    try:
+        parameters = inspect.signature(program.forward if isinstance(program, torch.nn.Module) else program)
+    except (TypeError, ValueError):
+        return []
+    return [x.name for x in parameters.parameters.values() if x.kind < x.VAR_POSITIONAL]
 
 
 def obstacle_in_modes() -> str:

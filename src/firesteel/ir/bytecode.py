@@ -15,6 +15,9 @@ from enum import IntEnum
 
 DONE, FAILED = 0, -1  # what `run` returns
 
+SLACK = 4096  # bytes that a host leaves after the arena and the prepared weights, as kernels may read a little beyond
+HUGE_PAGE = 2 << 20
+
 # The function's `self` is a list that starts with these.
 PROGRAM, ON_MISS, NEW_FRAME = range(3)
 

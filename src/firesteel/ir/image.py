@@ -8,11 +8,16 @@ from firesteel.ir.target import Target
 
 @frozen
 class Job:
-    """One kernel to build or, with no kernel, the entry point that every program shares."""
+    """One kernel to build or, with no kernel, the entry point that every program shares.
+
+    One that is `exported` is for a shared library. Its image holds an ELF object that has yet to be linked, and its
+    entry point is the library's C interface.
+    """
 
     target: Target
     kernel: Kernel | None = None
     schedule: Schedule | None = None
+    exported: bool = False
 
 
 @frozen

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from firesteel.ir import bytecode
 from firesteel.ir.bytecode import Op
 from firesteel.ir.index import Formula, Index
-from firesteel.ir.scalar import Scalar
 from firesteel.runtime.native import function_address
 from firesteel.runtime.table import Table
 
@@ -73,17 +72,6 @@ class Assembler(Table):
         padding = [self.zero] * (3 - len(operands))
         self.emit(Op.NATIVE, result := self.slot(), function_address(function), *operands, *padding, mask)
         return result
-
-    def margin(self, condition: Scalar) -> int:
-        """A number that is negative exactly when `condition` is false."""
-        if condition.op == "nonnegative":
-            return self.size(condition.args[0])
-        if condition.op == "const":
-            return self.number(0 if condition.value else -1)
-        parts = [self.margin(part) for part in condition.args]
-        if condition.op == "not":
-            return self.compute(Op.ADD, self._scaled(parts[0], -1), self.number(-1))
-        return self._fold({"and": Op.LEAST, "or": Op.MOST}[condition.op], parts)
 
     # Sizes that a frame keeps between calls
 

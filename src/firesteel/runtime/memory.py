@@ -8,9 +8,9 @@ from array import array
 from functools import cache
 
 from firesteel.ir import bytecode
+from firesteel.ir.bytecode import HUGE_PAGE, SLACK
 
-_HUGE_PAGE = 2 << 20
-_SLACK = 4096  # kernels may read a little beyond a buffer's end
+
 _POPULATE_WRITE = 23
 _libc = ctypes.CDLL(None)
 
@@ -25,16 +25,16 @@ class Block:
     __slots__ = ("address", "pages", "start")
 
     def __init__(self, size: int, huge_pages: bool = True) -> None:
-        size += _SLACK
-        huge = huge_pages and size >= _HUGE_PAGE // 2
+        size += SLACK
+        huge = huge_pages and size >= HUGE_PAGE // 2
         if huge:
-            size += -size % _HUGE_PAGE + _HUGE_PAGE
+            size += -size % HUGE_PAGE + HUGE_PAGE
         try:
             self.pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         except (OSError, OverflowError):
             raise MemoryError(f"firesteel could not allocate {size} bytes") from None
         first = ctypes.addressof(ctypes.c_char.from_buffer(self.pages))
-        self.start = -first % _HUGE_PAGE if huge else 0
+        self.start = -first % HUGE_PAGE if huge else 0
         self.address = first + self.start
         if huge:
             with contextlib.suppress(OSError):  # a kernel without huge pages

@@ -8,14 +8,15 @@ from firesteel.errors import FiresteelError
 from firesteel.ir import bytecode
 from firesteel.ir.bytecode import Op
 from firesteel.ir.index import Formula, Index, terms
+from firesteel.ir.scalar import Scalar
 
 
 class Table:
     """A method that gives a value returns the number of its slot. The binding fills `symbols`."""
 
-    def __init__(self) -> None:
+    def __init__(self, reserved: int = bytecode.FIRST_FREE_SLOT) -> None:
         self.words = array("q")
-        self.frame = array("q", [0] * bytecode.FIRST_FREE_SLOT)  # what each frame starts as
+        self.frame = array("q", [0] * reserved)  # what each frame starts as
         self.symbols: dict[Formula, int] = {}
         self._numbers: dict[int, int] = {}
         self._computed: dict[Formula, int] = {}
@@ -48,6 +49,17 @@ class Table:
         if x not in self._computed:
             self._computed[x] = self._evaluate(x)
         return self._computed[x]
+
+    def margin(self, condition: Scalar) -> int:
+        """A number that is negative exactly when `condition` is false."""
+        if condition.op == "nonnegative":
+            return self.size(condition.args[0])
+        if condition.op == "const":
+            return self.number(0 if condition.value else -1)
+        parts = [self.margin(part) for part in condition.args]
+        if condition.op == "not":
+            return self.compute(Op.ADD, self._scaled(parts[0], -1), self.number(-1))
+        return self._fold({"and": Op.LEAST, "or": Op.MOST}[condition.op], parts)
 
     def _evaluate(self, x: Formula) -> int:
         if x.op == "sum":

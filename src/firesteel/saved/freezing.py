@@ -14,7 +14,7 @@ from firesteel.ir.signature import Container, Effect, Guard, Known, Object, Patt
 _WRITES = (access.set_item, access.set_field, access.extend, access.fill)
 
 
-def frozen(compilation: Compilation, name: str) -> Source | None:
+def frozen(compilation: Compilation, refusal: str) -> Source | None:
     """None if its guards do not hold now. The grad mode does not count, since a saved program records no gradients."""
     source, signature = compilation.source, compilation.source.signature
     state, differences = compilation.matcher.state()
@@ -48,8 +48,8 @@ def frozen(compilation: Compilation, name: str) -> Source | None:
     )
     if carried := _carried_into(source, effects):
         raise UnsupportedError(
-            f"{name} cannot be saved: it carries {carried.name} from call to call in Python ({carried.line}).\n"
-            "Keep that in a tensor and write it in place. If only the first call changes it, save after that call."
+            f"{refusal}: it carries {carried.name} from call to call in Python ({carried.line}).\n"
+            "Keep that in a tensor and write it in place. If only the first call changes it, call it once more first."
         )
     effects = [x._replace(operands=tuple(map(fixed, x.operands))) for x in effects]
     signature = replace(

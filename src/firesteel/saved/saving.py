@@ -18,7 +18,7 @@ from firesteel.saved.variants import encode_variant
 
 
 def save(path: str | os.PathLike[str], name: str, sources: Sequence[Source], options: Options) -> None:
-    if options.target == CUDA or any(_uses_gpu(source) for source in sources):
+    if options.target == CUDA or any(uses_gpu(source) for source in sources):
         raise FiresteelError(
             f"{name} cannot be saved: it is compiled for a GPU, and a saved program runs only on a CPU.\n"
             "Compile it again in each process: the disk cache keeps its kernels."
@@ -39,7 +39,7 @@ def save(path: str | os.PathLike[str], name: str, sources: Sequence[Source], opt
     file.write(os.fspath(path), file.Contents(program, code, blocks))
 
 
-def _uses_gpu(source: Source) -> bool:
+def uses_gpu(source: Source) -> bool:
     """It has an input there, or makes a tensor there."""
     asked = [x.name for step in source.record.steps for name, x in step.kwargs if name == "device" and x is not None]
     return any(device.startswith(CUDA) for device in (*asked, *[spec.device for spec in source.signature.inputs]))

@@ -164,14 +164,14 @@ class Local:
     """A variable on the stack, since branches may assign to it."""
 
     def __init__(self, code: Flow, value: Word) -> None:
-        self._code, self._place = code, code.allocate("i64", 1)
+        self._code, self.place = code, code.allocate("i64", 1)
         self.set(value)
 
     def get(self) -> Reg:
-        return self._code.word(self._place)
+        return self._code.word(self.place)
 
     def set(self, value: Word) -> None:
-        self._code.set_word(self._place, 0, value)
+        self._code.set_word(self.place, 0, value)
 
     def add(self, amount: Word) -> Reg:
         """The new value."""

@@ -45,6 +45,11 @@ def launch_on_threads(x: Instruction, skipped: Reg, deadline: Reg) -> None:
         code.leave(code.select(code.compare("eq", last, _ENDLESS), bytecode.DONE, last))
 
 
+def slots_of(code: Flow, region: Reg) -> Reg:
+    """The frame of the call, from the context that `parallel_for` is given."""
+    return code.word(region, _SLOTS)
+
+
 def emit_worker(x86: bool) -> Flow:
     """`worker(first, last, region)` is a thread that owns those shares."""
     code = Flow("worker", ["i64", "i64", "ptr"])

@@ -1,0 +1,67 @@
+"""`firesteel export`: write a model as a shared library that needs no PyTorch."""
+
+import copy
+import sys
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from firesteel.cli import BadInput, targets
+from firesteel.cli.files import writing
+from firesteel.cli.model_options import takes_model
+from firesteel.cli.output import json_option, print_json, print_rows
+
+
+@click.command("export")
+@takes_model
+@click.option("--output", "-o", "folder", type=click.Path(file_okay=False, path_type=Path), default="exported",
+              help="The folder to write.  [default: exported]")  # fmt: skip
+@click.option("--name", default="model", help="Names the files and begins the C functions.  [default: model]")
+@click.option("--targets", "named", metavar="A,B", help="avx512, avx2 or neon, with any +feature.  [default: this CPU]")
+@click.option("--dynamic", is_flag=True, help="Take any sizes, and any batch if --batch applies to the model.")
+@targets.quantize_option
+@json_option
+def command(
+    load: targets.Load, folder: Path, name: str, named: str | None, dynamic: bool, quantize: str | None, as_json: bool
+) -> None:
+    """Write a model as a shared library, a C header, its weights and a loader for NumPy.
+
+    MODEL is named as for `firesteel run`. With --threads, the schedules are made for that many.
+
+    \b
+    Examples:
+      firesteel export resnet50 -o out --name classifier --targets avx2,avx512
+      firesteel export sentence-transformers/all-MiniLM-L6-v2 --dynamic --quantize int8
+    """
+    import torch
+
+    import firesteel
+    from firesteel.bench.models import ModelError, check_in_eager, describe_inputs
+    from firesteel.export.library import check_name
+    from firesteel.export.targets import targets_named
+
+    chosen = None if named is None else [x.strip() for x in named.split(",")]
+    try:
+        check_name(name)
+        targets_named(chosen or ["avx2"])
+    except ValueError as error:
+        raise BadInput(str(error)) from None
+    workload = load()
+    calls = [workload]
+    for batch in (1, 2) if dynamic else ():  # a size of 1 needs a variant of its own
+        with suppress(ModelError):
+            calls.append(load(batch=batch)._replace(model=workload.model))
+    check_in_eager(workload._replace(model=copy.deepcopy(workload.model)) if _has_buffers(workload.model) else workload)
+    with torch.no_grad(), redirect_stdout(sys.stderr):
+        fast = firesteel.compile(workload.model, dynamic=dynamic, strict=True, quantize=quantize)
+        for call in calls:
+            firesteel.api.direct.precompile(fast, call.args, call.kwargs)
+        with writing(folder):
+            paths = fast.export(folder, name, chosen)
+    files = {role: {"path": str(path), "bytes": path.stat().st_size} for role, path in paths.items()}
+    facts = {"model": workload.name, "inputs": describe_inputs(workload)}
+    if as_json:
+        return print_json(facts | files)
+    print_rows([*facts.items(), *((role, "{path} ({bytes:,} bytes)".format(**x)) for role, x in files.items())])
