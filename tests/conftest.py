@@ -5,7 +5,7 @@ import torch
 
 import firesteel
 
-pytest.register_assert_rewrite("support", "hard_case_runs")
+pytest.register_assert_rewrite("support", "exports", "hard_case_runs")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,7 +1,7 @@
 """The direct entry point, `firesteel.compile`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, overload
 
 from torch import nn
@@ -35,5 +35,10 @@ def compile(model: Any = None, inputs: Any = None, **options: Any) -> Any:
         model = model._callable() if isinstance(model, Compiled) else model.__wrapped__
     made = compile_module(model, resolved) if isinstance(model, nn.Module) else Compiled(model, resolved)
     if inputs is not None:
-        (made._firesteel if isinstance(made, CompiledModule) else made)._precompile(tuple(inputs))
+        precompile(made, tuple(inputs), {})
     return made
+
+
+def precompile(program: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+    """Compile a variant for a call, without making it."""
+    (program._firesteel if isinstance(program, CompiledModule) else program)._precompile(args, kwargs)

@@ -1,10 +1,8 @@
 """`firesteel export`: write a model as a shared library that needs no PyTorch."""
 
-import copy
 import sys
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -12,6 +10,7 @@ from firesteel.cli import BadInput, targets
 from firesteel.cli.files import writing
 from firesteel.cli.model_options import takes_model
 from firesteel.cli.output import json_option, print_json, print_rows
+from firesteel.errors import FiresteelError
 
 
 @click.command("export")
@@ -38,7 +37,8 @@ def command(
     import torch
 
     import firesteel
-    from firesteel.bench.models import ModelError, check_in_eager, describe_inputs
+    from firesteel.api.direct import precompile
+    from firesteel.bench.models import ModelError, blaming_eager, describe_inputs
     from firesteel.export.library import check_name
     from firesteel.export.targets import targets_named
 
@@ -53,11 +53,16 @@ def command(
     for batch in (1, 2) if dynamic else ():  # a size of 1 needs a variant of its own
         with suppress(ModelError):
             calls.append(load(batch=batch)._replace(model=workload.model))
-    check_in_eager(workload._replace(model=copy.deepcopy(workload.model)) if _has_buffers(workload.model) else workload)
     with torch.no_grad(), redirect_stdout(sys.stderr):
-        fast = firesteel.compile(workload.model, dynamic=dynamic, strict=True, quantize=quantize)
+        fast = firesteel.compile(workload.model, dynamic=dynamic, quantize=quantize)
         for call in calls:
-            firesteel.api.direct.precompile(fast, call.args, call.kwargs)
+            try:
+                precompile(fast, call.args, call.kwargs)  # a call would move the model's state on
+            except FiresteelError:
+                raise
+            except Exception:
+                with blaming_eager(call):
+                    raise
         with writing(folder):
             paths = fast.export(folder, name, chosen)
     files = {role: {"path": str(path), "bytes": path.stat().st_size} for role, path in paths.items()}

@@ -154,11 +154,11 @@ class Dispatcher(functools.partial[Any]):
             return 0
         return _COMPILED if self._add_variant(call, compared) and not self._options.background else 0
 
-    def _precompile(self, args: tuple[Any, ...]) -> None:
+    def _precompile(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         if not is_traced():
             try:
                 with exclusion.compiling():
-                    self._add_variant(Invocation(self._callable(), args, {}), [])
+                    self._add_variant(Invocation(self._callable(), args, kwargs), [])
             except ProgramFailed as error:
                 raise error.__cause__ from None  # type: ignore[misc]
             self._start_building()
