@@ -61,7 +61,9 @@ def assert_close(got, want, **tolerance):
         if isinstance(theirs, torch.Tensor):
             torch.testing.assert_close(torch.tensor(ours), theirs, **(tolerance or FLOAT32_TOLERANCE))
         else:
-            assert type(ours) is type(theirs) and ours == pytest.approx(theirs, rel=1e-5)
+            assert type(ours) is type(theirs) and ours == (
+                pytest.approx(theirs, abs=1e-4) if type(ours) is float else theirs
+            )
 
 
 def assert_answers(model, program, *args, **kwargs):

@@ -12,7 +12,18 @@ from pathlib import Path
 import numpy
 import pytest
 import torch
-from exports import STRICT, answers_of, assert_answers, assert_close, build_driver, exported, loaded, loader_of, needs, run_driver
+from exports import (
+    STRICT,
+    answers_of,
+    assert_answers,
+    assert_close,
+    build_driver,
+    exported,
+    loaded,
+    loader_of,
+    needs,
+    run_driver,
+)
 from torch import nn
 
 from firesteel.export.abi import Status
@@ -113,6 +124,7 @@ def test_bad_arguments_of_load(paths, tmp_path):
 
 def test_bad_weights(paths, tmp_path):
     loader, whole = loader_of(paths), paths["weights"].read_bytes()
+    torch.manual_seed(1)
     retrained = exported(Lookup().eval(), tmp_path, (torch.randint(10, (300,)),), dynamic=True)["weights"].read_bytes()
     assert len(retrained) == len(whole)
     cases = [
@@ -138,11 +150,11 @@ def test_bad_weights(paths, tmp_path):
 
 def test_a_call_that_needs_too_much_memory(tmp_path):
     def program(x, count):
-        return (x + torch.arange(count)).cumsum(0).flip(0).cumsum(0)[-1]
+        return x.expand(count, count).cumsum(0).flip(0).cumsum(1)[-1, -1]
 
     model = loaded(program, tmp_path, (torch.ones(1), 5), dynamic=True)
     with pytest.raises(RuntimeError, match="no memory for a call") as caught:
-        model(numpy.ones(1, "float32"), 1 << 58)
+        model(numpy.ones(1, "float32"), (1 << 31) - 1)
     assert caught.value.code == Status.OUT_OF_MEMORY
     assert_answers(model, program, torch.ones(1), 7)
 

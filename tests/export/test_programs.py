@@ -13,6 +13,7 @@ from support import fenced
 from torch import nn
 
 import firesteel
+from firesteel.export.abi import Status
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -34,6 +35,17 @@ def test_outputs_that_are_views_inputs_or_constants_get_memory_of_their_own(tmp_
 
     model = loaded(program, tmp_path, (torch.randn(6, 7),), dynamic=True)
     assert_answers(model, program, torch.randn(9, 5))
+
+
+def test_a_container_that_is_handed_back(tmp_path):
+    def program(x, batch):
+        return x + 1, x * 2, batch["b"].neg_().sum(), batch
+
+    def call():
+        return torch.randn(3), {"a": torch.randn(3), "b": torch.randn(3)}
+
+    model, (x, batch) = loaded(program, tmp_path, call()), call()
+    assert_close(model(x.numpy(), {key: x.numpy().copy() for key, x in batch.items()}), program(x, batch))
 
 
 def test_a_program_with_no_kernels_or_no_inputs(tmp_path):
@@ -75,6 +87,26 @@ def test_containers_numbers_and_fixed_values(tmp_path):
         model(arrays(batch()), 3)
     with pytest.raises(TypeError, match="must be a dict with the keys"):
         model({"x": 1}, 3, False)
+
+
+@pytest.mark.parametrize("examples", [(-7, -6), (0, 1), (4, 5), (30, 31)])
+def test_an_int_gets_eagers_answer_or_an_error(examples, tmp_path):
+    def program(x, n):
+        if n == 9 or not n - 11:
+            return x
+        if abs(n) >= 20:
+            return x * (n % 7) - n // 3
+        return x + max(n, -9) * 2 if n < 2 else x[: min(n - 1, 5)] * -n
+
+    x = torch.randn(8)
+    model, answered = loaded(program, tmp_path, *[(x, n) for n in examples]), []
+    for n in (*range(-40, 40), -(1 << 63), (1 << 63) - 1):
+        try:
+            assert_answers(model, program, x, n)
+            answered.append(n)
+        except RuntimeError as error:
+            assert error.code == Status.BAD_SHAPE and f"n={n}." in str(error)
+    assert {*examples} <= {*answered} and (len(answered) > 2 or examples == (0, 1))
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16", "int32", "int16", "int8", "uint8", "bool"])
@@ -136,7 +168,9 @@ def test_a_recurrent_layer(tmp_path):
     assert_answers(loaded(program, tmp_path, (torch.randn(5, 3, 12),), dynamic=True), program, torch.randn(11, 2, 12))
 
 
-@pytest.mark.parametrize(("quantize", "calibrated", "most"), [("int8", False, 0.35), ("int4", False, 0.25), ("int8", True, 0.35)])
+@pytest.mark.parametrize(
+    ("quantize", "calibrated", "most"), [("int8", False, 0.35), ("int4", False, 0.25), ("int8", True, 0.35)]
+)
 def test_quantised_weights_stay_small_and_give_the_compiled_answer(quantize, calibrated, most, tmp_path):
     program, x = nn.Sequential(nn.Linear(256, 512), nn.ReLU(), nn.Linear(512, 256)).eval(), torch.randn(9, 256)
     fast = firesteel.compile(program, (x,), quantize=quantize, calibration=[(x,)] if calibrated else None)
@@ -167,7 +201,7 @@ def test_names_stay_text(tmp_path):
     paths = exported(program, tmp_path, (batch,))
     model = loader_of(paths).load()
     assert list(assert_answers(model, program, batch)) == HOSTILE
-    with pytest.raises(RuntimeError, match=r"batch\.%s%n\[3\].* It takes .*batch\.%s%n\[2\]"):
+    with pytest.raises(RuntimeError, match=r"(?s)batch\.%s%n\[3\].* It takes .*batch\.%s%n\[2\]"):
         model({key: numpy.ones(3, "float32") for key in HOSTILE})
     plain = exported(torch.relu, tmp_path / "plain", (torch.ones(2),))
     assert paths["loader"].read_text() == plain["loader"].read_text()
@@ -212,12 +246,13 @@ X, Y = torch.ones(2), torch.zeros(2)
     ("program", "calls", "message"),
     [
         (lambda box: box.x + 1, [(Box(X),)], "'box' is an object that C cannot take"),
-        (lambda x: Box(x + 1), [(X,)], "'output' is an object that C cannot take"),
+        (lambda x: Box(x + 1), [(X,)], "its result holds an object"),
         (lambda x, y: x + y, [(X, X)], "one tensor as both 'x' and 'y'"),
         (lambda x: x + 1, [(X,), (X.double(),)], "one dtype and rank"),
         (lambda x, y=None: x + 1, [(X,), (X, Y)], "one call has had the arguments"),
         (lambda x, mode: x + len(mode), [(X, "a"), (X, "bc")], "'mode' differs between its calls"),
-        (lambda x, scale: x * scale, [(X, 0.5), (X, 0.25)], "'scale' (differs|is a Python number)"),
+        (lambda x, scale: x * scale, [(X, 0.5), (X, 0.25)], "'scale' (differs|is a float)"),
+        (lambda x, n: x * (n**0.5 > 2), [(X, 3), (X, 5)], "a library cannot follow .*test_programs.py"),
         (lambda x: x + 1, [(torch.ones([1] * 9),)], "9 axes"),
         (lambda items: items.append(items[0] + 1), [([X],)], "changes a list|is an object"),
         (Rebinding(), [(X,), (Y,)], "carries .*total"),

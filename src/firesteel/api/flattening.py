@@ -9,20 +9,34 @@ import torch
 
 from firesteel.api.rebuilding import captured_again
 from firesteel.backends import backend_of
-from firesteel.capture.record import Ref, Step
+from firesteel.capture.record import INPUT, Ref, Step
 from firesteel.capture.result import Capture
 from firesteel.driver.compilation import Source
 from firesteel.driver.options import Options
 from firesteel.errors import UnsupportedError
 from firesteel.export.interface import Interface, Layout, interface_of
+from firesteel.export.numbers import Numbers
 from firesteel.ir import access
 from firesteel.ir.calls import Named, Window
 from firesteel.ir.dtypes import BOOL, I64
-from firesteel.ir.index import Formula, Index, dense_strides, product
+from firesteel.ir.index import Formula, dense_strides, product
 from firesteel.ir.plan import Invoke, Owned, Plan
-from firesteel.ir.signature import Guard, InputSpec, NumberOutput, Pattern, Plain, Signature, Size, Tensor, parts_of
+from firesteel.ir.signature import (
+    Container,
+    Guard,
+    InputSpec,
+    Known,
+    NumberOutput,
+    Object,
+    Pattern,
+    Plain,
+    Same,
+    Tensor,
+    parts_of,
+)
 from firesteel.ir.target import Target
 from firesteel.pytorch.eager import dtype_name
+from firesteel.runtime.table import Table
 from firesteel.tune.choices import Choices
 
 _ROW_MAJOR = (("memory_format", Named("memory_format", "contiguous_format")),)
@@ -41,7 +55,7 @@ def flattened(sources: Sequence[Source], names: Sequence[str], options: Options)
         | dict(source.signature.kwargs)
         for source in sources
     ]
-    interface = interface_of(arguments, [source.signature.result for source in sources])
+    interface = interface_of(arguments, [*map(_result_of, sources)])
     return interface, [Flat(source, interface, at, options) for at, source in enumerate(sources)]
 
 
@@ -53,12 +67,13 @@ class Flat:
     """Variant `number` of an interface. `ports` says which input each of the tensors that a call supplies is."""
 
     def __init__(self, source: Source, interface: Interface, number: int, options: Options) -> None:
-        _require_no_python(source.signature)
+        if source.signature.effects:
+            raise UnsupportedError("it changes a list, a dict or an object among its arguments. Return the new values")
         if source.modes.default_dtype != dtype_name(torch.get_default_dtype()):
             raise UnsupportedError(f"the default dtype must be that of its calls, {source.modes.default_dtype}")
         self.source, self._options, self.fixed = _without_passed_weights(source), options, _fixed_symbols(source)
         self.inputs: list[Layout] = []
-        self.numbers: dict[int, Index] = {}
+        self.numbers: dict[int, Pattern] = {}
         self.ports: dict[int, int] = {}
         for at, (name, patterns) in enumerate(interface.inputs):
             if isinstance(x := patterns[number], Tensor):
@@ -70,9 +85,10 @@ class Flat:
                     raise UnsupportedError(f"{name!r} must be contiguous, and overlap nothing that is written")
                 self.inputs.append(Layout(spec.dtype, spec.shape))
             else:
-                value: Any = x.value  # type: ignore[union-attr]
-                self.numbers[at] = int(value) if type(value) is bool else value
+                self.numbers[at] = x
                 self.inputs.append(Layout(I64, ()))
+        self.guards = [x for x in source.signature.guards if not _holds_for_arrays(x)]
+        Numbers(Table(), self.numbers, self.guards)  # what it cannot follow is refused before anything is built
         self._results = [leaf.patterns[number] for leaf in interface.outputs]
         self._copied: set[int] = set()
         self._capture = self._captured()
@@ -96,10 +112,12 @@ class Flat:
         """With one output for each of the interface's."""
         record = self.source.record
         steps, outputs = list(record.steps), []
+        tensors = dict(enumerate(record.outputs))
+        tensors |= {len(record.outputs) + x.args[0]: x.results[0] or 0 for x in steps if x.operator == INPUT}
         fresh = count(1 + max((x or 0 for step in steps for x in step.results), default=0))
         for at, x in enumerate(self._results):
             if isinstance(x, (Tensor, NumberOutput)):
-                result = record.outputs[x.position]
+                result = tensors[x.position]
             else:
                 value: Any = x.value  # type: ignore[union-attr]
                 dtype = Named("dtype", BOOL if type(value) is bool else I64)
@@ -132,28 +150,43 @@ def _is_whole(plan: Plan, x: Window) -> bool:
     return x.offset == 0 and is_dense(x) and product(x.shape) == product(buffer.shape)
 
 
-def _require_no_python(signature: Signature) -> None:
-    """The guards that remain may only count or compare what the interface fixes."""
-    if signature.effects:
-        raise UnsupportedError("it changes a list, a dict or an object among its arguments. Return the new values")
-    for guard in signature.guards:
-        if not (_is_size_of_state(guard) or _always_holds(guard)):
-            raise UnsupportedError(f"its Python code depends on {guard.name or 'an argument'} ({guard.line})")
+def _result_of(source: Source) -> Pattern:
+    """With the pattern of each argument that it hands back. The inputs are then numbered after the outputs."""
+    signature = source.signature
+    known: dict[int | None, Pattern] = {
+        x.register: x for x in parts_of(signature.expectations()) if type(x) is Container
+    }
+    for operation, operands, expected, *_ in signature.guards:
+        if operation is access.itself and type(operands[0]) is Known:
+            known[operands[0].register] = expected
+
+    def resolved(x: Pattern, first: int) -> Pattern:
+        if type(x) is Container:
+            return replace(x, children=tuple(resolved(child, first) for child in x.children))
+        if (type(x) is Known or type(x) is Object) and x.register in known:
+            return resolved(known[x.register], len(source.record.outputs))
+        if type(x) is Known or type(x) is Object:
+            raise UnsupportedError(
+                "its result holds an object that C cannot give, or a number that no operator has used. "
+                "Return tensors, alone or in tuples, lists and dicts"
+            )
+        return Tensor(first + x.position) if type(x) is Tensor else x
+
+    return resolved(signature.result, 0)
 
 
-def _is_size_of_state(guard: Guard) -> bool:
-    return guard.operation is access.itself and type(guard.operands[0]) is Plain and type(guard.expected) is Size
-
-
-def _always_holds(guard: Guard) -> bool:
+def _holds_for_arrays(guard: Guard) -> bool:
+    """They are not one Python object, have no attributes of their own, and need no gradients."""
+    if guard.operation is access.field_of and type(guard.operands[0]) is Tensor and type(guard.expected) is Same:
+        is_grad = guard.operands[1] == Plain("requires_grad")
+        return guard.expected.value is (False if is_grad else access.ABSENT)
     return guard.operation is access.are_apart
 
 
 def _fixed_symbols(source: Source) -> Mapping[Formula, int]:
-    """Those that are sizes of what the program holds, or ints in its state."""
+    """Those that are sizes of what the program holds."""
     specs, pairs = source.signature.inputs, list[tuple[Any, Any]]()
     for at, x in source.held().items():
         pairs += zip(specs[at].shape, x.shape, strict=True)
         pairs += [pair for size, *pair in zip(x.shape, specs[at].strides, x.stride(), strict=True) if size > 1]
-    pairs += [(x.expected.value, x.operands[0].value) for x in filter(_is_size_of_state, source.signature.guards)]
     return {size: value for size, value in pairs if isinstance(size, Formula) and size.op == "symbol"}

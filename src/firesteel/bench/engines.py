@@ -53,7 +53,7 @@ class _Flat(torch.nn.Module):
         return tuple(tensors_in(self.model(*args, **kwargs)))
 
 
-def _to_onnx(workload: Workload, dynamic: bool) -> tuple[bytes, list[Any]]:
+def to_onnx(workload: Workload, dynamic: bool) -> tuple[bytes, list[Any]]:
     """The model, and arrays that share its inputs' memory."""
     inputs = list(tensors_in((workload.args, workload.kwargs), only_own=True))
     shapes = ([dict.fromkeys(range(x.dim()), torch.export.Dim.AUTO) for x in inputs],) if dynamic else None
@@ -66,7 +66,7 @@ def _onnxruntime(workload: Workload, dynamic: bool) -> Call:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
-    model, arrays = _to_onnx(workload, dynamic)
+    model, arrays = to_onnx(workload, dynamic)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
@@ -77,7 +77,7 @@ def _openvino(workload: Workload, dynamic: bool) -> Call:
     os.environ["CI"] = "true"  # otherwise the import sends usage statistics
     import openvino
 
-    model, arrays = _to_onnx(workload, dynamic)
+    model, arrays = to_onnx(workload, dynamic)
     core = openvino.Core()
     config = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "INFERENCE_PRECISION_HINT": "f32"}
     request = core.compile_model(core.read_model(model), "CPU", config).create_infer_request()

@@ -9,12 +9,14 @@ from firesteel.export import description
 from firesteel.export.description import ADDRESS, AXES, FIRST_PORT_SLOT, MOST_DETAILS, NUMBER, PORT_SLOTS, SIZE, Check
 from firesteel.export.features import needs_of
 from firesteel.export.interface import Layout
+from firesteel.export.numbers import Numbers
 from firesteel.ir.bytecode import Op
 from firesteel.ir.calls import Failure
 from firesteel.ir.dtypes import BYTES
 from firesteel.ir.index import SMALLEST_SYMBOL, Formula, Index, product
 from firesteel.ir.plan import Launch, Plan
 from firesteel.ir.scalar import Scalar
+from firesteel.ir.signature import Guard, Pattern
 from firesteel.ir.target import Target
 from firesteel.runtime.launches import Launches
 from firesteel.runtime.table import Table
@@ -26,7 +28,8 @@ class Planned(NamedTuple):
     plan: Plan
     objects: Sequence[bytes]  # of its kernels
     inputs: Sequence[Layout]
-    numbers: Mapping[int, Index]  # the value of each input that stands for a Python int
+    numbers: Mapping[int, Pattern]  # of each input that stands for a Python int
+    guards: Sequence[Guard]  # on those
     fixed: Mapping[Formula, int]  # the symbols that what the program holds has decided
     conditions: Sequence[Scalar]
     given: Mapping[int, int]  # for each buffer that is an input, which one
@@ -73,9 +76,6 @@ class _Table(Table):
     def put_least(self, slot: int, margins: Iterable[int]) -> None:
         self.emit(Op.ADD, slot, self._fold(Op.LEAST, [self.zero, *margins]), self.zero)
 
-    def difference(self, a: int, b: int) -> int:
-        return self.compute(Op.ADD, a, self._scaled(b, -1))
-
     def take(self) -> bytes:
         """The instructions so far, as one program."""
         self.emit(Op.RETURN, self.zero)
@@ -87,16 +87,17 @@ class _Table(Table):
 def _sizing(table: _Table, x: Planned) -> bytes:
     table.forget_sizes()
     table.symbols.update((symbol, table.number(size)) for symbol, size in x.fixed.items())
-    sizes = {slot_of(at) + AXES + axis: size for at, one in enumerate(x.inputs) for axis, size in enumerate(one.shape)}
-    sizes |= {slot_of(at) + NUMBER: value for at, value in x.numbers.items()}
-    for slot, size in sizes.items():
+    numbers = Numbers(table, {slot_of(at) + NUMBER: pattern for at, pattern in x.numbers.items()}, x.guards)
+    sizes = [
+        (slot_of(at) + AXES + axis, size) for at, one in enumerate(x.inputs) for axis, size in enumerate(one.shape)
+    ]
+    sizes += numbers.sizes
+    for slot, size in sizes:
         if isinstance(size, Formula) and size.op == "symbol":
             table.symbols.setdefault(size, slot)
     margins = [table.difference(slot, table.number(SMALLEST_SYMBOL)) for slot in table.symbols.values()]
-    for slot, size in sizes.items():
-        if (expected := table.size(size)) != slot:
-            margins += table.difference(slot, expected), table.difference(expected, slot)
-    table.put_least(description.MARGIN, [*margins, *map(table.margin, x.conditions)])
+    margins += [table.equality(slot, expected) for slot, size in sizes if (expected := table.size(size)) != slot]
+    table.put_least(description.MARGIN, [*margins, *numbers.margins, *map(table.margin, x.conditions)])
     table.put(description.ARENA_NEEDED, x.plan.arena_bytes)
     for at, (dtype, shape) in enumerate(x.outputs, len(x.inputs)):
         table.put(slot_of(at) + SIZE, product(shape) * BYTES[dtype])

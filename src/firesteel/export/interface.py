@@ -8,7 +8,7 @@ from firesteel.errors import UnsupportedError
 from firesteel.export.abi import DTYPES, MOST_AXES
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Shape
-from firesteel.ir.signature import Container, NumberOutput, Pattern, Plain, Same, Size, Tensor
+from firesteel.ir.signature import Container, NumberOutput, Object, Pattern, Plain, Same, Size, Tensor
 
 _NUMBERS = (int, bool)
 
@@ -85,14 +85,14 @@ def _is_constant(x: Pattern, value: Any) -> bool:
 def _kind(name: str, x: Pattern) -> str | None:
     if isinstance(x, Tensor):
         return "tensor"
-    if isinstance(x, (Size, NumberOutput)):
+    if isinstance(x, (Size, NumberOutput)) or (isinstance(x, Object) and x.kind is int):
         return "number"
     if isinstance(x, (Plain, Same)):
         return "number" if type(x.value) in _NUMBERS else None
     if isinstance(x, Container):
         return None
-    if getattr(x, "kind", None) in (float, *_NUMBERS):
-        raise UnsupportedError(f"{name!r} is a Python number that changes. Make it a tensor")
+    if getattr(x, "kind", None) is float:
+        raise UnsupportedError(f"{name!r} is a float that changes. Make it a tensor")
     raise _not_plain(name)
 
 

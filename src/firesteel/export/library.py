@@ -23,6 +23,7 @@ from firesteel.export.targets import name_of
 from firesteel.export.weights import WeightsFile
 from firesteel.ir.dtypes import BYTES
 from firesteel.ir.index import SMALLEST_SYMBOL, symbols_in
+from firesteel.ir.signature import Pattern, Plain
 from firesteel.ir.target import Target
 
 _TAKEN = {
@@ -113,11 +114,15 @@ def _shapes(inputs: Sequence[Port], variants: Sequence[Planned]) -> str:
 
     def described(x: Planned) -> str:
         parts = [
-            f"{port.name}={x.numbers[at]}" if port.is_number else f"{port.name}[{', '.join(map(str, layout.shape))}]"
+            _number(port, x.numbers[at]) if port.is_number else f"{port.name}[{', '.join(map(str, layout.shape))}]"
             for at, (port, layout) in enumerate(zip(inputs, x.inputs, strict=True))
         ]
-        symbols = symbols_in([*x.numbers.values(), *(size for layout in x.inputs for size in layout.shape)])
+        symbols = symbols_in(size for layout in x.inputs for size in layout.shape)
         limits = [f"{', '.join(map(str, symbols))} >= {SMALLEST_SYMBOL}"] * bool(symbols) + [*map(str, x.conditions)]
         return " ".join(parts) + f" with {' and '.join(limits)}" * bool(limits)
 
     return "; or ".join(dict.fromkeys(map(described, variants)))
+
+
+def _number(port: Port, pattern: Pattern) -> str:
+    return f"{port.name}={pattern.value:d}" if isinstance(pattern, Plain) else f"{port.name} like that of its calls"

@@ -21,6 +21,7 @@ class _Absent:
 
 
 ABSENT = _Absent()  # the value of an item, an attribute or a variable that is not there
+SMALL = 1 << 31
 
 
 def is_mutable_class(kind: type) -> bool:
@@ -109,7 +110,7 @@ def bytes_of(array: Any) -> tuple[Any, ...]:
 
 def is_small(number: int) -> bool:
     """Whether `number` is small enough to be a size: the product of two sizes must not overflow."""
-    return -(1 << 31) < int(number) < 1 << 31
+    return -SMALL < int(number) < SMALL
 
 
 def are_apart(fixed: frozenset[int], fixed_written: frozenset[int], count: int, *objects: Any) -> bool:

@@ -10,7 +10,6 @@ from functools import cache
 from firesteel.ir import bytecode
 from firesteel.ir.bytecode import HUGE_PAGE, SLACK
 
-
 _POPULATE_WRITE = 23
 _libc = ctypes.CDLL(None)
 

@@ -50,6 +50,13 @@ class Table:
             self._computed[x] = self._evaluate(x)
         return self._computed[x]
 
+    def difference(self, a: int, b: int) -> int:
+        return self.compute(Op.ADD, a, self._scaled(b, -1))
+
+    def equality(self, a: int, b: int) -> int:
+        """A number that is negative exactly when they differ."""
+        return self.compute(Op.LEAST, self.difference(a, b), self.difference(b, a))
+
     def margin(self, condition: Scalar) -> int:
         """A number that is negative exactly when `condition` is false."""
         if condition.op == "nonnegative":

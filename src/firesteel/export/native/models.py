@@ -100,7 +100,8 @@ def _map_weights() -> Function:
     code.require(size, "eq", needed, bad, cut, path, size, needed)
     with code.provided(mapped := code.map_memory(size, READABLE, file), "eq", -1):
         code.fail(Status.OUT_OF_MEMORY, "Cannot map the weights %s: %s.", path, _system_error(code))
-    with code.provided(code.c_int("mprotect", mapped, library.word("state_bytes"), WRITABLE), "ne", 0):
+    state = library.word("state_bytes")
+    with code.provided(state, "ne", 0), code.provided(code.c_int("mprotect", mapped, state, WRITABLE), "ne", 0):
         code.c_call("munmap", mapped, size)
         code.fail(Status.OUT_OF_MEMORY, "There is no memory for the model's state.")
     code.set_word(place, 0, mapped)
