@@ -25,6 +25,7 @@ MAY_ALSO_IMPORT = {  # beyond the folders that docs/architecture.md allows, `err
     "cuda": set(),
     "build": {"llvmlite", "triton", "platformdirs", "tqdm", "starlette", "prometheus_client"},
     "runtime": {"triton", *TORCH},
+    "export": {"numpy"},  # in the loader, which is only copied
     "backends": {"torch"},
     "gradients": TORCH,
     "driver": {"triton", *TORCH},

@@ -34,12 +34,16 @@ TOLERANCE = 1e-3  # of eager's largest output
 SETTLING_SECONDS = 0.3  # for PyTorch's threads to stop spinning
 
 
+def braced(items):
+    return "{" + ", ".join(map(str, items)) + "}"
+
+
 def declared(variable, names, tensors):
     rows = (
-        f"{{{json.dumps(name)}, {ONNX_DTYPES[x.dtype]}, {x.nbytes}, {x.ndim}, {{{', '.join(map(str, x.shape or [0]))}}}}}"
+        [json.dumps(name), ONNX_DTYPES[x.dtype], x.nbytes, x.ndim, braced(x.shape or [0])]
         for name, x in zip(names, tensors, strict=True)
     )
-    return f"static tensor {variable}[] = {{{', '.join(rows)}}};\n"
+    return f"static tensor {variable}[] = {braced(map(braced, rows))};\n"
 
 
 def build_timers(workload, fast, want, folder):

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import shutil
 import struct
 import subprocess
@@ -226,7 +227,8 @@ int main(void) {
     twice_model *twice;
     total_model *total;
     int status;
-    if (twice_load("twice.weights", 2, &twice) || total_load("total.weights", 0, &total) || both(twice, total)) return 1;
+    if (twice_load("twice.weights", 2, &twice) || total_load("total.weights", 0, &total)) return 1;
+    if (both(twice, total)) return 2;
     if (fork()) wait(&status);
     else status = both(twice, total);
     printf("%d %g\\n", status, sum);
@@ -252,3 +254,14 @@ def test_a_program_that_was_built_with_the_first_header_runs_with_a_new_library(
     shutil.copy(Path(__file__).parent / "interface_1" / "model.h", paths["header"])
     build_driver(paths)
     assert_close(answers_of(run_driver(paths, [torch.arange(5)]))[1], program(torch.arange(5)))
+
+
+@needs("gcc")
+def test_the_manuals_c_program(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs" / "export.md").read_text()
+    (tmp_path / "main.c").write_text(re.search(r"```\n(#include.*?)```", manual, re.S)[1])
+    program = nn.Linear(64, 10).eval()
+    exported(program, tmp_path / "out", (torch.randn(8, 64),), name="classifier", dynamic=True)
+    subprocess.run([*re.search(r"`(gcc .*?)`", manual)[1].split(), *STRICT], cwd=tmp_path, check=True)
+    done = subprocess.run(["./a.out"], cwd=tmp_path, capture_output=True, check=True)
+    assert float(done.stdout) == pytest.approx(program.bias[0].item(), abs=1e-5)

@@ -140,6 +140,6 @@ def _planned(variant: Flat, plan: Plan, objects: Sequence[bytes], holdings: Hold
     given = {at: ports[x.position] for at, x in enumerate(plan.buffers) if type(x) is External and x.position in ports}
     written = frozenset(ports[position] for position in plan.written if position in ports)
     return Planned(
-        plan, objects, variant.inputs, variant.numbers, variant.guards, variant.fixed, variant.source.signature.conditions, given,
-        written, holdings.store(variant.source, plan),
+        plan, objects, variant.inputs, variant.numbers, variant.guards, variant.fixed,
+        variant.source.signature.conditions, given, written, holdings.store(variant.source, plan),
     )  # fmt: skip

@@ -102,7 +102,7 @@ def _answers(one: Source, other: Source, outcomes: tuple[bool, ...]) -> bool:
 def traced_again(
     program: "Compiled", source: Source, refusal: str, outcomes: Sequence[bool] | None = None
 ) -> Source | None:
-    """With zeros for arguments, and by default its own side of each branch. None if it raises, or cannot be compiled."""
+    """With zeros for arguments, and by default its own `outcomes`. None if it raises, or cannot be compiled."""
     taken = _outcomes(source) if outcomes is None else outcomes
     if source.modes != current_modes():
         return None

@@ -58,9 +58,7 @@ def resolve_options(given: Mapping[str, Any]) -> Options:
     from firesteel.driver.calibration import Calibrator
     from firesteel.driver.examples import examples_from
 
-    return Options(
-        **values, calibration=Calibrator(calls.examples if type(calls) is Calibrator else examples_from(calls))
-    )
+    return Options(**values, calibration=Calibrator(calls.examples if type(calls) is Calibrator else examples_from(calls)))
 
 
 def _checked(name: str, value: Any, source: str) -> Any:

@@ -184,9 +184,7 @@ def _build_variant(
         from firesteel.passes.reach import reach_of
 
         signature = replace(signature, reach=reach_of(plan, signature, dict(capture.record.hints)))
-    source = Source(
-        signature, capture.record, capture.inputs, traced.modes, fallbacks, code, traced.names, capture.calibration
-    )
+    source = Source(signature, capture.record, capture.inputs, traced.modes, fallbacks, code, traced.names, capture.calibration)
     gradients = None
     if not traced.trusted and capture.grad_mode is not None:
         gradients = _gradients(source, plan, capture.grad_mode, ledger)

@@ -10,7 +10,7 @@ from firesteel.export.description import Library, Port
 _HARMLESS = frozenset((string.ascii_letters + string.digits + " _.,:;=<>+-()[]&|~%").encode())
 _MEANINGS = {
     Status.OK: "success",
-    Status.BAD_ARGUMENT: "a null pointer, a wrong count or dtype, or memory that is too small, misaligned or overlapping",
+    Status.BAD_ARGUMENT: "a null pointer, a wrong count or dtype, or too small, misaligned or overlapping memory",
     Status.BAD_SHAPE: "the model was not exported for these shapes",
     Status.BAD_VALUE: "an index is out of range, or the model refuses another value in a tensor",
     Status.BAD_WEIGHTS: "the file is missing, truncated or from another export",

@@ -43,7 +43,7 @@ def load(weights: "str | os.PathLike[str] | None" = None, threads: int = 0) -> "
 
 
 class Model:
-    """Call it as the original, with arrays for tensors. `inputs` and `outputs` have each one's name, dtype and shape."""
+    """Call it as the original, with arrays for tensors. `inputs` and `outputs` have names, dtypes and shapes."""
 
     def __init__(self, weights: "str | os.PathLike[str]", threads: int) -> None:
         self._c = c = _functions()

@@ -30,9 +30,7 @@ def read_held_codes(graph: Graph) -> Graph:
     moved: dict[int, int] = {}  # for each such input, the result of a recipe that it becomes
     for call, part in parts_by_column(graph) if held else ():
         pairs = list(zip(held.get(call.args[0].source, {}).get(part, ()), call.results, strict=False))
-        if all(
-            new and (old.dtype, old.shape, old.strides) == (new.dtype, new.shape, new.strides) for old, new in pairs
-        ):
+        if all(new and (old.dtype, old.shape, old.strides) == (new.dtype, new.shape, new.strides) for old, new in pairs):
             moved.update((old.source, new.source) for old, new in pairs if new)
     if not moved:
         return graph

@@ -78,9 +78,7 @@ def tensor_without_data(kind: type, dtype: torch.dtype, shape: Any, strides: Any
 
 def is_wrapper(kind: type) -> bool:
     """Whether it is a tensor subclass that says which other tensors it is made of."""
-    return (
-        hasattr(kind, "__tensor_flatten__") and hasattr(kind, "__tensor_unflatten__") and issubclass(kind, torch.Tensor)
-    )
+    return hasattr(kind, "__tensor_flatten__") and hasattr(kind, "__tensor_unflatten__") and issubclass(kind, torch.Tensor)
 
 
 def is_wrapped_parameter(x: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The C interface of an exported library, as LLVM IR. It is the same for every program, which it reads a description of."""
+"""The C interface of an exported library, as LLVM IR. It is the same for every program, and follows a description."""
 
 from firesteel.cpu.entry.flow import module_of
 from firesteel.cpu.entry.run import emit_run
