@@ -53,13 +53,17 @@ def loaded(program, folder, *calls, **options):
 
 
 def arrays(tree):
-    return tree_map_only(torch.Tensor, lambda x: x.detach().numpy(), tree)
+    """They share the tensors' memory. One for bfloat16 holds its bits."""
+    return tree_map_only(
+        torch.Tensor, lambda x: (x.view(torch.uint16) if x.dtype == torch.bfloat16 else x).numpy(), tree
+    )
 
 
 def assert_close(got, want, **tolerance):
     for ours, theirs in zip(tree_leaves(got), tree_leaves(want), strict=True):
         if isinstance(theirs, torch.Tensor):
-            torch.testing.assert_close(torch.tensor(ours), theirs, **(tolerance or FLOAT32_TOLERANCE))
+            ours = torch.tensor(ours).view(torch.bfloat16) if ours.dtype == "uint16" else torch.tensor(ours)
+            torch.testing.assert_close(ours, theirs, **(tolerance or FLOAT32_TOLERANCE))
         else:
             assert type(ours) is type(theirs) and ours == (
                 pytest.approx(theirs, abs=1e-4) if type(ours) is float else theirs

@@ -114,12 +114,8 @@ def test_dtypes(dtype, tmp_path):
     def program(x):
         return (x.double() * 3 + 1).to(x.dtype), x.flip(0)
 
-    def bits(x):
-        return x.view(torch.uint16) if dtype == "bfloat16" else x
-
     x = (torch.rand(37) * 20).to(getattr(torch, dtype))
-    got = loaded(program, tmp_path, (x,))(bits(x).numpy())
-    assert_close(got, [*map(bits, program(x))], rtol=0, atol=0)
+    assert_close(loaded(program, tmp_path, (x,))(arrays(x)), program(x), rtol=0, atol=0)
 
 
 class Accumulator(nn.Module):

@@ -74,6 +74,15 @@ def test_an_older_cpu_gets_an_older_build_or_an_error(model, both):
         assert b"This CPU runs none of the library's targets: avx512, avx2." in done.stderr
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_default_target_asks_only_for_the_features_in_use(dtype, tmp_path):
+    program, x = nn.Linear(128, 256, dtype=dtype).eval(), torch.randn(32, 128, dtype=dtype)
+    library = loader_of(exported(program, tmp_path, (x,))).load()
+    uses_bfloat16 = dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16", False)
+    assert library.target == runnable_targets()[0] + "+bf16" * uses_bfloat16
+    assert_close(library(arrays(x)), program(x), rtol=2e-2, atol=1e-2)
+
+
 @needs("readelf")
 def test_it_needs_only_the_c_library_and_its_code_is_never_written(both):
     done = subprocess.run(["readelf", "--wide", "--all", both["library"]], capture_output=True, text=True, check=True)

@@ -23,12 +23,10 @@ from firesteel.export import library
 from firesteel.export.instructions import Planned
 from firesteel.export.targets import BFLOAT16, targets_named
 from firesteel.export.weights import WeightsFile
-from firesteel.ir.dtypes import BF16
 from firesteel.ir.image import Job
 from firesteel.ir.index import dense_strides
-from firesteel.ir.node import walk
 from firesteel.ir.plan import External, Plan
-from firesteel.ir.target import CUDA, TARGETS, Target
+from firesteel.ir.target import CUDA, DOTS, TARGETS, Target
 from firesteel.saved.saving import uses_gpu
 
 if TYPE_CHECKING:
@@ -96,7 +94,7 @@ def _write(request: Request, sources: Sequence[Source], names: Sequence[str], op
     for target in request.targets or [target_for(options).without_tiles()]:
         target = replace(_tuned_like_this_cpu(target), threads=request.threads, winograd=options.winograd)
         planned = [variant.plan(target) for variant in variants]
-        if not request.targets and not any(map(_has_bfloat16, planned)):
+        if not request.targets and not any(map(_multiplies_bfloat16, planned)):
             target = target.without(BFLOAT16)  # so that it runs on more CPUs
         plans[target] = planned
     triple = next(iter(plans)).triple
@@ -129,10 +127,9 @@ def _tuned_like_this_cpu(target: Target) -> Target:
     return replace(resolve_target(target.name, target.threads), features=target.features)
 
 
-def _has_bfloat16(plan: Plan) -> bool:
-    return any(
-        BF16 in kernel.buffers or any(x.dtype == BF16 for x in walk(kernel.expressions)) for kernel, _ in plan.kernels
-    )
+def _multiplies_bfloat16(plan: Plan) -> bool:
+    dots = (DOTS.get(getattr(schedule, "instruction", "")) for _, schedule in plan.kernels)
+    return any(dot and dot.feature == BFLOAT16 for dot in dots)
 
 
 def _planned(variant: Flat, plan: Plan, objects: Sequence[bytes], holdings: Holdings) -> Planned:

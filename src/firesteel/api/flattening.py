@@ -188,5 +188,5 @@ def _fixed_symbols(source: Source) -> Mapping[Formula, int]:
     specs, pairs = source.signature.inputs, list[tuple[Any, Any]]()
     for at, x in source.held().items():
         pairs += zip(specs[at].shape, x.shape, strict=True)
-        pairs += [pair for size, *pair in zip(x.shape, specs[at].strides, x.stride(), strict=True) if size > 1]
+        pairs += [(a, b) for size, a, b in zip(x.shape, specs[at].strides, x.stride(), strict=True) if size > 1]
     return {size: value for size, value in pairs if isinstance(size, Formula) and size.op == "symbol"}

@@ -1,5 +1,8 @@
 """Loading and freeing a model: picking the build that the CPU runs, and mapping the weights."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from firesteel.cpu.code import Reg, constant
 from firesteel.export import abi, features
 from firesteel.export.abi import Status
@@ -143,10 +146,16 @@ def _load() -> Function:
     return code
 
 
+@contextmanager
+def _when_ours(code: Function, model: Reg) -> Iterator[None]:
+    with code.provided(model, "ne", 0), code.provided(code.word(model, OWNER), "eq", code.description()):
+        yield
+
+
 def _target() -> Function:
     code = Function("target", 1)
     (model,) = code.parameters
-    with code.provided(model, "ne", 0), code.provided(code.word(model, OWNER), "eq", code.description()):
+    with _when_ours(code, model):
         code.give(build_of(code, model).pointer("target"))
     code.give()
     return code
@@ -155,7 +164,7 @@ def _target() -> Function:
 def _free() -> Function:
     code = Function("free", 1)
     (model,) = code.parameters
-    with code.provided(model, "ne", 0), code.provided(code.word(model, OWNER), "eq", code.description()):
+    with _when_ours(code, model):
         code.own_call("stop_threads", code.at(model, POOL))
         code.own_call("free_frames", code.word(model, FRAMES))
         code.c_call("munmap", code.word(model, WEIGHTS), _weights_bytes(code))
