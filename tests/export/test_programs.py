@@ -159,6 +159,14 @@ def test_a_written_argument_is_written(tmp_path):
         model(ours, x.numpy())
 
 
+@pytest.mark.parametrize("rows", [1, 2])
+def test_small_weights_are_packed(rows, tmp_path):
+    program = nn.Sequential(nn.Linear(3, 16), nn.Tanh(), nn.Linear(16, 21), nn.Tanh(), nn.Linear(21, 1)).eval()
+    paths = exported(program, tmp_path, (torch.randn(rows, 3),))
+    assert program[2].weight.numpy().tobytes() not in paths["weights"].read_bytes()
+    assert_answers(loader_of(paths).load(), program, torch.randn(rows, 3))
+
+
 def test_a_recurrent_layer(tmp_path):
     program = nn.LSTM(12, 20).eval()
     assert_answers(loaded(program, tmp_path, (torch.randn(5, 3, 12),), dynamic=True), program, torch.randn(11, 2, 12))

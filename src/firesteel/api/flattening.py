@@ -16,11 +16,13 @@ from firesteel.driver.options import Options
 from firesteel.errors import UnsupportedError
 from firesteel.export.interface import Interface, Layout, interface_of
 from firesteel.export.numbers import Numbers
+from firesteel.export.schedules import with_weight_packed
 from firesteel.ir import access
 from firesteel.ir.calls import Named, Window
 from firesteel.ir.dtypes import BOOL, I64
 from firesteel.ir.index import Formula, dense_strides, product
 from firesteel.ir.plan import Invoke, Owned, Plan
+from firesteel.ir.schedule import Problem, Schedule
 from firesteel.ir.signature import (
     Container,
     Guard,
@@ -96,8 +98,13 @@ class Flat:
     def plan(self, target: Target) -> Plan:
         """An output that turns out to be a view, or to have another layout, is copied by one more kernel."""
         choices = Choices()
+
+        def choose(problem: Problem) -> Schedule:
+            tuned, schedule = choices.used, choices(problem)
+            return schedule if choices.used > tuned else with_weight_packed(problem, schedule)
+
         backend = backend_of(choices.adjusted(self.source.record.fingerprint(self.source.signature.conditions), target))
-        plan = backend.plan(self._capture.lower(), choices)
+        plan = backend.plan(self._capture.lower(), choose)
         if calls := [x.call for x in plan.steps if isinstance(x, Invoke)]:
             raise _needs_pytorch([f"{call.operator} ({call.origin})" for call in calls])
         firsts = {x.source: at for at, x in reversed(list(enumerate(plan.outputs))) if _is_whole(plan, x)}

@@ -74,7 +74,7 @@ class Matmul(TiledContraction):
     instruction: str = FMA.name  # a key of `DOTS`
 
     @classmethod
-    def default(cls, problem: Problem) -> Self | None:
+    def default(cls, problem: Problem, largest_unpacked: int = LARGEST_UNPACKED) -> Self | None:
         """None where plain loops do better, because a tile would have nothing to reuse."""
         kernel, target, hints = problem
         if (vector_axis := column_axis(kernel, hints)) is None:
@@ -83,7 +83,7 @@ class Matmul(TiledContraction):
         rows, columns, depth = guess(dot.row_count, hints), guess(dot.column.extent, hints), points(dot.depth, hints)
         batch = points(dot.batch, hints)
         is_reused = rows * depth * columns > WORTH_PACKING or dot.node.dtype == I32
-        packed = weight_load(kernel, dot) is not None and (batch * depth * columns > LARGEST_UNPACKED or is_reused)
+        packed = weight_load(kernel, dot) is not None and (batch * depth * columns > largest_unpacked or is_reused)
         along_memory = all(stride_along(index, dot.column) in (0, 1) for index in indices_in([dot.right]))
         if not packed and dot.row_count in (1, 2) and not along_memory:
             return None
