@@ -48,8 +48,7 @@ class Leaves:
         if entry is None:
             return
         with torch_private.no_torch_function():
-            if not entry.pinned:
-                self._require_leaf(entry)
+            self._require_leaf(entry)
             if entry.value is not x and id(x) not in self._grads:
                 self.heap.field(entry, GRAD, replaceable=False)
                 x.grad = entry.value.grad
@@ -88,14 +87,17 @@ class Leaves:
                 raise Untraceable("the program differentiates by a tensor that only another's history leads to")
 
     def _require_leaf(self, entry: Entry) -> None:
-        self.heap.field(entry, Field("is_leaf"), replaceable=False)
+        if not entry.pinned:
+            self.heap.field(entry, Field("is_leaf"), replaceable=False)
         if not entry.value.is_leaf:
             raise Untraceable(f"the program differentiates through {entry.name}, which was computed before the call")
 
     def guard(self) -> None:
         """Which inputs require grad has decided what autograd recorded."""
-        for x in self.assembly.tensors:
-            if (x.is_floating_point() or x.is_complex()) and (entry := self.heap.entries.get(id(x))):
+        seen = self.bindings.tracer.seen_by_autograd
+        for x, handle in zip(self.assembly.tensors, self.assembly.handles, strict=True):
+            matters = x.requires_grad or (handle in seen and (x.is_floating_point() or x.is_complex()))
+            if matters and (entry := self.heap.entries.get(id(x))):
                 self.heap.field(entry, _REQUIRES_GRAD, replaceable=False)
                 if x.requires_grad and not entry.pinned:
                     self.heap.field(entry, Field("is_leaf"), replaceable=False)

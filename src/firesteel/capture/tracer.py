@@ -65,6 +65,7 @@ class Tracer(torch_private.DispatchMode):
     def __init__(self, assembly: Assembly, differentiates: bool = False) -> None:
         super().__init__()
         self.differentiates, self.needs_autograd = differentiates, False
+        self.seen_by_autograd: set[Any] = set()  # the operands whose `requires_grad` has had a say
         self.customised = ""  # something of the program's that autograd would call, and a record does not hold
         self.assembly, self.recorder = assembly, assembly.recorder
         self.symbols = Symbols(self.recorder.builder.hints)
@@ -245,6 +246,8 @@ class Tracer(torch_private.DispatchMode):
         if operator.family.startswith("aten.as_strided") and not self.casting and _gives_offset(operator, args, kwargs):
             self._require_known_offset(positional[0])
         if self.differentiates:
+            if torch.is_grad_enabled() or operator.is_view:
+                self.seen_by_autograd.update(x for x in leaves((positional, *named.values())) if type(x) is Handle)
             self._require_no_new_history(operator, args, kwargs, positional, named)
         if operator.changes_layout:
             return self._change_layout(operator, args[0], positional, named)

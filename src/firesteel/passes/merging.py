@@ -26,6 +26,12 @@ Accesses = dict[Value | None, set[Index]]  # positions in each owner's memory
 
 def merge_kernels(work: Sequence[Lowered | Call], kept: set[Value]) -> list[Lowered | Call]:
     """Merge compatible kernels. `kept` holds the owners whose memory is visible outside the program."""
+    merged = _merged(work, kept)
+    # Kernels that shared nothing may do so now that each has grown, as an optimizer's two moments do.
+    return _merged(merged, kept) if len(merged) < len(work) else merged
+
+
+def _merged(work: Sequence[Lowered | Call], kept: set[Value]) -> list[Lowered | Call]:
     merged: list[_Cluster | Call] = []
     for step in work:
         new = step if isinstance(step, Call) else _Cluster(step)

@@ -232,7 +232,8 @@ def above_autograd() -> Iterator[None]:
 
 
 AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
-TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+TensorBase = torch._C.TensorBase
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")  # which lie in the Python object
 # (outputs, their gradients, retain_graph, create_graph, inputs, allow_unused, accumulate)
 run_backward = torch.autograd.Variable._execution_engine.run_backward
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor

@@ -1,5 +1,6 @@
 """The end of a program: apply its effects and build its result, from the plan's outputs."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -11,7 +12,7 @@ from firesteel.ir.calls import Window
 from firesteel.ir.index import Formula
 from firesteel.ir.plan import Grown, Owned, Plan
 from firesteel.ir.signature import Container, Known, NumberOutput, Pattern, Plain, Same, Signature, Size, Tensor
-from firesteel.pytorch import containers, eager
+from firesteel.pytorch import containers, eager, torch_private
 from firesteel.runtime.arguments import Arguments
 from firesteel.runtime.assembler import Assembler
 from firesteel.runtime.direct import direct
@@ -19,7 +20,8 @@ from firesteel.runtime.steps import Steps, symbols_of
 
 
 def outputs_of(code: Assembler, plan: Plan, steps: Steps) -> list[int]:
-    return [_output(code, plan, steps, window) for window in plan.outputs]
+    uses = Counter(window.source for window in plan.outputs)
+    return [_output(code, plan, steps, window, is_alone=uses[window.source] == 1) for window in plan.outputs]
 
 
 def return_result(code: Assembler, signature: Signature, outputs: Sequence[int], arguments: Arguments) -> None:
@@ -47,14 +49,16 @@ def _build(code: Assembler, outputs: Sequence[int], registers: Mapping[int, int]
     return _contain(code, pattern, [_build(code, outputs, registers, child) for child in pattern.children])
 
 
-def _output(code: Assembler, plan: Plan, steps: Steps, window: Window) -> int:
+def _output(code: Assembler, plan: Plan, steps: Steps, window: Window, is_alone: bool) -> int:
     source, buffer = steps.tensors[window.source], plan.buffers[window.source]
     if window.whole or isinstance(buffer, Grown):
         return source
     is_plain = isinstance(buffer, Owned) and buffer.dtype == window.dtype and not (window.conj or window.neg)
     if window.source in steps.allocated and is_plain:
         shape, strides = code.boxed_shape(window.shape), code.boxed_shape(window.strides)
-        return code.apply(torch.Tensor.as_strided, source, shape, strides, code.boxed_size(window.offset))
+        # Nobody else has the source, so autograd need not know of a view. That is several times quicker.
+        view = torch_private.reinterpret if is_alone else torch.Tensor.as_strided
+        return code.apply(view, source, shape, strides, code.boxed_size(window.offset))
     symbols = symbols_of(window)
     return code.apply(partial(_view, window, symbols), source, *map(code.boxed_size, symbols))
 

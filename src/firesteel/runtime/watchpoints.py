@@ -15,6 +15,7 @@ from firesteel.ir import access
 from firesteel.ir.access import ABSENT
 from firesteel.ir.bytecode import DICT_TAG_WORD, ITEMS_WORD, LENGTH_WORD, TYPE_WORD, WATCH_BLOCK
 from firesteel.ir.signature import Guard, Plain, is_fixed
+from firesteel.pytorch.torch_private import TENSOR_HOOKS, TensorBase
 from firesteel.runtime.snapshots import all_hold
 
 Words = list[tuple[int, int]]  # addresses, each with what it holds
@@ -77,6 +78,9 @@ class _Group:
         if operation in (access.items_of, access.has_member) and isinstance(x, dict) and DICT_TAGS:
             reorders = operation is access.items_of and isinstance(x, OrderedDict) and len(x) > 1
             return [_word(x, DICT_TAG_WORD)] * (not reorders), []
+        if operation is access.field_of and key in TENSOR_HOOKS and issubclass(type(x), TensorBase):
+            self.kept = access.field_of(x, key)  # None is a null pointer, so the word cannot be told by its value
+            return [_word(x, at) for at in range(2, TensorBase.__basicsize__ // 8)], []
         if operation is access.field_of and _is_stored(x, key):
             self.kept = value = access.field_of(x, key)
             inside = [_word(x, at) for at in range(2, type(x).__basicsize__ // 8)]
