@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from firesteel.ir.cost import Hints, guess
-from firesteel.ir.dtypes import BF16, F16, U8, DType
+from firesteel.ir.dtypes import BF16, F16, FLOATS, U8, DType
 from firesteel.ir.index import Formula, Index, product, stride_along, terms
 from firesteel.ir.kernel import Kernel, Packing
 from firesteel.ir.node import free_in, walk
@@ -71,14 +71,19 @@ def attention_of(kernel: Kernel) -> AttentionParts | None:
 
 
 def column_axis(kernel: Kernel, hints: Hints) -> int | None:
-    """An axis that only one operand has: a weight's if there is one, and else the innermost."""
+    """An axis that only one operand has: a weight's if there is one, and else the innermost.
+
+    With a short sum, it matters more that the results are stored as whole vectors.
+    """
     assert kernel.anchor is not None
     a, b = kernel.anchor.args[:2]
     options = [at for at, axis in enumerate(kernel.axes) if (axis in a.free) != (axis in b.free)]
 
     def merit(at: int) -> tuple[bool, bool, int]:
         wide = guess(kernel.axes[at].extent, hints) >= 8
-        return wide, weight_load(kernel, contraction_of(kernel, at)) is not None, at
+        dot = contraction_of(kernel, at)
+        is_long = guess(dot.depth_count, hints) >= 8 or dot.node.dtype not in FLOATS
+        return wide, is_long and weight_load(kernel, dot) is not None, at
 
     return max(options, key=merit, default=None)
 
