@@ -34,7 +34,7 @@ MAY_ALSO_IMPORT = {  # beyond the folders that docs/architecture.md allows, `err
     "api": TORCH,
     "bench": {
         *("firesteel", "torch", "numpy", "psutil", "matplotlib"),
-        *("torchvision", "transformers", "onnxruntime", "openvino"),
+        *("torchvision", "transformers", "onnxruntime", "openvino", "jax"),
     },
     "cli": {"firesteel", "click", "tqdm", "matplotlib", "uvicorn", *TORCH},
 }

@@ -17,6 +17,7 @@ Call = Callable[[], Any]
 
 SEARCHING = {f"firesteel_space_{space}": space for space in (0, 1, 2)}  # each starts with no tuning database
 _RIVALS = ("onnxruntime", "openvino")
+INFERENCE_ONLY = ("inductor_best", *_RIVALS)
 _BACKEND = "backend:"  # names a torch.compile backend even where an engine has the same name
 
 

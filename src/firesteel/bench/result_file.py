@@ -8,6 +8,7 @@ from typing import Any
 
 Row = dict[str, Any]
 
+TRAINING = " (training)"  # ends the name in a row of training steps, so that none is compared with a forward pass
 COLUMNS = (
     "dev", "name", "batch_size", "speedup", "abs_latency", "compilation_latency", "compression_ratio",
     "eager_peak_mem", "dynamo_peak_mem", "calls_captured", "unique_graphs", "graph_breaks", "unique_graph_breaks",

@@ -13,14 +13,16 @@ import torch
 
 import firesteel
 from firesteel.bench.measure import median_interval
-from firesteel.bench.result_file import COLUMNS, Row
+from firesteel.bench.result_file import COLUMNS, TRAINING, Row
 from firesteel.bench.runner import EngineRunner, Settings, take_turns
+from firesteel.bench.twins import TWINS
 
 
 def benchmark(
     model: str, engines: Sequence[str], settings: Settings, warm: bool, progress: Callable[[str], None]
 ) -> list[Row]:
-    """A row for each engine, even one that fails."""
+    """A row for each engine, even one that fails. JAX has one only where the model has a twin."""
+    engines = [engine for engine in engines if engine != "jax" or model in TWINS]
     eager, runners = _measured(model, engines, settings, warm, progress)
     return [_row(model, engine, settings, runners.get(engine, eager), eager) for engine in engines]
 
@@ -89,7 +91,8 @@ def _row(model: str, engine: str, settings: Settings, runner: EngineRunner, eage
     row: Row = {column: facts.get(column, getattr(settings, column, None)) for column in COLUMNS}
     row["dynamic"] = settings.dynamic or engine == "firesteel_dynamic"
     row["dev"] = row["dev"] or settings.device or "cpu"
-    row |= {"name": model, "engine": engine, "accuracy": "pass", "speedup": 0.0}
+    row |= {"drift": facts.get("drift") if runner is not eager else None} if settings.train else {}
+    row |= {"name": model + TRAINING * settings.train, "engine": engine, "accuracy": "pass", "speedup": 0.0}
     row |= {"firesteel_version": _version(), "torch_version": str(torch.__version__), "cpu": row["cpu"] or _cpu_name()}
     row["fallbacks"], row["eager_calls"] = facts.get("fallbacks", []), facts.get("eager_calls")
     if not eager.failure:

@@ -37,6 +37,7 @@ class Settings(NamedTuple):
     timeout: float = 900.0  # for any one step
     device: str | None = None  # None leaves the model where it is made
     generate: int | None = None  # to time `generate()` for this many tokens, instead of one call
+    train: bool = False  # to time whole training steps
 
 
 class EngineFailure(NamedTuple):

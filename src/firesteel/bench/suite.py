@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from firesteel.bench.networks import densenet, resnet
+from firesteel.bench.objectives import heat_equation, mlp_classifier, pair_potential, small_convnet, small_transformer
 from firesteel.bench.programs import (
     Program,
     chain,
@@ -43,11 +44,15 @@ _BY_GROUP: dict[str, dict[str, Callable[..., Program]]] = {
     "language": {"bert": partial(language, "Bert"), "gpt2": partial(language, "GPT2")},
     "chains": {"chain_600": partial(chain, 600), "chain_6000": partial(chain, 6000)},
     "gpu": {"resnet50_b128": partial(half_vision, resnet), "densenet121_b128": partial(half_vision, densenet)},
+    "training": {
+        x.__name__: x for x in (pair_potential, heat_equation, mlp_classifier, small_convnet, small_transformer)
+    },
 }
 
 SUITE = {name: build for group in _BY_GROUP.values() for name, build in group.items()}
 GROUPS = {group: list(programs) for group, programs in _BY_GROUP.items()}
-GROUPS["all"] = [name for name in SUITE if name not in GROUPS["gpu"]]  # a CPU would spend minutes on each of those
+# A CPU would spend minutes on each program of `gpu`, and those of `training` are for `--train`.
+GROUPS["all"] = [name for name in SUITE if name not in GROUPS["gpu"] + GROUPS["training"]]
 
 
 def expand_groups(names: Iterable[str]) -> list[str]:

@@ -2,14 +2,12 @@
 
 import importlib.util
 import os
-import resource
 import statistics
 import sys
 import time
 from copy import deepcopy
+from functools import partial
 from multiprocessing.connection import Connection
-
-_TOLERANCES = {"float64": 1e-6, "float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
 
 
 def _serve(pipe: Connection) -> None:
@@ -17,6 +15,7 @@ def _serve(pipe: Connection) -> None:
     import torch
 
     from firesteel.bench import engines
+    from firesteel.bench.facts import TOLERANCES, peak_bytes, reset_peak, setting_of
     from firesteel.bench.measure import completed, difference, tensors_in, turn
     from firesteel.bench.models import InputSizes, Workload, blaming_eager, device_of, load_model
 
@@ -28,11 +27,16 @@ def _serve(pipe: Connection) -> None:
         from firesteel.bench.generation import serve
 
         return serve(pipe, job)
+    sizes = InputSizes(*(job[name] for name in InputSizes._fields))
+    load = partial(load_model, job["model"], sizes, job["dtype"] and getattr(torch, job["dtype"]), job["device"])
+    if job["train"] and job["model"]:
+        from firesteel.bench import training
+
+        return training.serve(pipe, job, load)
     if job["model"] is None:
         workload = Workload("primer", lambda x: x.sin() + 1, (torch.ones(64, device=job["device"]),), {})
     else:
-        sizes = InputSizes(*(job[name] for name in InputSizes._fields))
-        workload = load_model(job["model"], sizes, job["dtype"] and getattr(torch, job["dtype"]), job["device"])
+        workload = load()
     device = device_of(workload)
     inputs = workload.args, workload.kwargs
     tensors = list(tensors_in(inputs, only_own=True))
@@ -59,16 +63,8 @@ def _serve(pipe: Connection) -> None:
     with blaming_eager(workload):
         want, want_varied = eager_answer(False), eager_answer(True)
     reset()
-    weights = workload.model.parameters() if isinstance(workload.model, torch.nn.Module) else ()
-    dtypes = {str(x.dtype).removeprefix("torch.") for x in (*tensors, *weights)}
-    dtype = max(dtypes & set(_TOLERANCES), key=_TOLERANCES.__getitem__, default="float32")
-    batch = job["batch"] or next((len(x) for x in tensors if x.dim()), 1)
-    facts = {"batch_size": batch, "dtype": dtype, "threads": torch.get_num_threads(), "dev": device.type}
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-        torch.cuda.empty_cache()  # the other engines' processes share the GPU
-        torch.cuda.reset_peak_memory_stats(device)
-        facts["cpu"] = torch.cuda.get_device_name(device)  # the column names the hardware
+    facts = setting_of(workload, job["batch"])
+    reset_peak(device)
     pipe.send(facts)
 
     pipe.recv()
@@ -76,16 +72,14 @@ def _serve(pipe: Connection) -> None:
     prepared = engines.prepare(job["engine"], workload, job["dynamic"])
     call = completed(prepared, device)
     got = call()
-    first_seconds, own_peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
-    peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else own_peak
-    pipe.send({"seconds": first_seconds, "peak_bytes": peak})
+    pipe.send({"seconds": time.perf_counter() - start, "peak_bytes": peak_bytes(device)})
 
     counting = pipe.recv()
     error = difference((got, inputs), want)
     reset(varied=True)
     error = max(error, difference((call(), inputs), want_varied))
     reset()
-    tolerance = _TOLERANCES[dtype] if job["tolerance"] is None else job["tolerance"]
+    tolerance = TOLERANCES[facts["dtype"]] if job["tolerance"] is None else job["tolerance"]
     counts = engines.counts(job["engine"], prepared) if counting else {}
     pipe.send({"error": error, "tolerance": tolerance, **counts})
 

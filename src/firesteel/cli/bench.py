@@ -24,6 +24,7 @@ _NOTHING_TO_DRAW = "--plot draws firesteel's engines against their peers, and no
 @click.option("--engines", metavar="A,B", help="What to measure beside eager.  [default: ours and installed rivals]")
 @measuring_options
 @click.option("--generate", type=click.IntRange(min=1), metavar="N", help="Time generate() for N new tokens instead.")
+@click.option("--train", is_flag=True, help="Time whole training steps instead.")
 @click.option("--warm", is_flag=True, help="Also time the first call of a second process, on the first one's cache.")
 @click.option("--csv", "-o", "path", type=OUTPUT_FILE, help="Write the results to this file.")
 @plot_option("each of our engines against its best peer", extra="bench")
@@ -47,7 +48,8 @@ def command(
     (firesteel.compile), firesteel (the torch.compile backend), firesteel_dynamic (symbolic sizes),
     firesteel_space_0, _1 and _2 (that search space, from an empty tuning database), inductor_best, onnxruntime,
     openvino and any torch.compile backend. With --generate, MODEL is a causal language model, and the engines are
-    firesteel_direct, firesteel_int8, firesteel_int4 and any torch.compile backend.
+    firesteel_direct, firesteel_int8, firesteel_int4 and any torch.compile backend. With --train, a module is trained
+    with Adam, a function is a whole step that returns its loss, and jax is an engine too.
 
     \b
     Examples:
@@ -55,6 +57,7 @@ def command(
       firesteel bench resnet50 my_model.py:build --engines inductor,firesteel_direct --warm
       firesteel bench gpu --device cuda --engines inductor,firesteel_space_0
       firesteel bench HuggingFaceTB/SmolLM2-135M-Instruct --generate 32
+      firesteel bench training --train
       firesteel bench --from small.csv --from large.csv --plot results.svg
     """
     if listing:
@@ -65,8 +68,10 @@ def command(
         raise BadInput("Name a model or a group, as in `firesteel bench overhead`. --list shows the suite.")
     elif options["generate"]:
         return _generate(models, engines, warm, as_json, options)
+    elif "training" in models and not options["train"]:
+        raise BadInput("The group `training` is for timing training steps. Add --train.")
     else:
-        chosen = _engines(engines, options["device"])
+        chosen = _engines(engines, models, options["device"], options["train"])
         if plot and not any(map(is_ours, chosen)):
             raise BadInput(_NOTHING_TO_DRAW)
         runs = {"": _measure(models, chosen, warm, path, options)}
@@ -74,7 +79,7 @@ def command(
     if plot and not margins:
         raise BadInput(_NOTHING_TO_DRAW)
     if as_json:
-        print_json({"rows": [row | {"error": None} if row["error"] == math.inf else row for row in rows]})
+        print_json({"rows": [{key: None if x == math.inf else x for key, x in row.items()} for row in rows]})
     else:
         for at, run in enumerate(runs.values()):
             click.echo(nl=at > 0)
@@ -92,7 +97,7 @@ def command(
 
 def _generate(models: tuple[str, ...], engines: str | None, warm: bool, as_json: bool, options: dict[str, Any]) -> None:
     for parameter in _given():
-        if parameter.name in ("path", "plot", "shape", "dynamic", "device", "seconds"):
+        if parameter.name in ("path", "plot", "shape", "dynamic", "device", "seconds", "train"):
             raise BadInput(f"{parameter.opts[0]} does not apply with --generate.")
     rows = bench_generation.measure(models, engines, warm, options)
     print_json({"rows": rows}) if as_json else bench_generation.print_results(rows)
@@ -113,15 +118,21 @@ def _print_suite(as_json: bool) -> None:
     if as_json:
         return print_json(GROUPS)
     members = {group: " ".join(programs) for group, programs in GROUPS.items()}
-    print_rows((members | {"all": "every program but those of gpu"}).items())
+    print_rows((members | {"all": "every program but those of gpu and training"}).items())
 
 
-def _engines(named: str | None, device: str | None) -> list[str]:
-    from firesteel.bench.engines import default_engines
+def _engines(named: str | None, models: tuple[str, ...], device: str | None, train: bool) -> list[str]:
+    from firesteel.bench import engines, training
+    from firesteel.bench.suite import expand_groups
+    from firesteel.bench.twins import TWINS
 
-    names = default_engines(device) if named is None else [name.strip() for name in named.split(",")]
-    chosen = [name for name in dict.fromkeys(names) if name != "eager"]
-    check_engines(chosen, device)
+    names = (training if train else engines).default_engines(device) if named is None else named.split(",")
+    chosen = [name for name in dict.fromkeys(map(str.strip, names)) if name != "eager"]
+    if named and "jax" in chosen:
+        twinned = [model in TWINS for model in expand_groups(models)]
+        if not (train and (all if chosen == ["jax"] else any)(twinned)):
+            raise BadInput(f"jax is measured with --train, and only on {', '.join(TWINS)}.")
+    check_engines(chosen, device, train)
     if not chosen:
         raise BadInput("Eager is always measured. Name another engine to set beside it.")
     return chosen

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import click
 
-from firesteel.bench.result_file import Row
+from firesteel.bench.result_file import TRAINING, Row
 from firesteel.bench.standings import Margin, Standing, times
 from firesteel.cli.output import duration, print_table
 
@@ -16,7 +16,10 @@ def print_results(rows: Sequence[Row]) -> None:
         middle, low, high = (duration(x / 1e3) for x in milliseconds)
         return [middle, f"{low} - {high}"]
 
-    heads = ["model", "engine", "latency", "95% interval", "speed-up", "peak memory", "error", "first call"]
+    training = all(row["name"].endswith(TRAINING) for row in rows)
+    drifts = any("drift" in row for row in rows)  # a result file does not hold them
+    heads = ["model", "engine", "step" if training else "latency", "95% interval", "speed-up", "peak memory", "error"]
+    heads += ["drift"] * drifts + ["first 3 steps" if training else "first call"]
     heads += ["warm start"] * any(row["warm_latency"] for row in rows)
     lines, notes, seen = [], [], set()
     for row in rows:
@@ -31,10 +34,10 @@ def print_results(rows: Sequence[Row]) -> None:
             notes.append(f"{name}, {engine}: {row['accuracy']}")
             continue
         span = latency(row["abs_latency"], row["latency_low"], row["latency_high"])
-        error = "" if row["error"] is None else f"{row['error']:.1e}"
+        errors = ["" if row[key] is None else f"{row[key]:.1e}" for key in ("error", *["drift"] * drifts)]
         starts = [duration(x) for x in (row["compilation_latency"], row["warm_latency"]) if x]
         memory = f"{1e3 * row['dynamo_peak_mem']:.0f} MB"
-        lines.append([name, engine, *span, f"{row['speedup']:.2f}x", memory, error, *starts])
+        lines.append([name, engine, *span, f"{row['speedup']:.2f}x", memory, *errors, *starts])
     print_table(heads, lines, left=(0, 1))
     if sample := next((row for row in rows if row["threads"] and row["eager_latency"]), None):
         notes += ["{cpu}, threads: {threads:g}, firesteel {firesteel_version}, torch {torch_version}".format(**sample)]

@@ -44,17 +44,18 @@ def measuring_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def check_engines(engines: list[str], device: str | None) -> None:
+def check_engines(engines: list[str], device: str | None, train: bool = False) -> None:
     if device != "cuda" and importlib.util.find_spec("psutil") is None:
         raise BadInput('Measuring needs psutil: pip install "firesteel[bench]".')
     import torch
 
-    from firesteel.bench.engines import why_unavailable
+    from firesteel.bench import engines as inference
+    from firesteel.bench import training
 
     if device == "cuda" and not torch.cuda.is_available():
         raise BadInput(f"--device cuda needs an NVIDIA GPU, and torch {torch.__version__} finds none here.")
     for engine in engines:
-        if reason := why_unavailable(engine, device):
+        if reason := (training if train else inference).why_unavailable(engine, device):
             raise BadInput(reason)
 
 
