@@ -35,6 +35,7 @@ NOT_RUN = {
         "benchmarking.md",
         "firesteel bench HuggingFaceTB",
     ): "it takes minutes; cli/test_bench_generation.py has a small one",
+    ("benchmarking.md", "firesteel bench training"): "it takes minutes; cli/test_bench_training.py has small ones",
     ("performance.md", "firesteel bench"): "it takes minutes, the `rivals` extra and a C++ compiler",
     ("server.md", "pip install"): "it installs",
     ("server.md", "export FIRESTEEL_SERVER_TOKEN"): "only the next line needs it",
