@@ -7,7 +7,7 @@ from firesteel.ir.cost import Hints, guess
 from firesteel.ir.dtypes import BF16, F16, FLOATS, U8, DType
 from firesteel.ir.index import Formula, Index, product, stride_along, terms
 from firesteel.ir.kernel import Kernel, Packing
-from firesteel.ir.node import free_in, walk
+from firesteel.ir.node import free_in, substitute, walk
 from firesteel.ir.scalar import BINDERS, Scalar, guard
 
 
@@ -96,10 +96,18 @@ def weight_load(kernel: Kernel, dot: Contraction) -> Scalar | None:
     if load.op != "load" or load.args[0] not in kernel.weights or load.symbolic:
         return None
     strides = [stride_along(load.args[1], axis) for axis in (*dot.batch, *dot.depth, dot.column)]
-    if not all(isinstance(stride, int) and stride > 0 for stride in strides):
+    if not all(isinstance(stride, int) and stride for stride in strides) or strides[-1] < 0:  # type: ignore[operator]
         return None
     others = [node for node in walk(kernel.expressions) if node.op == "load" and node.args[0] == load.args[0]]
     return load if len(others) == 1 else None
+
+
+def is_3x3(conv: Contraction) -> bool:
+    """Whether this is a convolution with a 3x3 filter at stride 1, whose last two rows are the image's axes."""
+    if len(conv.depth) != 3 or len(conv.rows) < 2 or (conv.depth[0].extent, conv.depth[1].extent) != (3, 3):
+        return False
+    (down, across, _), (y, x) = conv.depth, conv.rows[-2:]
+    return substitute(conv.left, {down: 0, across: 0, y: y + down, x: x + across}) is conv.left
 
 
 def is_paired(kernel: Kernel, dot: Contraction) -> bool:

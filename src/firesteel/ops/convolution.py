@@ -8,7 +8,7 @@ from firesteel.ir.scalar import Scalar
 from firesteel.ops import builder, strides
 from firesteel.ops.array import Array
 from firesteel.ops.builder import compute, fixed, holds, require, same
-from firesteel.ops.filtering import FilterAxis, filter_gradient, forward_sums, transposed_sums
+from firesteel.ops.filtering import FilterAxis, filter_gradient, forward_sums, input_gradient, transposed_sums
 from firesteel.ops.promotion import wide
 from firesteel.ops.registry import rule
 from firesteel.ops.spatial import Sizes, per_axis, with_axis
@@ -166,7 +166,7 @@ def convolution_backward(
     order = _memory_order(x, w, axes, extra, groups)
     of_input = of_weight = of_bias = None
     if wanted[0]:
-        sums = (forward_sums if transposed else transposed_sums)(grad, w, axes, groups, x.shape[2:])
+        sums = (forward_sums if transposed else input_gradient)(grad, w, axes, groups, x.shape[2:])
         of_input = compute(x.shape, x.dtype, sums, dense_strides(x.shape, order), innermost=1)
     if wanted[1]:
         small, large = (x, grad) if transposed else (grad, x)

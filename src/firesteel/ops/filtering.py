@@ -9,7 +9,7 @@ import torch
 
 from firesteel.ir import dtypes, scalar
 from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Index, Shape
+from firesteel.ir.index import Index, Shape, dense_strides
 from firesteel.ir.scalar import Scalar
 from firesteel.ops import builder
 from firesteel.ops.array import Array
@@ -198,6 +198,19 @@ def transposed_sums(x: Array, w: Array, axes: Sequence[FilterAxis], groups: int,
         return result
 
     return read
+
+
+def input_gradient(grad: Array, w: Array, axes: Sequence[FilterAxis], groups: int, sizes: Shape) -> Reader:
+    """At stride 1 it is a plain convolution by the flipped filter, and so may be Winograd's."""
+    if groups > 1 or builder.on_gpu() or any(axis.stride > 1 or axis.padding >= axis.span for axis in axes):
+        return transposed_sums(grad, w, axes, groups, sizes)
+
+    def turned(at: Shape) -> Shape:
+        return at[1], at[0], *(axis.taps - 1 - tap for axis, tap in zip(axes, at[2:], strict=True))
+
+    shape = (w.shape[1], w.shape[0], *w.shape[2:])
+    full = [axis._replace(padding=axis.span - 1 - axis.padding) for axis in axes]
+    return forward_sums(grad, w.viewed(shape, dense_strides(shape), turned), full, 1, sizes)
 
 
 def filter_gradient(small: Array, large: Array, shape: Shape, axes: Sequence[FilterAxis], groups: int) -> Reader:

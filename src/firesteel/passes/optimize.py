@@ -1,12 +1,12 @@
 """The passes, in order."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from firesteel.ir.graph import Call, Graph, Input, constant_values
+from firesteel.ir.graph import Call, Graph, Input, constant_values, unused_numbers
 from firesteel.ir.kernel import Kernel
 from firesteel.ir.loop import with_turn
 from firesteel.ir.node import walk
@@ -22,6 +22,7 @@ from firesteel.passes.merging import merge_kernels
 from firesteel.passes.peeling import merge_uneven
 from firesteel.passes.placement import place_values
 from firesteel.passes.planning import Run, Scheduled, make_plan
+from firesteel.passes.repacking import packing_kernel, with_packable_filter
 from firesteel.passes.splitting import split_reductions
 from firesteel.passes.writes import isolate_writes
 
@@ -57,15 +58,32 @@ def optimize(
         kernel, shifts = plainest(lowered.kernel)
         arguments = [(owner, offset + shift) for (owner, offset), shift in zip(lowered.arguments, shifts, strict=True)]
         kernel, arguments = adapt(kernel, arguments)
+        if target.winograd and not (target.is_gpu or lowered.loop):
+            kernel = with_packable_filter(kernel, graph.hints)
         return Run(schedule_of(kernel), arguments, lowered.failure, lowered.origin, lowered.loop)
 
+    def with_packing(step: Lowered | Call) -> Iterator[tuple[Lowered | Call, Run | Call]]:
+        """The step and its run, after those that pack what is no constant."""
+        if isinstance(step, Call):
+            yield step, step
+            return
+        run = scheduled(step)
+        packings = run.scheduled.packings
+        for at in [at for at in packings if run.arguments[at][0] not in weights]:
+            packer = packing_kernel(run.arguments[at], packings[at], next(numbers), step.origin)
+            yield packer, scheduled(packer)
+            run.arguments[at], packings = packer.arguments[-1], {key: x for key, x in packings.items() if key != at}
+        yield step, run._replace(scheduled=run.scheduled._replace(packings=packings))
+
+    numbers = unused_numbers(graph)
     groups = band_chains(graph, fuse(graph, places, visible, whole_rows), places, visible, target)
     kernels = [step if isinstance(step, Call) else lower(step, places, weights) for step in groups]
     watch("fusion", kernels)
     seen = {places[value].owner for value in visible} | {node.result for node in graph.nodes if isinstance(node, Input)}
     kernels = merge_uneven(merge_kernels(kernels, seen), graph.hints)
-    watch("merging", kernels)
-    work = [step if isinstance(step, Call) else scheduled(step) for step in kernels]
+    steps = [pair for step in kernels for pair in with_packing(step)]
+    watch("merging", [step for step, _ in steps])
+    work = [run for _, run in steps]
     watch("schedules", work)
     return make_plan(graph, work, places, visible)
 

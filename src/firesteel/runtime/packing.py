@@ -45,7 +45,10 @@ def parts_of(packing: Packing, flat: torch.Tensor) -> Iterator[tuple[Packing, to
 
 def pack(value: torch.Tensor, packing: Packing, flat: torch.Tensor) -> None:
     value = torch.view_as_real(value) if value.is_complex() else value
-    source = value.as_strided(packing.shape, packing.strides, int(value.storage_offset()) + packing.offset)
+    flipped = [axis for axis, stride in enumerate(packing.strides) if stride < 0]
+    start = packing.offset + sum((packing.shape[axis] - 1) * packing.strides[axis] for axis in flipped)
+    source = value.as_strided(packing.shape, [*map(abs, packing.strides)], int(value.storage_offset()) + start)
+    source = source.flip(flipped) if flipped else source
     if packing.depth_multiple:
         source = source.movedim(-1, packing.batch_axes).flatten(packing.batch_axes + 1)
         if padding := -source.shape[-1] % packing.depth_multiple:

@@ -31,7 +31,7 @@ from firesteel.ir.kernel import Kernel, Packing, stores_reading
 from firesteel.ir.node import substitute
 from firesteel.ir.schedule import Problem
 from firesteel.ir.target import DOTS, Target
-from firesteel.ir.tiling import Contraction, weight_packing
+from firesteel.ir.tiling import Contraction, is_3x3, weight_packing
 from firesteel.ir.winograd import FILTER, INPUT, OUTPUT, Matrix
 
 MEMORY_BYTES_A_CYCLE = 4  # memory bandwidth of one core
@@ -72,7 +72,7 @@ class Winograd(TiledContraction):
         if (
             not (direct := Matmul.default(problem))
             or not direct.packed
-            or not _is_3x3(conv := direct.contraction(kernel))
+            or not is_3x3(conv := direct.contraction(kernel))
         ):
             return
         hints = grown(kernel, hints, direct.fewest_points)
@@ -149,7 +149,7 @@ class Winograd(TiledContraction):
         return volume(self.row_extents(conv), {}) * each, 1.0
 
     def suits(self, kernel: Kernel, target: Target) -> bool:
-        return target.winograd and self.winograd in FILTER and _is_3x3(self.contraction(kernel))
+        return target.winograd and self.winograd in FILTER and is_3x3(self.contraction(kernel))
 
     def choices(self, problem: Problem) -> Choices:
         return self.tile_choices(problem) | {"winograd": tuple(FILTER), "prefetch": BOTH}
@@ -164,14 +164,6 @@ class Winograd(TiledContraction):
 
     def emit(self, point: Point, kernel: Kernel, scratch: Mapping[Any, int]) -> None:
         WinogradEmitter(point, kernel, self, scratch).emit(point)
-
-
-def _is_3x3(conv: Contraction) -> bool:
-    """Whether this is a convolution with a 3x3 filter at stride 1, whose last two rows are the image's axes."""
-    if len(conv.depth) != 3 or len(conv.rows) < 2 or (conv.depth[0].extent, conv.depth[1].extent) != (3, 3):
-        return False
-    (down, across, _), (y, x) = conv.depth, conv.rows[-2:]
-    return substitute(conv.left, {down: 0, across: 0, y: y + down, x: x + across}) is conv.left
 
 
 def _overlapped(computing: float, waiting: float) -> float:
