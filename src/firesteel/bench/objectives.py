@@ -59,7 +59,7 @@ def small_transformer(batch: int = 8, length: int = 64) -> Program:
 
 
 def _perceptron(activation: type[nn.Module], *widths: int) -> nn.Module:
-    network = nn.Sequential(nn.Linear(*widths[:2]))
+    network = nn.Sequential(nn.Linear(widths[0], widths[1]))
     for inputs, outputs in pairwise(widths[1:]):
         network.extend([activation(), nn.Linear(inputs, outputs)])
     return network
