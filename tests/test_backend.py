@@ -216,3 +216,13 @@ def test_directly_compiled_function_can_be_called_under_torch_compile(compile_wi
     for _ in range(2):
         assert_calls_match(outer, lambda x: wave(x * 2) - 1, torch.randn(8))
         inner(torch.randn(8))
+
+
+def test_adams_update_needs_no_fallback(compile_with_backend):
+    weights = [torch.ones(4, requires_grad=True) for _ in range(2)]
+    ours, eager = (torch.optim.Adam([w], 0.1) for w in weights)
+    for step, w in zip((compile_with_backend(ours.step, strict=True), eager.step), weights, strict=True):
+        for scale in (1, -2, 3):
+            w.grad = torch.arange(4.0) * scale
+            step()
+    torch.testing.assert_close(*weights)
