@@ -129,7 +129,7 @@ def _refuse(name: str, sizes: InputSizes, *unused: str) -> None:
 
 def _library(module: str) -> Any:
     if importlib.util.find_spec(module) is None:
-        raise ModelError(f'This model needs {module}. Install the "models" extra: pip install ".[models]"')
+        raise ModelError(f'This model needs {module}. Install the "models" extra: pip install "firesteel[models]"')
     with blaming(f"{module} cannot be imported"):
         return importlib.import_module(module)
 

@@ -119,7 +119,7 @@ def _triton_feature() -> str:
         installed = f"this is Triton {version}" if version else "it is not installed"
         raise UnsupportedError(
             f"Compiling for a GPU needs Triton {'.'.join(map(str, _OLDEST_TRITON))} or later, and {installed}.\n"
-            "Install the cuda extra: pip install 'firesteel[cuda]'."
+            'Install the cuda extra: pip install "firesteel[cuda]".'
         )
     return f"+triton-{version}"
 

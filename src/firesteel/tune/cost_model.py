@@ -34,7 +34,7 @@ class CostModel:
             import lightgbm
         except (ImportError, OSError) as error:
             raise FiresteelError(
-                f"search_space=2 needs LightGBM ({error}).\nInstall firesteel[tune], or use search_space=1."
+                f'search_space=2 needs LightGBM ({error}).\nRun pip install "firesteel[tune]", or use search_space=1.'
             ) from None
         self._library, self._seed = lightgbm, seed
         self._rows: list[dict[str, float]] = []
