@@ -1,6 +1,8 @@
 """Programs that differentiate: forces, `torch.func`, and the history that their results are left with."""
 
 import copy
+from contextlib import nullcontext
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -196,3 +198,29 @@ def test_a_tangent_follows_a_write():
         return y.t() * x[0]
 
     check(func.jacfwd(filled), 3)
+
+
+@pytest.mark.parametrize("options", [{}, {"quantize": "int8"}])
+@pytest.mark.parametrize("rebuild", [False, True])
+def test_forces_can_be_saved_and_are_never_quantised(tmp_path, options, rebuild):
+    model = Potential(nn.Sequential(nn.Linear(3, 64), nn.Tanh(), nn.Linear(64, 64), nn.Softplus())).eval()
+    fast = firesteel.compile(model, strict=True, dynamic=True, **options)
+    with pytest.warns(match="keeps its float weights") if options else nullcontext():
+        assert_close(fast(x := torch.randn(4, 3)), model(x.detach()))
+    fast.save(tmp_path / "forces")
+    with patch("firesteel.api.loaded.stamp", return_value="elsewhere") if rebuild else nullcontext():
+        loaded = firesteel.load(tmp_path / "forces")
+    assert_close(loaded(other := torch.randn(9, 3)), model(other.detach()))
+    with torch.no_grad():
+        assert x.requires_grad and not other.requires_grad
+        assert_close(loaded(x), model(x))
+
+
+def test_a_saved_program_may_leave_a_gradient_in_its_argument(net, tmp_path):
+    def forces(x):
+        net(x.requires_grad_()).sum().backward(inputs=[x])
+
+    (fast := firesteel.compile(forces, strict=True))(x := torch.randn(4, 3))
+    fast.save(tmp_path / "forces")
+    firesteel.load(tmp_path / "forces")(same := x.detach())
+    assert_close(same.grad, x.grad)

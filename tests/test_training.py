@@ -287,3 +287,30 @@ def test_a_step_may_be_skipped_on_a_branch():
 
     data = [(x, y * scale) for (x, y), scale in zip(batches([6] * 6), (1, 1, 99, 1, 99, 1), strict=True)]
     compare(data, optimizer=OPTIMIZERS["adam"], step=skipping)
+
+
+def test_a_step_cannot_be_saved(tmp_path):
+    (fast := firesteel.compile(Run().step, strict=True))(*batches([6])[0])
+    with pytest.raises(firesteel.UnsupportedError, match="it updates weights"):
+        fast.save(tmp_path / "step")
+
+
+def test_data_may_be_assigned_to():
+    def binarizing(run):
+        def step(x, y):
+            weight, bias = run.model[0].weight, run.model[0].bias
+            run.optimizer.zero_grad()
+            exact, weight.data = weight.data, weight.data.sign()
+            hidden = run.model[:2](x)
+            hidden.data = hidden.data * 0.5
+            F.mse_loss(run.model[2](hidden), y).backward()
+            weight.data = exact
+            bias.data -= bias.grad
+            run.optimizer.step()
+
+        return step
+
+    kept = []
+    report = compare(between=lambda run, at: kept.append(run.model.state_dict()), step=binarizing)
+    assert report.variants <= 2
+    assert_close(kept[::2], kept[1::2])  # an earlier state still has the earlier memory

@@ -19,6 +19,7 @@ from firesteel.driver.report import Ledger, Report
 from firesteel.driver.specialization import Invocation
 from firesteel.driver.tracing import inline
 from firesteel.pytorch import torch_private
+from firesteel.pytorch.double_backward import TwiceDifferentiable
 from firesteel.tune.source import tuned_schedules
 
 _MODES = (None, "default", "reduce-overhead")
@@ -189,6 +190,7 @@ def _conjugate_inside(module: GraphModule) -> set[int]:
 
 def _through_autograd(module: GraphModule, example_inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     """Training marks no weights: they change at every step, so nothing is gained by preparing them."""
+    is_pure: list[bool] = []  # of the forward graph, which is handed over at once
 
     def compile_graph(graph: GraphModule, weights: Collection[int] | None = None) -> Callable[..., Any]:
         if weights is not None:
@@ -196,10 +198,23 @@ def _through_autograd(module: GraphModule, example_inputs: Sequence[Any], option
         if options.quantize:
             _ledger.add_note(_NOT_QUANTIZED)
             warnings.warn(_NOT_QUANTIZED, stacklevel=2)
+        if not is_pure:
+            is_pure.append(torch_private.is_aot_graph_pure(graph))
         conjugated = _conjugate_inside(graph)
         compiled = _Graph(graph, replace(options, quantize=None, calibration=None), ())
         if not conjugated:
             return compiled
         return lambda *args: compiled(*[x.conj() if at in conjugated else x for at, x in enumerate(args)])
 
-    return torch_private.through_aot_autograd(module, example_inputs, compile_graph)
+    compiled = torch_private.through_aot_autograd(module, example_inputs, compile_graph)
+    if any(is_pure) and _may_be_differentiated_twice(module):
+        return TwiceDifferentiable(module.forward, compiled, lambda: _ledger.counts.update(["eager_gradients"]))
+    return compiled
+
+
+def _may_be_differentiated_twice(module: GraphModule) -> bool:
+    """Forces and gradient penalties are derivatives by an input that is no weight. Other graphs are spared the cost."""
+    if not torch.is_grad_enabled() or any(map(torch.is_autocast_enabled, ("cpu", "cuda"))) or _has_wrappers(module):
+        return False
+    inputs = [_example_of(node) for node in _inputs_of(module) if not torch_private.is_module_state(node)]
+    return any(getattr(x, "requires_grad", False) for x in inputs)

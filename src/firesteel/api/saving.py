@@ -58,7 +58,7 @@ def _without_floats(program: "Compiled", sources: list[Source]) -> list[Source]:
         raise FiresteelError(f"{program._name()} can be saved only under the default dtype of its calls, {min(other)}.")
     options, alive = replace(program._options, search_space=0), list[Any]()
     with torch.no_grad():
-        return [rebuilt(holding_codes(x, options, alive), options, Ledger()).source for x in sources]
+        return [rebuilt(holding_codes(x, options, alive), options, Ledger()).source if x.names else x for x in sources]
 
 
 def _largest_first(compilation: Compilation) -> float:

@@ -86,7 +86,8 @@ class Assembly:
 
     def restore_versions(self) -> None:
         """Autograd counts a traced write as if it had happened."""
-        written = [at for at in self.written() if not self.tensors[at].is_inference()]
+        now = torch_private.versions_of(self.tensors)
+        written = [at for at, version in enumerate(self._versions) if version != now[at]]
         torch_private.set_versions([self.tensors[at] for at in written], [self._versions[at] for at in written])
 
     def position_of(self, handle: Handle) -> int:

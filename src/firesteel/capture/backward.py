@@ -67,14 +67,16 @@ class Backward:
         with torch_private.no_torch_function():
             nodes, asked = nodes_behind(x.grad_fn for x in outputs), {*map(id, inputs)}
             leaves = leaves_of(nodes) + [x for x in outputs if x.is_leaf and x.requires_grad]
-            self.leaves.require_own_graph(nodes, leaves, inputs)
             wanted = {x.grad_fn for x in inputs} | {x for x in nodes if asked.intersection(map(id, leaves_of([x])))}
             executed = _leading_to(wanted - {None}, nodes) if inputs else set(nodes)
+            freed = {x for x in executed if not retain_graph and torch_private.saves_tensors(type(x))}
+            self.leaves.enter_earlier_graph(set(nodes), executed, freed)
+            self.leaves.require_own_graph(leaves, inputs)
             for leaf in leaves:
                 if not inputs or id(leaf) in asked:
                     self.leaves.receive_gradient(leaf, accumulate)
         self.executed |= executed
-        self.freed |= set() if retain_graph else executed
+        self.freed |= freed
         arguments = tuple(outputs), tuple(seeds), retain_graph, create_graph, tuple(inputs), allow_unused, accumulate
         # Hooks and custom functions are part of the program, so they run in this thread and are followed.
         with torch.autograd.set_multithreading_enabled(False), Escapes(self.tracer):

@@ -14,6 +14,7 @@ from firesteel.capture.leaves import Leaves
 from firesteel.capture.python.calls import Replacement
 from firesteel.capture.python.observer import Observer
 from firesteel.capture.python.outcome import Effects
+from firesteel.capture.rebinding import Rebinding
 from firesteel.capture.result import Untraceable
 from firesteel.capture.tracer import Traced
 from firesteel.ir.signature import History
@@ -30,10 +31,10 @@ def _lstm_in_steps(*args: Any, **kwargs: Any) -> Any:
 class Differentiation:
     def __init__(self, bindings: Bindings, observer: Observer) -> None:
         self.bindings, self.observer, self.tracer = bindings, observer, bindings.tracer
-        self.leaves = Leaves(bindings)
+        self.leaves, self.rebinding = Leaves(bindings), Rebinding(bindings)
         self.backward = Backward(observer, self.leaves)
         observer.use_grad, observer.custom_function = self.leaves.use_grad, self._custom_function
-        self.tracer.requires_grad = torch_private.requires_grad
+        self.tracer.requires_grad, self.tracer.rebind = torch_private.requires_grad, self.rebinding.assign
         self.tracer.of_autograd = {
             **self.leaves.handlers(),
             **self.backward.handlers(),
@@ -80,6 +81,7 @@ class Differentiation:
             raise Untraceable("the program computes gradients on a GPU")
         self.leaves.guard()
         self.leaves.hand_back(outcome)
+        self.rebinding.hand_back(outcome, results)
         assembly, seen = self.bindings.assembly, set()
         updates = any(assembly.tensors[at].requires_grad for at in assembly.written())
         spent = self.backward.executed if updates else self.backward.freed
@@ -104,7 +106,7 @@ class Differentiation:
         if (is_live and updates) or (is_open and self.tracer.customised):
             obstacle = f"uses {self.tracer.customised}" if self.tracer.customised else "updates weights"
             raise Untraceable(f"the program {obstacle}, and leaves a result that can still be differentiated")
-        return History(is_live, tuple(sorted(self.leaves.marked)))
+        return History(is_live, tuple(sorted(self.leaves.marked)), updates, self.observer.asks_autograd)
 
     def _reaches_caller(self, nodes: list[Node], kept: set[int]) -> bool:
         """Whether a gradient would arrive at a tensor that the caller has. `kept` has the ids of its new leaves."""

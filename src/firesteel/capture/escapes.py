@@ -23,7 +23,6 @@ _REFUSED: dict[Any, str] = {
         "takes the memory of a tensor",
     ),
     **dict.fromkeys((Tensor.share_memory_, Tensor.apply_, Tensor.map_, Tensor.is_set_to), "uses a tensor's storage"),
-    Tensor.data.__set__: "assigns to the `data` of a tensor",  # type: ignore[attr-defined]
 }
 HOOKING = (Tensor.register_hook, Tensor.register_post_accumulate_grad_hook, Tensor.retain_grad)
 _OF_AUTOGRAD = frozenset({Tensor.backward, torch.autograd.grad, torch.autograd.backward, *HOOKING})
@@ -129,6 +128,15 @@ def _data(tracer: Tracer, func: Any, x: Tensor) -> Tensor:
         return x.detach()
 
 
+def _set_data(tracer: Tracer, func: Any, x: Tensor, data: Tensor) -> None:
+    """`x.data -= y` writes in place, and then assigns the memory that `x` has already."""
+    with torch_private.no_torch_dispatch():
+        old, new = tracer.handle(x), tracer.handle(data)
+    if old.cell is not new.cell or old.array().window != new.array().window:
+        tracer.require_autograd()
+        tracer.rebind(x, data)
+
+
 def _deep_copy(tracer: Tracer, func: Any, x: Tensor, memo: Any) -> Tensor:
     if tracer.differentiates and x.requires_grad:
         raise Untraceable("the program makes a deep copy of a tensor that requires grad")
@@ -177,6 +185,7 @@ _HANDLERS: dict[Any, Any] = dict.fromkeys(_REFUSED, _refuse) | {
     Tensor.item: _item,
     Tensor.tolist: _to_list,
     Tensor.data.__get__: _data,  # type: ignore[attr-defined]
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
     Tensor.__deepcopy__: _deep_copy,
     Tensor.requires_grad_: _requires_grad,
     Tensor.requires_grad.__set__: _requires_grad,  # type: ignore[attr-defined]

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from firesteel.capture.bindings import Bindings
 from firesteel.capture.python.entry import GRAD, Entry, Field
@@ -11,7 +12,7 @@ from firesteel.capture.python.outcome import Effects
 from firesteel.capture.result import Untraceable
 from firesteel.capture.tracer import Traced
 from firesteel.pytorch import torch_private
-from firesteel.pytorch.history import Node
+from firesteel.pytorch.history import Node, leaves_of, nodes_behind
 
 _REQUIRES_GRAD = Field("requires_grad")
 
@@ -39,7 +40,9 @@ class Leaves:
                     raise Untraceable("the program changes whether a tensor with a history requires grad")
                 if entry.value is x:
                     self.heap.write(entry, _REQUIRES_GRAD)
-                self.marked |= {self.assembly.position_of(self.bindings.handle(x))} if requires_grad else set()
+                if requires_grad:
+                    self.bindings.handle(x)
+                    self.marked.add([*map(id, self.assembly.tensors)].index(id(entry.value)))
         return Tensor.requires_grad_(x, requires_grad)
 
     def use_grad(self, x: Tensor, writing: bool) -> None:
@@ -73,10 +76,27 @@ class Leaves:
             self.use_grad(leaf, writing=False)
             self.use_grad(leaf, writing=True)
 
-    def require_own_graph(self, nodes: Collection[Node], leaves: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-        """The engine must stay within what this call has computed. `inputs` are those that it is asked about."""
-        if not {x.grad_fn for x in self.assembly.tensors}.isdisjoint(nodes):
-            raise Untraceable("the program differentiates through a tensor that was computed before the call")
+    def enter_earlier_graph(self, nodes: Collection[Node], executed: Collection[Node], freed: Collection[Node]) -> None:
+        """A held tensor may have a history, as `linspace(..., requires_grad=True).view(-1, 1)` has.
+
+        The engine may go one node into it. Any further, it could run hooks of tensors that no guard can reach.
+        """
+        for x in [x for x in self.assembly.tensors if x.grad_fn in nodes]:
+            entry, node = self.heap.entries.get(id(x)), x.grad_fn
+            behind = nodes_behind([node])
+            ends = leaves_of(behind)
+            is_plain = len(behind) == len(ends) + 1 and node not in freed and not isinstance(node, BackwardCFunction)
+            is_watched = x.retains_grad or any(getattr(x, name) for name in torch_private.TENSOR_HOOKS)
+            if entry is None or not entry.pinned or is_watched or (node in executed and not is_plain):
+                raise Untraceable("the program differentiates through a tensor that was computed before the call")
+            for name in ("grad_fn", "retains_grad", *torch_private.TENSOR_HOOKS):
+                self.heap.field(entry, Field(name), replaceable=False)
+                self.heap.everything([entry.get(Field(name))] * (name != "grad_fn"))
+            for leaf in ends:
+                self.heap.field(self.heap.pin(leaf, f"a leaf behind {entry.name}"), _REQUIRES_GRAD, replaceable=False)
+
+    def require_own_graph(self, leaves: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        """The engine must end at leaves that each call has. `inputs` are those that it is asked about."""
         if not {*map(id, self.bindings.originals.values())}.isdisjoint(map(id, leaves)):
             raise Untraceable("the program differentiates by a tensor that is both an argument and held")
         given = [entry.value for x in inputs if (entry := self.entry_of(x))]

@@ -301,6 +301,9 @@ class Float(torch.SymFloat):
     def __format__(self, spec: str) -> str:
         return format(self.node.decided(), spec)
 
+    def __bool__(self) -> bool:
+        return self.node.ne(self.node.wrap_float(0.0)).decided()
+
     def __neg__(self) -> Any:
         return self.node.neg().wrapped()
 

@@ -13,7 +13,7 @@ from firesteel.capture.assembly import Assembly
 from firesteel.capture.draws import Draws
 from firesteel.capture.fallback import DataShaped
 from firesteel.capture.fast_paths import PaddedBatches
-from firesteel.capture.handles import Handle, Held
+from firesteel.capture.handles import Cell, Handle, Held
 from firesteel.capture.inputs import Symbols
 from firesteel.capture.operators import Operator, describe, functional_form, leaves, map_leaves
 from firesteel.capture.origin import user_line
@@ -69,6 +69,7 @@ class Tracer(torch_private.DispatchMode):
         self.assembly, self.recorder = assembly, assembly.recorder
         self.symbols = Symbols(self.recorder.builder.hints)
         self.held: dict[int, Handle] = {}  # by the id of each real tensor, which the assembly keeps alive
+        self.adopted: set[Cell] = set()  # new memory that has become a real tensor's, as in `rebinding.py`
         self._made: list[ref[Traced]] = []
         self.padded = PaddedBatches()
         self.casting: list[list[str]] = []  # for each composite being opened: device types that autocast its parts
@@ -84,6 +85,7 @@ class Tracer(torch_private.DispatchMode):
         self.requires_grad: Callable[[Traced], bool] = lambda _: False
         self.wrappers: Any = None  # as in `wrappers.py`
         self.of_autograd: dict[Any, Callable[..., Any]] = {}  # what replaces each function, if it `differentiates`
+        self.rebind: Callable[[torch.Tensor, torch.Tensor], None] = lambda *_: None  # likewise, for setting `data`
         self.draws = Draws(self.recorder)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -275,7 +277,8 @@ class Tracer(torch_private.DispatchMode):
         """Autograd would put the trace's own graph on the caller's tensor."""
         if operator.writes in ((), ("running_mean", "running_var")):  # statistics have no gradient
             return
-        if torch.is_grad_enabled() and any(x.cell.source is not None for x in operator.written(*operands)):
+        cells = [x.cell for x in operator.written(*operands)]
+        if torch.is_grad_enabled() and any(x.source is not None or x in self.adopted for x in cells):
             tensors = [x for x in leaves((args, *kwargs.values())) if isinstance(x, torch.Tensor)]
             if any(map(torch_private.requires_grad, tensors)):
                 raise Untraceable(
@@ -378,7 +381,7 @@ class Tracer(torch_private.DispatchMode):
 
     def _require_own(self, tensor: torch.Tensor) -> None:
         handle = self.handle(tensor)
-        if handle.cell.source is not None and handle in self.assembly.handles:
+        if type(tensor) is not Traced or (handle.cell.source is not None and handle in self.assembly.handles):
             raise Untraceable("the program changes the shape of an argument or a weight in place")
 
     def _require_known_offset(self, handle: Handle) -> None:

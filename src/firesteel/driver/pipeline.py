@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 
 _LARGE_GRAPH = 400  # nodes
 _LARGE_PACKING = 1 << 24  # elements
+_NOT_QUANTIZED = "A program that computes derivatives keeps its float weights, whatever quantize= says."
 
 
 class Schedules(Protocol):
@@ -104,6 +106,10 @@ def trace_variant(
             target, early_entry = target_for(options, captured.device), None
         if target.is_gpu and not options.freeze:  # a GPU has arithmetic to spare, and a check would have to wait for it
             captured = with_weights_in_place(captured)
+        if options.quantize and captured.signature.history:  # rounding each product would give no function's gradient
+            ledger.add_note(_NOT_QUANTIZED)
+            warnings.warn(_NOT_QUANTIZED, stacklevel=2)
+            options = replace(options, quantize=None, calibration=None)
         names = input_names(captured, argument_names) if options.quantize else ()
         findings = calibration = None
         if options.calibration and any(spec.weight and len(spec.shape) > 1 for spec in captured.signature.inputs):

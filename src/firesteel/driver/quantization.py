@@ -14,8 +14,11 @@ from firesteel.ir.signature import Same, Tensor
 def quantized(
     capture: Capture, options: Options, names: Sequence[str], calibration: Calibration | None = None
 ) -> Capture:
-    """The plan holds the inputs' `names`, for the report and for errors, so they count in the fingerprint."""
-    if not options.quantize:
+    """The plan holds the inputs' `names`, for the report and for errors, so they count in the fingerprint.
+
+    A capture with no names keeps its float weights.
+    """
+    if not options.quantize or not names:
         return capture
     from firesteel.passes.quantization import quantize
 

@@ -144,6 +144,8 @@ class History:
 
     is_live: bool  # whether the caller can go on to differentiate a result, so that the call must be recorded too
     marked: tuple[int, ...]  # the positions of the inputs that it makes require grad
+    updates: bool  # whether it writes to a tensor that requires grad, as an optimizer does
+    is_read: bool  # whether its own code looks at what requires grad, or is a leaf
 
 
 @frozen

@@ -64,8 +64,8 @@ def _truth(combiner: str, x: Array, dim: Dims = None, keepdim: bool = False) -> 
     return fold.reduce(combiner, U8 if x.dtype == U8 else BOOL, reader(x, BOOL))
 
 
-rule("any")(partial(_truth, "max"))
-rule("all")(partial(_truth, "min"))
+rule("any", "_is_any_true")(partial(_truth, "max"))
+rule("all", "_is_all_true")(partial(_truth, "min"))
 
 
 @rule("count_nonzero")

@@ -245,6 +245,12 @@ def requires_grad(x: torch.Tensor) -> bool:
         return torch.Tensor.requires_grad.__get__(x)  # type: ignore[attr-defined]
 
 
+@cache
+def saves_tensors(kind: type) -> bool:
+    """Whether a node of autograd's graph may hold any, and so can run only once unless the graph is retained."""
+    return kind.__name__ in ("CopySlices", "CppFunction") or any(x.startswith("_raw_saved_") for x in dir(kind))
+
+
 def is_shallow_copy() -> bool:
     """Inside a dispatch mode that gets `detach`: whether autograd is copying a tensor that it saves or restores."""
     return not torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
@@ -363,6 +369,15 @@ def is_transform(target: Any) -> bool:
     """Whether an FX node's target takes a subgraph, or is part of `vmap`, `grad` or `jvp`."""
     home = getattr(target, "__module__", None) or ""
     return isinstance(target, HigherOrderOperator) or "_functorch" in home
+
+
+def is_aot_graph_pure(forward: Any) -> bool:
+    """While AOTAutograd hands it over: whether it writes no input, draws no number and returns no alias."""
+    facts: Any = torch._guards.TracingContext.get().fw_metadata
+    writes = any(x.mutates_data or x.mutates_metadata for x in facts.input_info) or facts.tokens
+    aliases = facts.num_outputs_aliased or facts.num_intermediate_bases
+    draws = any(torch.Tag.nondeterministic_seeded in getattr(x.target, "tags", ()) for x in forward.graph.nodes)
+    return not (writes or aliases or draws or facts.grad_enabled_mutation is not None)
 
 
 def through_aot_autograd(module: Any, example_inputs: Any, compile_graph: Any) -> Any:

@@ -1,6 +1,7 @@
 """Detaches a variant from Python state, by fixing what its guards read at the current values."""
 
 import operator
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,14 +10,16 @@ import torch
 from firesteel.driver.compilation import Compilation, Source
 from firesteel.errors import UnsupportedError
 from firesteel.ir import access
-from firesteel.ir.signature import Container, Effect, Guard, Known, Object, Pattern, Plain, Same, Size, Tensor, parts_of
+from firesteel.ir.signature import Container, Effect, Guard, Known, Object, Pattern, Plain, Same, Signature, Size, Tensor, parts_of
+from firesteel.pytorch.history import give_history
 
+_FLAGS = (Plain("requires_grad"), Plain("is_leaf"))
 _WRITES = (access.set_item, access.set_field, access.extend, access.fill)
 
 
 def frozen(compilation: Compilation, name: str) -> Source | None:
     """None if its guards do not hold now. The grad mode does not count, since a saved program records no gradients."""
-    source, signature = compilation.source, compilation.source.signature
+    source, signature = compilation.source, _without_autograd(compilation.source.signature, name)
     state, differences = compilation.matcher.state()
     if any(not (x.guard and x.guard.operation is torch.is_grad_enabled) for x in differences):
         return None
@@ -25,6 +28,10 @@ def frozen(compilation: Compilation, name: str) -> Source | None:
         if type(x) is Tensor:
             return x.position in state.names
         return type(x) in (Same, Plain) or (type(x) is Known and x.register in state.registers)
+
+    def writes_state(x: Effect) -> bool:
+        """An effect's tensors are outputs, and so no state."""
+        return x.operation in _WRITES and type(x.operands[0]) is not Tensor and is_state(x.operands[0])
 
     def fixed(x: Any) -> Pattern:
         if type(x) is Container:
@@ -43,9 +50,7 @@ def frozen(compilation: Compilation, name: str) -> Source | None:
             guards.append(guard._replace(operands=(*[Plain(frozenset())] * 2, Plain(count), *objects)))
         elif guard.operation is not operator.is_ or not any(map(is_state, guard.operands)):
             guards.append(guard._replace(operands=tuple(map(fixed, guard.operands)), expected=fixed(guard.expected)))
-    effects = _needed(
-        [x for x in signature.effects if not (x.operation in _WRITES and is_state(x.operands[0]))], source
-    )
+    effects = _needed([x for x in signature.effects if not writes_state(x)], source)
     if carried := _carried_into(source, effects):
         raise UnsupportedError(
             f"{name} cannot be saved: it carries {carried.name} from call to call in Python ({carried.line}).\n"
@@ -58,6 +63,31 @@ def frozen(compilation: Compilation, name: str) -> Source | None:
     )  # fmt: skip
     inputs = tuple(state.inputs[at] if at in state.names else x for at, x in enumerate(source.inputs))
     return source._replace(signature=signature, inputs=inputs)
+
+
+def _without_autograd(signature: Signature, name: str) -> Signature:
+    """The derivatives that a program computes are among its steps. Its results get no history and no flags."""
+    if (history := signature.history) is None:
+        return signature
+    if history.updates or any(_is_of_field(x, access.set_field, [Plain("data")]) for x in signature.effects):
+        raise UnsupportedError(
+            f"{name} cannot be saved: it updates weights, and a saved program is for inference.\n"
+            "Compile and save the model instead. To resume training, keep its state_dict() and the optimizer's."
+        )
+    guards = [x for x in signature.guards if history.is_read or not _is_of_field(x, access.field_of, _FLAGS)]
+    effects = [
+        x
+        for x in signature.effects
+        if x.operation is not give_history and not _is_of_field(x, access.set_field, _FLAGS)
+    ]
+    return replace(signature, guards=tuple(guards), effects=tuple(effects), history=None)
+
+
+def _is_of_field(x: Guard | Effect, operation: Any, names: Sequence[Plain]) -> bool:
+    """Whether it applies `operation` to one of these fields of a tensor."""
+    if x.operation is not operation or x.operands[1] not in names:
+        return False
+    return type(owner := x.operands[0]) is Tensor or (type(owner) is Same and isinstance(owner.value, torch.Tensor))
 
 
 def _registers(patterns: Any) -> set[int]:

@@ -159,7 +159,7 @@ def _function(context: Context, function: Any, arguments: list[Any]) -> Replacem
             return functools.partial(_on_scalars, function)
         if home == "math":
             return functools.partial(through_math, function)
-        if home not in ("builtins", "operator", "_operator", "itertools", "functools", "collections"):
+        if home not in ("builtins", "operator", "_operator", "itertools", "functools", "collections", "_bisect"):
             return functools.partial(_on_numbers, function)
     return _with_callbacks(context, function, arguments, any(function is x for x in _HIGHER_ORDER))
 
@@ -235,6 +235,10 @@ def _method(context: Context, function: Any, receiver: list[Any], arguments: lis
         return None if seen is ABSENT else functools.partial(constant, seen)
     elif isinstance(x, type) and issubclass(x, torch.autograd.Function) and name == "apply":
         return context.custom_function(function)
+    elif name in ("register_hook", "register_prehook") and isinstance(x, torch.autograd.graph.Node):
+        if id(x) in heap.entries or kind is torch_private.AccumulateGrad:
+            raise Untraceable("the program puts a hook on a node of autograd's that outlives the call")
+        return context.paused(function)  # its handle takes a number from a counter, which nothing else depends on
     elif kind in values.LOCKS:
         if entry:
             context.settings.lock(x, name)
@@ -449,6 +453,20 @@ def _len(context: Context, x: Any = None, *_: Any) -> Any:
     return None if type(x) is tuple else NotImplemented
 
 
+def _float(context: Context, *arguments: Any) -> Any:
+    """Python insists on a plain float, which would bind a training step to the value of its loss."""
+    if len(arguments) != 1 or not context.tracer.differentiates:
+        return NotImplemented
+    if isinstance(x := arguments[0], torch.Tensor):
+        context.heap.tensor(x)
+        return _item_as_float
+    return torch.sym_float if node_of(x) and not scalar_of(x) else NotImplemented
+
+
+def _item_as_float(x: torch.Tensor) -> Any:
+    return torch.sym_float(x.item())
+
+
 def _vars(context: Context, *arguments: Any) -> None:
     _get_attribute(context, *arguments, "__dict__") if arguments else None
 
@@ -487,6 +505,7 @@ _BUILTINS: dict[Any, Callable[..., Any]] = {
     isinstance: _isinstance,
     type: _type,
     len: _len,
+    float: _float,
     vars: _vars,
     id: _id,
     builtins.print: _print,

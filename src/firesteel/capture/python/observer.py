@@ -100,6 +100,7 @@ class Observer:
         self._of_any_tensor: set[str] = set()  # attributes whose guards do not depend on the tensor
         self.custom_function: Callable[[Any], calls.Replacement] = lambda _: None
         self.use_grad: Callable[[torch.Tensor, bool], None] | None = None  # if autograd sees the trace
+        self.asks_autograd = False  # whether code outside PyTorch has read what autograd knows of a tensor
         self.has_followed = False  # Dynamo's graphs run no Python of the user's
         self.made_code: set[int] = set()  # of the functions that the program has made
         self.output, self.arrays = Output(self.tracer.refuse), Arrays(self.heap)
@@ -337,6 +338,8 @@ class Observer:
         if name == "grad" and self.use_grad:
             self.use_grad(x, False)
             return
+        if name in ("requires_grad", "is_leaf", "grad_fn") and not self.settings.in_torch():
+            self.asks_autograd = True
         if name == "grad_fn":  # which takes hooks
             self.tracer.customised = "a tensor's grad_fn"
         if name in _OF_HISTORY and original is None:
