@@ -224,3 +224,35 @@ def test_a_saved_program_may_leave_a_gradient_in_its_argument(net, tmp_path):
     fast.save(tmp_path / "forces")
     firesteel.load(tmp_path / "forces")(same := x.detach())
     assert_close(same.grad, x.grad)
+
+
+def test_a_graph_that_saves_nothing_can_be_differentiated_again():
+    w = torch.ones(3, requires_grad=True)
+
+    def program():
+        (total := (w + 1).sum()).backward()
+        return total
+
+    firesteel.compile(program, strict=True)().backward()
+    assert w.grad.tolist() == [2, 2, 2]
+
+
+def test_the_backend_differentiates_twice(net):
+    torch.compiler.reset()
+    found = []
+    for program in (net, torch.compile(net, backend="firesteel")):
+        net.zero_grad()
+        energy = program(x := torch.linspace(-1, 1, 12).reshape(4, 3).requires_grad_()).sum()
+        (energy + grad(energy, x, create_graph=True)[0].square().sum()).backward()
+        found.append([x.grad, *(p.grad for p in net.parameters())])
+    assert_close(*found)
+    assert firesteel.backend_report().eager_gradients == 1
+
+
+def test_the_backend_has_kernels_for_an_optimizer(net):
+    torch.compiler.reset()
+    for model, wrap in ((twin := copy.deepcopy(net), lambda f: f), (net, torch.compile(backend="firesteel"))):
+        model(torch.ones(2, 3)).sum().backward()
+        wrap(torch.optim.Adam(model.parameters()).step)()
+    assert_close(net.state_dict(), twin.state_dict())
+    assert firesteel.backend_report().variants and not firesteel.backend_report().fallbacks

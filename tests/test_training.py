@@ -99,6 +99,28 @@ def test_a_scheduler_needs_no_variant_for_each_rate(name, inside):
     assert compare(batches([6] * 9), between, optimizer=OPTIMIZERS[name], step=scheduled).variants <= 3
 
 
+SCHEDULERS = {
+    "milestones": lambda o: optim.lr_scheduler.MultiStepLR(o, [2]),
+    "sequence": lambda o: optim.lr_scheduler.SequentialLR(o, [optim.lr_scheduler.LinearLR(o) for _ in "ab"], [1]),
+    "plateau": lambda o: optim.lr_scheduler.ReduceLROnPlateau(o, patience=1),
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULERS)
+def test_a_scheduler_that_branches_needs_a_variant_only_for_each_side(name):
+    def scheduled(run):
+        scheduler = SCHEDULERS[name](run.optimizer)
+
+        def step(x, y):
+            loss = run.plain_step(x, y)
+            scheduler.step(loss) if name == "plateau" else scheduler.step()
+            return float(loss), bool(loss.item())
+
+        return step
+
+    assert compare(batches([6] * 10), step=scheduled).variants <= 5
+
+
 @pytest.mark.parametrize("clip", [nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_])
 def test_clipping(clip):
     def clipping(run):
@@ -173,6 +195,55 @@ def test_hooks_run_and_may_come_and_go():
             run.hook.remove()
 
     compare(batches([6] * 6), between, loss=loss)
+
+
+def test_a_modules_backward_hook_needs_no_variant_for_each_step():
+    def model():
+        (net := mlp())[2].register_full_backward_hook(lambda _, grads, __: (grads[0] * 2,))
+        return net
+
+    assert compare(model=model).variants <= 2
+
+
+def test_a_checkpoint_that_cannot_draw_again_is_refused():
+    def loss(model, x, y):
+        return F.mse_loss(checkpoint(model, x, use_reentrant=False), y)
+
+    with pytest.raises(firesteel.UnsupportedError, match="rewinds the random generator"):
+        compare(model=lambda: mlp(nn.RReLU()), loss=loss)
+
+
+def test_a_policy_validates_its_distribution():
+    def loss(model, x, y):
+        policy = torch.distributions.Categorical(logits=model(x), validate_args=True)
+        return (policy.log_prob(policy.sample()) * y[:, 0]).mean()
+
+    compare(loss=loss)
+
+
+def test_a_held_mask_picks_the_rows_to_train_on():
+    mask = torch.zeros(6, dtype=torch.bool)
+
+    def between(run, at):
+        mask.copy_(torch.tensor([1, 0, 1, 0, 0, at > 2]).roll(at // 2))
+
+    compare(between=between, loss=lambda model, x, y: F.mse_loss(model(x)[mask], y[mask]))
+
+
+def test_held_points_may_be_a_view_of_a_leaf():
+    def model():
+        net = mlp()
+        net.leaf = torch.linspace(0, 1, 30, requires_grad=True)
+        net.points = net.leaf.view(6, 5)
+        return net
+
+    def stepping(run):
+        return lambda *batch: (run.plain_step(*batch), run.model.leaf.grad)
+
+    def loss(model, x, y):
+        return torch.autograd.grad(model(model.points).sum(), model.points, create_graph=True)[0].square().sum()
+
+    assert compare(model=model, loss=loss, step=stepping).variants <= 2
 
 
 def test_parameters_may_be_frozen_and_thawed():

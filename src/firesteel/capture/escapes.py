@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from firesteel.capture import spectral
+from firesteel.capture.dataflow import WEIGHT
 from firesteel.capture.operators import leaves, map_leaves
 from firesteel.capture.origin import user_line
 from firesteel.capture.result import Untraceable
@@ -157,6 +158,8 @@ def _to_float(tracer: Tracer, func: Any, x: Any) -> Any:
 def _index(tracer: Tracer, func: Any, x: Tensor, index: Any, *value: Any) -> Any:
     """Indexing takes only plain ints, where `select` takes symbolic ones too."""
     parts = list(index) if type(index) is tuple else [index]
+    if parts and not value and _is_held_mask(tracer, x, parts[0]):
+        return _index(tracer, func, x, (*parts[0].nonzero().unbind(1), *parts[1:]))
     if not any(isinstance(part, torch.SymInt) for part in parts) or not all(map(_is_plain_index, parts)):
         return func(x, index, *value)
     for at in reversed(range(len(parts))):
@@ -165,6 +168,15 @@ def _index(tracer: Tracer, func: Any, x: Tensor, index: Any, *value: Any) -> Any
             passed = sum(part is not None for part in (parts[at + 1 :] if from_the_end else parts[:at]))
             x = x.select(-1 - passed if from_the_end else passed, parts.pop(at))
     return func(x, tuple(parts), *value) if parts or value else x
+
+
+def _is_held_mask(tracer: Tracer, x: Tensor, mask: Any) -> bool:
+    """Its positions are worked out once, like anything else from weights alone. Indexing by them has kernels."""
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool or torch_private.is_transformed(mask):
+        return False
+    with torch_private.no_torch_dispatch():
+        is_held = not tracer.recorder.flow.depends[tracer.handle(mask).cell.value] & ~WEIGHT
+    return is_held and mask.dim() > 0 and mask.shape == x.shape[: mask.dim()]
 
 
 def _is_plain_index(part: Any) -> bool:

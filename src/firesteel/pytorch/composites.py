@@ -11,6 +11,7 @@ _PARTS: dict[str, Callable[..., Any]] = {
     "aten::_fused_adamw_": partial(fused_optimizers.step, partial(fused_optimizers.adam, decoupled=True)),
     "aten::_fused_sgd_": partial(fused_optimizers.step, fused_optimizers.sgd),
     "aten::_fused_adagrad_": partial(fused_optimizers.step, fused_optimizers.adagrad),
+    "prims::fma": lambda a, b, c: a * b + c,  # Dynamo writes an optimizer's updates with it
 }
 
 

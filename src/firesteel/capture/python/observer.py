@@ -13,7 +13,7 @@ import inspect
 import operator
 import sys
 import types
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from itertools import pairwise
@@ -498,7 +498,11 @@ class Observer:
     def _contains(self, stack: Stack, argument: int) -> None:
         heap, (key, x) = self.heap, stack.top(2)
         entry = heap.container(x)
-        if entry is not None and isinstance(entry.value, (dict, set)):
+        varies = self.tracer.differentiates and (scalar := scalar_of(key)) and not scalar.is_decided
+        if varies and entry and type(x) in (dict, set, Counter) and not (entry.written or entry.whole):
+            # A count of steps is looked for among milestones. Each call asks anew, and is bound only to the answer.
+            stack.replace(1, (key,) * scalars.computed(access.has_member, x, key, held=entry.source))
+        elif entry is not None and isinstance(entry.value, (dict, set)):
             if _is_hashable(key := concrete(key)):
                 heap.member(entry, key)
         elif not isinstance(x, (dict, set, str)):
