@@ -1,7 +1,9 @@
 """Whole training steps, beside the same steps in eager."""
 
 import copy
+import math
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -158,6 +160,7 @@ def test_layers_in_training(layer):
     compare(model=lambda: mlp(layer()))
 
 
+@pytest.mark.filterwarnings("error:None of the inputs")
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_draws_the_same_mask_again(reentrant):
     def loss(model, x, y):
@@ -227,7 +230,7 @@ def test_a_held_mask_picks_the_rows_to_train_on():
     def between(run, at):
         mask.copy_(torch.tensor([1, 0, 1, 0, 0, at > 2]).roll(at // 2))
 
-    compare(between=between, loss=lambda model, x, y: F.mse_loss(model(x)[mask], y[mask]))
+    assert not compare(between=between, loss=lambda model, x, y: F.mse_loss(model(x)[mask], y[mask])).eager_calls
 
 
 def test_held_points_may_be_a_view_of_a_leaf():
@@ -318,6 +321,14 @@ def test_message_passing():
     compare([(torch.randn(7, 5), torch.randint(7, (2, count))) for count in (20, 20, 31, 12)], loss=loss)
 
 
+def test_len_does_not_fix_the_number_of_atoms():
+    def loss(model, x, y):
+        distances = (x[:, None] - x + torch.eye(len(x))[..., None]).norm(dim=-1)
+        return (distances @ model(x) - y).square().sum() / len(x)
+
+    assert compare(batches([4, 6, 7, 9, 8]), loss=loss, optimizer=lambda p: optim.SGD(p, 1e-4)).variants <= 3
+
+
 def test_only_the_optimizer_is_compiled():
     def between(run, at):
         run.optimizer.zero_grad()
@@ -358,6 +369,22 @@ def test_a_step_may_be_skipped_on_a_branch():
 
     data = [(x, y * scale) for (x, y), scale in zip(batches([6] * 6), (1, 1, 99, 1, 99, 1), strict=True)]
     compare(data, optimizer=OPTIMIZERS["adam"], step=skipping)
+
+
+@pytest.mark.parametrize("is_bad", [math.isnan, math.isinf, lambda x: not numpy.isfinite(x)])
+def test_a_step_may_check_that_its_loss_is_finite(is_bad):
+    def checking(run):
+        def step(x, y):
+            (loss := regression(run.model, x, torch.zeros(6, 3)) + y[0, 0]).backward()
+            if not (bad := is_bad(loss.item())):
+                run.optimizer.step()
+            run.optimizer.zero_grad()
+            return bad
+
+        return step
+
+    data = [(torch.randn(6, 5), torch.full((1, 1), x)) for x in (1.0, 2.0, math.nan, 3.0, -math.inf, 4.0)]
+    assert compare(data, optimizer=OPTIMIZERS["sgd"], step=checking).variants <= 3
 
 
 def test_a_step_cannot_be_saved(tmp_path):

@@ -55,7 +55,11 @@ class Draws:
             earlier = self._log[self._position]
             # Only a recomputation is known to give the operator the same tensors as before.
             reads = [x for x in leaves((args[bool(operator.writes) :], *kwargs.values())) if type(x) is Handle]
-            if earlier.call != call or operator.writes not in ((), ("self",)) or (reads and torch_private.backward_number() < 0):
+            if (
+                earlier.call != call
+                or operator.writes not in ((), ("self",))
+                or (reads and torch_private.backward_number() < 0)
+            ):
                 raise Untraceable("the program rewinds the random generator, and then draws something else")
             if operator.writes:
                 result = self._recorder.apply(describe(aten.copy_.default), (args[0], earlier.result), {})

@@ -159,7 +159,8 @@ def _index(tracer: Tracer, func: Any, x: Tensor, index: Any, *value: Any) -> Any
     """Indexing takes only plain ints, where `select` takes symbolic ones too."""
     parts = list(index) if type(index) is tuple else [index]
     if parts and not value and _is_held_mask(tracer, x, parts[0]):
-        return _index(tracer, func, x, (*parts[0].nonzero().unbind(1), *parts[1:]))
+        positions = parts[0].nonzero_static(size=int(parts[0].sum()))  # the variant is bound to their number
+        return _index(tracer, func, x, (*positions.unbind(1), *parts[1:]))
     if not any(isinstance(part, torch.SymInt) for part in parts) or not all(map(_is_plain_index, parts)):
         return func(x, index, *value)
     for at in reversed(range(len(parts))):
@@ -176,7 +177,7 @@ def _is_held_mask(tracer: Tracer, x: Tensor, mask: Any) -> bool:
         return False
     with torch_private.no_torch_dispatch():
         is_held = not tracer.recorder.flow.depends[tracer.handle(mask).cell.value] & ~WEIGHT
-    return is_held and mask.dim() > 0 and mask.shape == x.shape[: mask.dim()]
+    return is_held and mask.is_cpu and mask.dim() > 0 and mask.shape == x.shape[: mask.dim()]
 
 
 def _is_plain_index(part: Any) -> bool:

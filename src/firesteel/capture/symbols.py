@@ -272,6 +272,10 @@ def node_of(x: Any) -> SymNode | None:
 def through_math(function: Callable[..., Any], x: Any, *others: Any) -> Any:
     """A function of `math`. Where a kernel has it too, its argument may go on varying."""
     node, name = node_of(x), function.__name__
+    if node is not None and not others and name in FLOAT_TESTS and isinstance(node.value, Handle):
+        is_nan, is_infinite = node.ne(node), abs(node.sym_float()).eq(node._new(math.inf))
+        tests = {"isnan": is_nan, "isinf": is_infinite, "isfinite": is_nan.sym_or(is_infinite).sym_not()}
+        return tests[name].decided()
     if node is not None and not others and name in _IN_KERNELS and type(node.value) not in _NUMBERS:
         result = node._new(node._apply(getattr(aten, name).default, node.handle(float)), float)
         if abs(result).lt(node._new(math.inf)).decided():  # otherwise Python may raise
@@ -279,6 +283,7 @@ def through_math(function: Callable[..., Any], x: Any, *others: Any) -> Any:
     return function(x, *others)
 
 
+FLOAT_TESTS = ("isnan", "isinf", "isfinite")
 _IN_KERNELS = frozenset("sqrt exp expm1 log log2 log10 log1p sin cos tan atan sinh cosh tanh erf".split())
 _RARE: dict[str, Any] = {
     "lshift": operator.lshift,

@@ -10,7 +10,20 @@ import torch
 from firesteel.driver.compilation import Compilation, Source
 from firesteel.errors import UnsupportedError
 from firesteel.ir import access
-from firesteel.ir.signature import Container, Effect, Guard, Known, Object, Pattern, Plain, Same, Signature, Size, Tensor, parts_of
+from firesteel.ir.signature import (
+    Container,
+    Effect,
+    Guard,
+    Known,
+    Object,
+    Pattern,
+    Plain,
+    Same,
+    Signature,
+    Size,
+    Tensor,
+    parts_of,
+)
 from firesteel.pytorch.history import give_history
 
 _FLAGS = (Plain("requires_grad"), Plain("is_leaf"))

@@ -10,6 +10,7 @@ import collections
 import contextvars
 import functools
 import itertools
+import math
 import operator
 import sys
 import threading
@@ -30,8 +31,8 @@ from firesteel.capture.python.output import Output
 from firesteel.capture.python.scalars import concrete, scalar_of
 from firesteel.capture.python.settings import TorchSettings
 from firesteel.capture.result import Untraceable
-from firesteel.capture.symbols import node_of, through_math
-from firesteel.capture.tracer import Tracer
+from firesteel.capture.symbols import FLOAT_TESTS, node_of, through_math
+from firesteel.capture.tracer import Traced, Tracer
 from firesteel.ir import access
 from firesteel.ir.access import ABSENT
 from firesteel.ir.signature import Plain, Same
@@ -159,6 +160,8 @@ def _function(context: Context, function: Any, arguments: list[Any]) -> Replacem
             return functools.partial(_on_scalars, function)
         if home == "math":
             return functools.partial(through_math, function)
+        if home == "numpy" and name in FLOAT_TESTS and len(arguments) == 1:
+            return lambda x: numpy.bool_(through_math(getattr(math, name), x))
         if home not in ("builtins", "operator", "_operator", "itertools", "functools", "collections", "_bisect"):
             return functools.partial(_on_numbers, function)
     return _with_callbacks(context, function, arguments, any(function is x for x in _HIGHER_ORDER))
@@ -450,6 +453,8 @@ def _len(context: Context, x: Any = None, *_: Any) -> Any:
     if isinstance(x, (*values.CONTAINERS, types.MappingProxyType)) and type(type(x).__len__) is not types.FunctionType:
         entry = context.heap.container(x)
         return entry and functools.partial(constant, context.heap.length(entry))
+    if type(x) is Traced and context.tracer.differentiates:  # Python would make the size a plain int
+        return Traced.__len__
     return None if type(x) is tuple else NotImplemented
 
 
