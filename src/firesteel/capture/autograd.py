@@ -81,7 +81,7 @@ class Autograd:
         recorder, heap = self.recorder, self.bindings.heap
         if recorder.grad is None:
             return self.observer.follow(apply, args, kwargs)
-        if any(map(callable, args)) and self.observer.paused(self._may_record)():
+        if any(callable(x) and not values.is_value(x) for x in args) and self.observer.paused(self._may_record)():
             self.tracer.require_autograd()  # `_record` would too, but after a checkpoint has warned of no gradients
         grad, recorder.grad = torch.is_grad_enabled() == self.tracer.grad_mode, None
         writes = self.observer.paused(heap.count_writes)()
