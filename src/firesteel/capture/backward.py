@@ -69,7 +69,7 @@ class Backward:
             leaves = leaves_of(nodes) + [x for x in outputs if x.is_leaf and x.requires_grad]
             wanted = {x.grad_fn for x in inputs} | {x for x in nodes if asked.intersection(map(id, leaves_of([x])))}
             executed = _leading_to(wanted - {None}, nodes) if inputs else set(nodes)
-            freed = {x for x in executed if not retain_graph and torch_private.saves_tensors(type(x))}
+            freed = {x for x in executed if not retain_graph and torch_private.saves_tensors(x.__class__)}
             self.leaves.enter_earlier_graph(set(nodes), executed, freed)
             self.leaves.require_own_graph(leaves, inputs)
             for leaf in leaves:

@@ -1,7 +1,8 @@
 """AOTAutograd's backward has no derivative. A pass that creates a graph runs the forward again in PyTorch instead."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,8 @@ from torch import Tensor
 from firesteel.pytorch import torch_private
 
 
-class TwiceDifferentiable(NamedTuple):
+@dataclass(frozen=True)
+class TwiceDifferentiable:
     """`eager` and `compiled` are one function. It writes no argument, draws no number, and returns no alias."""
 
     eager: Callable[..., Any]
