@@ -1,7 +1,9 @@
 """Whole training steps, beside the same steps in eager."""
 
 import copy
+import math
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -99,6 +101,28 @@ def test_a_scheduler_needs_no_variant_for_each_rate(name, inside):
     assert compare(batches([6] * 9), between, optimizer=OPTIMIZERS[name], step=scheduled).variants <= 3
 
 
+SCHEDULERS = {
+    "milestones": lambda o: optim.lr_scheduler.MultiStepLR(o, [2]),
+    "sequence": lambda o: optim.lr_scheduler.SequentialLR(o, [optim.lr_scheduler.LinearLR(o) for _ in "ab"], [1]),
+    "plateau": lambda o: optim.lr_scheduler.ReduceLROnPlateau(o, patience=1),
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULERS)
+def test_a_scheduler_that_branches_needs_a_variant_only_for_each_side(name):
+    def scheduled(run):
+        scheduler = SCHEDULERS[name](run.optimizer)
+
+        def step(x, y):
+            loss = run.plain_step(x, y)
+            scheduler.step(loss) if name == "plateau" else scheduler.step()
+            return float(loss), bool(loss.item())
+
+        return step
+
+    assert compare(batches([6] * 10), step=scheduled).variants <= 5
+
+
 @pytest.mark.parametrize("clip", [nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_])
 def test_clipping(clip):
     def clipping(run):
@@ -136,6 +160,7 @@ def test_layers_in_training(layer):
     compare(model=lambda: mlp(layer()))
 
 
+@pytest.mark.filterwarnings("error:None of the inputs")
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_draws_the_same_mask_again(reentrant):
     def loss(model, x, y):
@@ -173,6 +198,55 @@ def test_hooks_run_and_may_come_and_go():
             run.hook.remove()
 
     compare(batches([6] * 6), between, loss=loss)
+
+
+def test_a_modules_backward_hook_needs_no_variant_for_each_step():
+    def model():
+        (net := mlp())[2].register_full_backward_hook(lambda _, grads, __: (grads[0] * 2,))
+        return net
+
+    assert compare(model=model).variants <= 2
+
+
+def test_a_checkpoint_that_cannot_draw_again_is_refused():
+    def loss(model, x, y):
+        return F.mse_loss(checkpoint(model, x, use_reentrant=False), y)
+
+    with pytest.raises(firesteel.UnsupportedError, match="rewinds the random generator"):
+        compare(model=lambda: mlp(nn.RReLU()), loss=loss)
+
+
+def test_a_policy_validates_its_distribution():
+    def loss(model, x, y):
+        policy = torch.distributions.Categorical(logits=model(x), validate_args=True)
+        return (policy.log_prob(policy.sample()) * y[:, 0]).mean()
+
+    compare(loss=loss)
+
+
+def test_a_held_mask_picks_the_rows_to_train_on():
+    mask = torch.zeros(6, dtype=torch.bool)
+
+    def between(run, at):
+        mask.copy_(torch.tensor([1, 0, 1, 0, 0, at > 2]).roll(at // 2))
+
+    assert not compare(between=between, loss=lambda model, x, y: F.mse_loss(model(x)[mask], y[mask])).eager_calls
+
+
+def test_held_points_may_be_a_view_of_a_leaf():
+    def model():
+        net = mlp()
+        net.leaf = torch.linspace(0, 1, 30, requires_grad=True)
+        net.points = net.leaf.view(6, 5)
+        return net
+
+    def stepping(run):
+        return lambda *batch: (run.plain_step(*batch), run.model.leaf.grad)
+
+    def loss(model, x, y):
+        return torch.autograd.grad(model(model.points).sum(), model.points, create_graph=True)[0].square().sum()
+
+    assert compare(model=model, loss=loss, step=stepping).variants <= 2
 
 
 def test_parameters_may_be_frozen_and_thawed():
@@ -247,6 +321,14 @@ def test_message_passing():
     compare([(torch.randn(7, 5), torch.randint(7, (2, count))) for count in (20, 20, 31, 12)], loss=loss)
 
 
+def test_len_does_not_fix_the_number_of_atoms():
+    def loss(model, x, y):
+        distances = (x[:, None] - x + torch.eye(len(x))[..., None]).norm(dim=-1)
+        return (distances @ model(x) - y).square().sum() / len(x)
+
+    assert compare(batches([4, 6, 7, 9, 8]), loss=loss, optimizer=lambda p: optim.SGD(p, 1e-4)).variants <= 3
+
+
 def test_only_the_optimizer_is_compiled():
     def between(run, at):
         run.optimizer.zero_grad()
@@ -287,3 +369,46 @@ def test_a_step_may_be_skipped_on_a_branch():
 
     data = [(x, y * scale) for (x, y), scale in zip(batches([6] * 6), (1, 1, 99, 1, 99, 1), strict=True)]
     compare(data, optimizer=OPTIMIZERS["adam"], step=skipping)
+
+
+@pytest.mark.parametrize("is_bad", [math.isnan, math.isinf, lambda x: not numpy.isfinite(x)])
+def test_a_step_may_check_that_its_loss_is_finite(is_bad):
+    def checking(run):
+        def step(x, y):
+            (loss := regression(run.model, x, torch.zeros(6, 3)) + y[0, 0]).backward()
+            if not (bad := is_bad(loss.item())):
+                run.optimizer.step()
+            run.optimizer.zero_grad()
+            return bad
+
+        return step
+
+    data = [(torch.randn(6, 5), torch.full((1, 1), x)) for x in (1.0, 2.0, math.nan, 3.0, -math.inf, 4.0)]
+    assert compare(data, optimizer=OPTIMIZERS["sgd"], step=checking).variants <= 3
+
+
+def test_a_step_cannot_be_saved(tmp_path):
+    (fast := firesteel.compile(Run().step, strict=True))(*batches([6])[0])
+    with pytest.raises(firesteel.UnsupportedError, match="it updates weights"):
+        fast.save(tmp_path / "step")
+
+
+def test_data_may_be_assigned_to():
+    def binarizing(run):
+        def step(x, y):
+            weight, bias = run.model[0].weight, run.model[0].bias
+            run.optimizer.zero_grad()
+            exact, weight.data = weight.data, weight.data.sign()
+            hidden = run.model[:2](x)
+            hidden.data = hidden.data * 0.5
+            F.mse_loss(run.model[2](hidden), y).backward()
+            weight.data = exact
+            bias.data -= bias.grad
+            run.optimizer.step()
+
+        return step
+
+    kept = []
+    report = compare(between=lambda run, at: kept.append(run.model.state_dict()), step=binarizing)
+    assert report.variants <= 2
+    assert_close(kept[::2], kept[1::2])  # an earlier state still has the earlier memory

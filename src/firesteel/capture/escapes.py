@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from firesteel.capture import spectral
+from firesteel.capture.dataflow import WEIGHT
 from firesteel.capture.operators import leaves, map_leaves
 from firesteel.capture.origin import user_line
 from firesteel.capture.result import Untraceable
@@ -23,7 +24,6 @@ _REFUSED: dict[Any, str] = {
         "takes the memory of a tensor",
     ),
     **dict.fromkeys((Tensor.share_memory_, Tensor.apply_, Tensor.map_, Tensor.is_set_to), "uses a tensor's storage"),
-    Tensor.data.__set__: "assigns to the `data` of a tensor",  # type: ignore[attr-defined]
 }
 HOOKING = (Tensor.register_hook, Tensor.register_post_accumulate_grad_hook, Tensor.retain_grad)
 _OF_AUTOGRAD = frozenset({Tensor.backward, torch.autograd.grad, torch.autograd.backward, *HOOKING})
@@ -129,6 +129,15 @@ def _data(tracer: Tracer, func: Any, x: Tensor) -> Tensor:
         return x.detach()
 
 
+def _set_data(tracer: Tracer, func: Any, x: Tensor, data: Tensor) -> None:
+    """`x.data -= y` writes in place, and then assigns the memory that `x` has already."""
+    with torch_private.no_torch_dispatch():
+        old, new = tracer.handle(x), tracer.handle(data)
+    if old.cell is not new.cell or old.array().window != new.array().window:
+        tracer.require_autograd()
+        tracer.rebind(x, data)
+
+
 def _deep_copy(tracer: Tracer, func: Any, x: Tensor, memo: Any) -> Tensor:
     if tracer.differentiates and x.requires_grad:
         raise Untraceable("the program makes a deep copy of a tensor that requires grad")
@@ -149,6 +158,9 @@ def _to_float(tracer: Tracer, func: Any, x: Any) -> Any:
 def _index(tracer: Tracer, func: Any, x: Tensor, index: Any, *value: Any) -> Any:
     """Indexing takes only plain ints, where `select` takes symbolic ones too."""
     parts = list(index) if type(index) is tuple else [index]
+    if parts and not value and _is_held_mask(tracer, x, parts[0]):
+        positions = parts[0].nonzero_static(size=int(parts[0].sum()))  # the variant is bound to their number
+        return _index(tracer, func, x, (*positions.unbind(1), *parts[1:]))
     if not any(isinstance(part, torch.SymInt) for part in parts) or not all(map(_is_plain_index, parts)):
         return func(x, index, *value)
     for at in reversed(range(len(parts))):
@@ -157,6 +169,15 @@ def _index(tracer: Tracer, func: Any, x: Tensor, index: Any, *value: Any) -> Any
             passed = sum(part is not None for part in (parts[at + 1 :] if from_the_end else parts[:at]))
             x = x.select(-1 - passed if from_the_end else passed, parts.pop(at))
     return func(x, tuple(parts), *value) if parts or value else x
+
+
+def _is_held_mask(tracer: Tracer, x: Tensor, mask: Any) -> bool:
+    """Its positions are worked out once, like anything else from weights alone. Indexing by them has kernels."""
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool or torch_private.is_transformed(mask):
+        return False
+    with torch_private.no_torch_dispatch():
+        is_held = not tracer.recorder.flow.depends[tracer.handle(mask).cell.value] & ~WEIGHT
+    return is_held and mask.is_cpu and mask.dim() > 0 and mask.shape == x.shape[: mask.dim()]
 
 
 def _is_plain_index(part: Any) -> bool:
@@ -177,6 +198,7 @@ _HANDLERS: dict[Any, Any] = dict.fromkeys(_REFUSED, _refuse) | {
     Tensor.item: _item,
     Tensor.tolist: _to_list,
     Tensor.data.__get__: _data,  # type: ignore[attr-defined]
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
     Tensor.__deepcopy__: _deep_copy,
     Tensor.requires_grad_: _requires_grad,
     Tensor.requires_grad.__set__: _requires_grad,  # type: ignore[attr-defined]
