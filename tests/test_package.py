@@ -35,7 +35,8 @@ MAY_ALSO_IMPORT = {  # beyond the folders that docs/architecture.md allows, `err
     "api": TORCH,
     "bench": {
         *("firesteel", "torch", "numpy", "psutil", "matplotlib"),
-        *("torchvision", "transformers", "onnxruntime", "openvino", "jax"),
+        *("torchvision", "transformers", "timm", "skimage", "sklearn"),
+        *("onnx", "onnxruntime", "openvino", "nncf", "jax", "gguf", "llama_cpp"),
     },
     "cli": {"firesteel", "click", "tqdm", "matplotlib", "uvicorn", *TORCH},
 }
@@ -121,7 +122,8 @@ def test_the_dependencies_are_what_the_source_imports():
     )
     own = {path.stem for path in SOURCE.iterdir()} | {"firesteel"}
     imported = {name for path in SOURCE.rglob("*.py") for name in imports_of(path)} - own - sys.stdlib_module_names
-    assert imported <= required | optional
+    packages = {"skimage": "scikit_image", "sklearn": "scikit_learn", "llama_cpp": "llama_cpp_python"}
+    assert {packages.get(name, name) for name in imported} <= required | optional
     assert required - {"numpy"} <= imported  # torch warns at import without numpy
 
 

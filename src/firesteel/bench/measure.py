@@ -77,6 +77,16 @@ def difference(got: Any, want: Any) -> float:
     return worst
 
 
+def rms_error(got: Any, want: Any) -> float:
+    """The 2-norm of the error in all floating-point outputs, over theirs. Infinite for a mismatch in kind."""
+    if difference(got, want) == math.inf:
+        return math.inf
+    pairs = [(a, b) for a, b in zip(tensors_in(got), tensors_in(want), strict=True) if b.is_floating_point()]
+    gap = math.hypot(*(float((a.double() - b)[b.isfinite()].norm()) for a, b in pairs))
+    size = math.hypot(*(float(b.double()[b.isfinite()].norm()) for _, b in pairs))
+    return gap / (size or 1.0) if pairs else difference(got, want)
+
+
 def tensors_in(tree: Any, only_own: bool = False) -> Iterator[torch.Tensor]:
     """Numbers and arrays become tensors, or are left out if `only_own`."""
     if isinstance(tree, torch.Tensor):

@@ -32,6 +32,8 @@ class Workload(NamedTuple):
     model: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    calibration: tuple[tuple[torch.Tensor, ...], ...] = ()  # other `args`, for an engine that quantises
+    held_out: tuple[tuple[torch.Tensor, ...], ...] = ()  # and still others, to measure its error on
 
 
 class InputSizes(NamedTuple):
@@ -137,12 +139,12 @@ def _library(module: str) -> Any:
 def _from_suite(name: str, sizes: InputSizes) -> Workload:
     build = SUITE[name]
     _refuse(name, sizes, *(option for option in sizes._fields if option not in inspect.signature(build).parameters))
-    for group, library in (("vision", "torchvision"), ("language", "transformers")):
+    for group, library in (("vision", "torchvision"), ("language", "transformers"), ("pretrained", "timm")):
         if name in GROUPS[group]:
             _library(library)
     with blaming(f"Could not build {name}"):
-        model, inputs = build(**{option: size for option, size in sizes._asdict().items() if size is not None})
-    return Workload(name, model, inputs, {})
+        model, inputs, *calls = build(**{option: size for option, size in sizes._asdict().items() if size is not None})
+    return Workload(name, model, inputs, {}, *calls)
 
 
 def _from_file(name: str, sizes: InputSizes) -> Workload:

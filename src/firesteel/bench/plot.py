@@ -29,8 +29,8 @@ def draw_standings(standings: Sequence[Standing]) -> Figure:
     figure = Figure(figsize=(10, 1.4 + _INCHES_A_BAR * (places[-1] + 2)), layout="constrained")
     left, right = figure.subplots(1, 2, sharey=True)
     for axes, title, margins in (
-        (left, "Latency: the fastest peer's over ours", [x.latency for x in standings]),
-        (right, "First call: the soonest compiler's over ours", [x.first_call for x in standings]),
+        (left, "Speed: the fastest peer's time over ours", [x.latency for x in standings]),
+        (right, "First call: the soonest compiler's time over ours", [x.first_call for x in standings]),
     ):
         _frame(axes, title, [margin.ratio for margin in margins if margin])
         for place, standing, margin in zip(places, standings, margins, strict=True):
@@ -38,7 +38,7 @@ def draw_standings(standings: Sequence[Standing]) -> Figure:
     left.set_yticks(*zip(*middles, strict=True), parse_math=False)
     left.set_ylim(places[-1] + 1, -1)
     keys = [Patch(color=colour, label=engine) for engine, colour in colours.items()]
-    figure.legend(handles=keys, loc="outside lower center", ncols=min(len(keys), 4), frameon=False)
+    figure.legend(handles=keys, loc="outside lower center", ncols=min(len(keys), 6), frameon=False)
     return figure
 
 

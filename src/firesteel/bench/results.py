@@ -3,15 +3,18 @@
 import os
 import platform
 import re
+import shutil
 import statistics
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
+from functools import cache
 from pathlib import Path
 
 import torch
 
 import firesteel
+from firesteel.bench.export import FROM_C
 from firesteel.bench.measure import median_interval
 from firesteel.bench.result_file import COLUMNS, TRAINING, Row
 from firesteel.bench.runner import EngineRunner, Settings, take_turns
@@ -54,36 +57,49 @@ def _measured(
     """Eager's finished runner, and unless that has failed, each engine's."""
     with tempfile.TemporaryDirectory(prefix="firesteel-bench-") as caches, ExitStack() as stack:
 
-        def started(name: str | None, engine: str) -> EngineRunner:
-            cache = os.path.join(caches, re.sub(r"\W", "-", engine))
-            runner = stack.enter_context(closing(EngineRunner(name, engine, settings, cache)))
+        def cache_of(engine: str) -> str:
+            return os.path.join(caches, re.sub(r"\W", "-", engine))
+
+        def started(engine: str) -> EngineRunner:
+            runner = stack.enter_context(closing(EngineRunner(model, engine, settings, cache_of(engine))))
             runner.load()
             runner.first_call(counting=True)
             return runner
 
         progress(f"{model}: eager")
-        eager = started(model, "eager")
+        eager = started("eager")
         if eager.failure:
             return eager, {}
         runners = {}
         for engine in engines:
             progress(f"{model}: {engine}")
-            if "inductor" in engine:  # it probes the toolchain once for each cache, which is no cost of this model
-                started(None, engine).finish()
-            runners[engine] = started(model, engine)
+            if "inductor" in engine:
+                shutil.copytree(_primed_cache(engine, settings.device, settings.timeout).name, cache_of(engine))
+            runners[engine] = started(engine)
         progress(f"{model}: timing")
         take_turns([eager, *runners.values()], settings)
         for engine, runner in runners.items():
             if warm and not runner.failure:
                 progress(f"{model}: {engine}, warm")
                 runner.finish()
-                again = started(model, engine)
+                again = started(engine)
                 again.close()
                 if again.failure:
                     runner.failure = again.failure._replace(reason=f"on a warm cache, {again.failure.reason}")
                 else:
                     runner.facts["warm_latency"] = again.facts["first_seconds"]
         return eager, runners
+
+
+@cache
+def _primed_cache(engine: str, device: str | None, timeout: float) -> tempfile.TemporaryDirectory[str]:
+    """Inductor probes the toolchain once for each cache, which is no cost of any model."""
+    folder = tempfile.TemporaryDirectory(prefix="firesteel-bench-")
+    with closing(EngineRunner(None, engine, Settings(device=device, timeout=timeout), folder.name)) as runner:
+        runner.load()
+        runner.first_call()
+        runner.finish()
+    return folder
 
 
 def _row(model: str, engine: str, settings: Settings, runner: EngineRunner, eager: EngineRunner) -> Row:
@@ -93,7 +109,7 @@ def _row(model: str, engine: str, settings: Settings, runner: EngineRunner, eage
     row["dev"] = row["dev"] or settings.device or "cpu"
     row |= {"drift": facts.get("drift") if runner is not eager else None} if settings.train else {}
     row |= {"name": model + TRAINING * settings.train, "engine": engine, "accuracy": "pass", "speedup": 0.0}
-    row |= {"firesteel_version": _version(), "torch_version": str(torch.__version__), "cpu": row["cpu"] or _cpu_name()}
+    row |= {"firesteel_version": version(), "torch_version": str(torch.__version__), "cpu": row["cpu"] or cpu_name()}
     row["fallbacks"], row["eager_calls"] = facts.get("fallbacks", []), facts.get("eager_calls")
     if not eager.failure:
         row["eager_latency"], row["eager_latency_low"], row["eager_latency_high"] = _milliseconds(eager)
@@ -104,6 +120,10 @@ def _row(model: str, engine: str, settings: Settings, runner: EngineRunner, eage
     row["compilation_latency"], row["dynamo_peak_mem"] = facts["first_seconds"], facts["peak_bytes"] / 1e9
     row["speedup"] = row["eager_latency"] / row["abs_latency"]
     row["compression_ratio"] = row["eager_peak_mem"] / row["dynamo_peak_mem"]
+    if engine in FROM_C:
+        row |= {key: facts[key] for key in ("library_bytes", "weights_bytes")}
+        for key in ("first_answer_seconds", "process_bytes"):
+            row[key] = statistics.median(turn[key] for turn in runner.turns)
     return row
 
 
@@ -111,13 +131,13 @@ def _milliseconds(runner: EngineRunner) -> list[float]:
     return [1e3 * x for x in (statistics.median(runner.latencies), *median_interval(runner.latencies))]
 
 
-def _version() -> str:
+def version() -> str:
     try:
         return firesteel.__version__
     except ModuleNotFoundError:  # it runs from a checkout
         return "unknown"
 
 
-def _cpu_name() -> str:
+def cpu_name() -> str:
     named = re.search(r"^model name\s*: (?!unknown)(.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     return named[1] if named else str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())

@@ -63,7 +63,7 @@ class EngineRunner:
         self.facts: dict[str, Any] = {}
         self.turns: list[dict[str, Any]] = []
         self.failure: EngineFailure | None = None
-        self._job = settings._asdict() | {"model": model, "engine": engine}
+        self._job = settings._asdict() | {"model": model, "engine": engine, "cache": cache}
         self._timeout = settings.timeout
         self._peak = 0
         self._killed = False

@@ -51,20 +51,26 @@ def standings(runs: Mapping[str, Sequence[Row]]) -> list[Standing]:
     return table
 
 
+def best_peer(ours: Row, peers: Sequence[Row], column: str, rising: bool = False) -> Row | None:
+    """The one with the least in that column, or with `rising` the most. For latency, eager is one too."""
+    eager = {"engine": "eager", "abs_latency": ours.get("eager_latency")}
+    rivals = [row for row in (eager, *peers) if row.get(column)]
+    return (max if rising else min)(rivals, key=lambda row: row[column], default=None)
+
+
 def _standing(program: str, ours: Row, peers: list[Row]) -> Standing:
     if ours["accuracy"] != "pass":
         return Standing(program, ours["engine"], False, None, None, None)
 
     def margin(column: str, rivals: list[Row], unit: float = 1.0) -> Margin | None:
-        best = min((row for row in rivals if row[column]), key=lambda row: row[column], default=None)
+        best = best_peer(ours, rivals, column)
         if best is None or not ours[column]:
             return None
         return Margin(unit * ours[column], best["engine"], best[column] / ours[column])
 
-    eager = {"engine": "eager", "abs_latency": ours["eager_latency"]}
     compilers = [row for row in peers if "eager" not in row["engine"]]  # backend:eager and aot_eager build no code
     starts = margin("compilation_latency", compilers), margin("warm_latency", compilers)
-    return Standing(program, ours["engine"], True, margin("abs_latency", [eager, *peers], 1e-3), *starts)
+    return Standing(program, ours["engine"], True, margin("abs_latency", peers, 1e-3), *starts)
 
 
 def _label(name: str, run: str, rows: list[Row], namesakes: list[list[Row]]) -> str:

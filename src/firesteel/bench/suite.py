@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any
 
 from firesteel.bench.networks import densenet, resnet
 from firesteel.bench.objectives import heat_equation, mlp_classifier, pair_potential, small_convnet, small_transformer
+from firesteel.bench.pretrained import image_classifier, text_encoder
 from firesteel.bench.programs import (
     Program,
     chain,
@@ -24,7 +26,7 @@ def _on_grid(build: Callable[..., Program], *grid: int) -> Callable[..., Program
     return lambda batch=1: build((batch * grid[0], *grid[1:]))
 
 
-_BY_GROUP: dict[str, dict[str, Callable[..., Program]]] = {
+_BY_GROUP: dict[str, dict[str, Callable[..., tuple[Any, ...]]]] = {
     "overhead": {
         "lennard_jones": lennard_jones,
         "lennard_jones_1000": partial(lennard_jones, batch=1000),
@@ -42,6 +44,11 @@ _BY_GROUP: dict[str, dict[str, Callable[..., Program]]] = {
         "mobilenet_v2": partial(vision, "mobilenet_v2"),
     },
     "language": {"bert": partial(language, "Bert"), "gpt2": partial(language, "GPT2")},
+    "pretrained": {
+        "minilm_pretrained": partial(text_encoder, "sentence-transformers/all-MiniLM-L6-v2", 8, 64),
+        "bert_pretrained": partial(text_encoder, "google-bert/bert-base-uncased", 1, 128),
+        "resnet50_pretrained": partial(image_classifier, "resnet50.a1_in1k"),
+    },
     "chains": {"chain_600": partial(chain, 600), "chain_6000": partial(chain, 6000)},
     "gpu": {"resnet50_b128": partial(half_vision, resnet), "densenet121_b128": partial(half_vision, densenet)},
     "training": {
@@ -51,8 +58,8 @@ _BY_GROUP: dict[str, dict[str, Callable[..., Program]]] = {
 
 SUITE = {name: build for group in _BY_GROUP.values() for name, build in group.items()}
 GROUPS = {group: list(programs) for group, programs in _BY_GROUP.items()}
-# A CPU would spend minutes on each program of `gpu`, and those of `training` are for `--train`.
-GROUPS["all"] = [name for name in SUITE if name not in GROUPS["gpu"] + GROUPS["training"]]
+# A CPU would spend minutes on each program of `gpu`, `training` is for `--train`, and `pretrained` downloads.
+GROUPS["all"] = [name for name in SUITE if name not in GROUPS["gpu"] + GROUPS["training"] + GROUPS["pretrained"]]
 
 
 def expand_groups(names: Iterable[str]) -> list[str]:

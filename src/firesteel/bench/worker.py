@@ -14,9 +14,9 @@ def _serve(pipe: Connection) -> None:
     """Answer in steps, each on request: load the model, make the first call, check it, and then time turns."""
     import torch
 
-    from firesteel.bench import engines
-    from firesteel.bench.facts import TOLERANCES, peak_bytes, reset_peak, setting_of
-    from firesteel.bench.measure import completed, difference, tensors_in, turn
+    from firesteel.bench import engines, export
+    from firesteel.bench.facts import INT8_TOLERANCE, TOLERANCES, peak_bytes, reset_peak, setting_of
+    from firesteel.bench.measure import completed, difference, rms_error, tensors_in, turn
     from firesteel.bench.models import InputSizes, Workload, blaming_eager, device_of, load_model
 
     job = pipe.recv()
@@ -33,6 +33,8 @@ def _serve(pipe: Connection) -> None:
         from firesteel.bench import training
 
         return training.serve(pipe, job, load)
+    if job["engine"] in export.FROM_C:
+        return export.serve(pipe, job, load())
     if job["model"] is None:
         workload = Workload("primer", lambda x: x.sin() + 1, (torch.ones(64, device=job["device"]),), {})
     else:
@@ -60,6 +62,18 @@ def _serve(pipe: Connection) -> None:
         args, kwargs = deepcopy(inputs)
         return [x.clone() for x in tensors_in((workload.model(*args, **kwargs), args, kwargs))]
 
+    def held_out_error(call: engines.Call) -> float:
+        """On the workload's held-out inputs, or else on the varied ones."""
+        ours, theirs = [], []
+        for values in workload.held_out or [()]:
+            reset(varied=True)
+            for x, value in zip(tensors, values, strict=False):
+                x.copy_(value)
+            args, kwargs = deepcopy(inputs)
+            theirs += [x.clone() for x in tensors_in(workload.model(*args, **kwargs))]
+            ours += [x.clone() for x in tensors_in(call())]
+        return rms_error(ours, theirs)
+
     with blaming_eager(workload):
         want, want_varied = eager_answer(False), eager_answer(True)
     reset()
@@ -75,13 +89,15 @@ def _serve(pipe: Connection) -> None:
     pipe.send({"seconds": time.perf_counter() - start, "peak_bytes": peak_bytes(device)})
 
     counting = pipe.recv()
-    error = difference((got, inputs), want)
-    reset(varied=True)
-    error = max(error, difference((call(), inputs), want_varied))
+    if job["engine"] in engines.INT8:
+        error, tolerance = held_out_error(call), INT8_TOLERANCE
+    else:
+        error, tolerance = difference((got, inputs), want), TOLERANCES[facts["dtype"]]
+        reset(varied=True)
+        error = max(error, difference((call(), inputs), want_varied))
     reset()
-    tolerance = TOLERANCES[facts["dtype"]] if job["tolerance"] is None else job["tolerance"]
     counts = engines.counts(job["engine"], prepared) if counting else {}
-    pipe.send({"error": error, "tolerance": tolerance, **counts})
+    pipe.send({"error": error, "tolerance": job["tolerance"] or tolerance, **counts})
 
     while seconds := pipe.recv():
         pipe.send({"seconds": statistics.median(turn(call, seconds))})

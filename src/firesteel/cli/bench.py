@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from click.core import ParameterSource
 
 from firesteel.bench.result_file import Row, read_csv, write_csv
 from firesteel.bench.standings import is_ours, standings
-from firesteel.cli import BadInput, bench_generation
+from firesteel.cli import BadInput, bench_export, bench_generation
 from firesteel.cli.bench_tables import print_results, print_standings
 from firesteel.cli.files import OUTPUT_FILE, plot_option, write_plot, writing
 from firesteel.cli.measuring import check_engines, measuring_options, require_a_model, stoppable
@@ -25,19 +26,32 @@ _NOTHING_TO_DRAW = "--plot draws firesteel's engines against their peers, and no
 @measuring_options
 @click.option("--generate", type=click.IntRange(min=1), metavar="N", help="Time generate() for N new tokens instead.")
 @click.option("--train", is_flag=True, help="Time whole training steps instead.")
+@click.option("--export", is_flag=True, help="Time exported models from C instead.")
 @click.option("--warm", is_flag=True, help="Also time the first call of a second process, on the first one's cache.")
 @click.option("--csv", "-o", "path", type=OUTPUT_FILE, help="Write the results to this file.")
 @plot_option("each of our engines against its best peer", extra="bench")
 @click.option("--from", "sources", type=Path, multiple=True, metavar="CSV", help="Show saved runs; measure nothing.")
+@click.option(
+    "--survey",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="FOLDER",
+    help="Measure every job, into FOLDER.",
+)
+@click.option("--runs", "count", type=click.IntRange(0, 1000), default=5, show_default=True, help="Of the survey.")
+@click.option("--only", metavar="A,B", help="The survey's sections to measure.  [default: all]")
 @click.option("--list", "listing", is_flag=True, help="Name the suite's groups and programs.")
 @json_option
 def command(
     models: tuple[str, ...],
     engines: str | None,
+    export: bool,
     warm: bool,
     path: Path | None,
     plot: Path | None,
     sources: tuple[Path, ...],
+    survey: Path | None,
+    count: int,
+    only: str | None,
     listing: bool,
     as_json: bool,
     **options: Any,
@@ -47,9 +61,13 @@ def command(
     MODEL is named as for `firesteel run`, or is a group from --list. The engines are firesteel_direct
     (firesteel.compile), firesteel (the torch.compile backend), firesteel_dynamic (symbolic sizes),
     firesteel_space_0, _1 and _2 (that search space, from an empty tuning database), inductor_best, onnxruntime,
-    openvino and any torch.compile backend. With --generate, MODEL is a causal language model, and the engines are
-    firesteel_direct, firesteel_int8, firesteel_int4 and any torch.compile backend. With --train, a module is trained
-    with Adam, a function is a whole step that returns its loss, and jax is an engine too.
+    openvino, firesteel_int8, onnxruntime_int8, openvino_int8 and any torch.compile backend. With --generate, MODEL is
+    a causal language model, and the engines are firesteel_direct, firesteel_int8, firesteel_int4, llama_f32,
+    llama_q8_0, llama_q4_0 and any torch.compile backend. With --train, a module is trained with Adam, a function is a
+    whole step that returns its loss, and jax is an engine too.
+
+    --survey takes no MODEL. It runs the sections inference, first_call, overhead, int8, generation, training and
+    export, and writes tables.md and summary.svg. It continues from the runs in FOLDER, and --runs 0 only renders them.
 
     \b
     Examples:
@@ -58,14 +76,24 @@ def command(
       firesteel bench gpu --device cuda --engines inductor,firesteel_space_0
       firesteel bench HuggingFaceTB/SmolLM2-135M-Instruct --generate 32
       firesteel bench training --train
+      firesteel bench resnet50 --export
+      firesteel bench --survey results --runs 3
       firesteel bench --from small.csv --from large.csv --plot results.svg
     """
     if listing:
         return _print_suite(as_json)
+    if survey:
+        from firesteel.cli import bench_survey
+
+        _refuse_all_but(("survey", "count", "only", "threads"), "with --survey")
+        return bench_survey.survey(survey, count, only, options["threads"])
+    _refuse(("count", "only"), "without --survey")
     if sources:
         runs = _read(sources)
     elif not models:
         raise BadInput("Name a model or a group, as in `firesteel bench overhead`. --list shows the suite.")
+    elif export:
+        return _export(models, as_json, options)
     elif options["generate"]:
         return _generate(models, engines, warm, as_json, options)
     elif "training" in models and not options["train"]:
@@ -79,7 +107,7 @@ def command(
     if plot and not margins:
         raise BadInput(_NOTHING_TO_DRAW)
     if as_json:
-        print_json({"rows": [{key: None if x == math.inf else x for key, x in row.items()} for row in rows]})
+        _print_json(rows)
     else:
         for at, run in enumerate(runs.values()):
             click.echo(nl=at > 0)
@@ -96,13 +124,33 @@ def command(
 
 
 def _generate(models: tuple[str, ...], engines: str | None, warm: bool, as_json: bool, options: dict[str, Any]) -> None:
-    for parameter in _given():
-        if parameter.name in ("path", "plot", "shape", "dynamic", "device", "seconds", "train"):
-            raise BadInput(f"{parameter.opts[0]} does not apply with --generate.")
+    _refuse(("path", "plot", "shape", "dynamic", "device", "seconds", "train"), "with --generate")
     rows = bench_generation.measure(models, engines, warm, options)
     print_json({"rows": rows}) if as_json else bench_generation.print_results(rows)
     if any(row["accuracy"] != "pass" for row in rows):
         sys.exit(1)
+
+
+def _export(models: tuple[str, ...], as_json: bool, options: dict[str, Any]) -> None:
+    _refuse(("engines", "path", "plot", "dynamic", "device", "generate", "train", "warm"), "with --export")
+    rows = _measure(models, bench_export.engines(), False, None, options)
+    _print_json(rows) if as_json else bench_export.print_results(rows)
+    if any(row["accuracy"] != "pass" for row in rows):
+        sys.exit(1)
+
+
+def _print_json(rows: list[Row]) -> None:
+    print_json({"rows": [{key: None if x == math.inf else x for key, x in row.items()} for row in rows]})
+
+
+def _refuse(names: Collection[str | None], when: str) -> None:
+    for parameter in _given():
+        if parameter.name in names:
+            raise BadInput(f"{'MODEL' if parameter.name == 'models' else parameter.opts[0]} does not apply {when}.")
+
+
+def _refuse_all_but(names: Collection[str], when: str) -> None:
+    _refuse([parameter.name for parameter in _given() if parameter.name not in names], when)
 
 
 def _given() -> list[click.Parameter]:
@@ -118,7 +166,7 @@ def _print_suite(as_json: bool) -> None:
     if as_json:
         return print_json(GROUPS)
     members = {group: " ".join(programs) for group, programs in GROUPS.items()}
-    print_rows((members | {"all": "every program but those of gpu and training"}).items())
+    print_rows((members | {"all": "every program but those of gpu, training and pretrained"}).items())
 
 
 def _engines(named: str | None, models: tuple[str, ...], device: str | None, train: bool) -> list[str]:

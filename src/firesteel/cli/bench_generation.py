@@ -12,18 +12,17 @@ from firesteel.cli.output import duration, print_table
 
 
 def measure(models: Sequence[str], named: str | None, warm: bool, options: dict[str, Any]) -> list[Row]:
-    import torch
     from tqdm import tqdm
 
-    from firesteel.bench.generation import DIRECT
+    from firesteel.bench.generation import DIRECT, why_unavailable
     from firesteel.bench.results import benchmark_generation
     from firesteel.bench.runner import Settings
 
     engines = [x for x in dict.fromkeys(map(str.strip, named.split(",")) if named else DIRECT) if x != "eager"]
     check_engines([], None)
     for engine in engines:
-        if engine not in DIRECT and engine.removeprefix("backend:") not in torch.compiler.list_backends(()):
-            raise BadInput(f"{engine!r} cannot generate. Choose from {', '.join(DIRECT)}, or a torch.compile backend.")
+        if reason := why_unavailable(engine):
+            raise BadInput(reason)
     rows: list[Row] = []
     with stoppable(), tqdm(models, unit="model", disable=None, leave=False) as bar:
         for model in bar:

@@ -1,4 +1,4 @@
-/* Times one engine from C, for export_bench.py, which writes call.h. With -DONNX it is ONNX Runtime.
+/* Times one engine from C, for export.py, which writes call.h. With -DONNX it is ONNX Runtime.
  *
  * Usage: timer MODEL THREADS SECONDS. It reads inputs.bin, and writes the first answer to outputs.bin. Then it prints
  * the clock at that answer, the median seconds of a call, and its peak resident bytes. */
