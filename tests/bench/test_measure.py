@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from firesteel.bench.measure import difference
+from firesteel.bench.measure import difference, rms_error
 
 NAN, INF = math.nan, math.inf
 
@@ -23,3 +23,9 @@ NAN, INF = math.nan, math.inf
 )
 def test_difference_is_relative_to_the_largest_finite_output(got, want, expected):
     assert difference({"x": [torch.tensor(got)]}, {"x": [torch.tensor(want)]}) == expected
+
+
+def test_the_rms_error_pools_the_floating_point_outputs():
+    want = [torch.tensor([3.0, -INF]), torch.tensor([4.0]), torch.tensor([100])]
+    assert rms_error([torch.tensor([3.0, -INF]), torch.tensor([5.0]), torch.tensor([7])], want) == pytest.approx(0.2)
+    assert rms_error([torch.tensor([NAN, -INF]), *want[1:]], want) == INF

@@ -122,3 +122,19 @@ def test_the_suite_is_listed(bench):
 def test_bad_input_is_one_line(bench, line, message):
     done = bench(line)
     assert done.exit_code == 2 and message in done.stderr and done.stderr.count("\n") == 1
+
+
+def test_an_int8_engine_passes_by_its_rms_error(bench, tmp_path):
+    (tmp_path / "wide.py").write_text("import torch\nbuild = lambda: (torch.nn.Linear(512, 512), torch.randn(32, 512))")
+    done = bench("wide.py:build --engines firesteel_int8 --turns 6 --seconds 0.01 --json")
+    (row,) = json.loads(done.stdout)["rows"]
+    assert row["accuracy"] == "pass" and 1e-3 < row["error"] < 0.03 and row["fallbacks"] == []
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [("bert --export --train", "--train does not apply with --export"), ("bert --runs 2", "without --survey")],
+)
+def test_an_option_of_another_mode_is_refused(bench, line, cause):
+    done = bench(line)
+    assert done.exit_code == 2 and cause in done.stderr

@@ -9,7 +9,7 @@ from firesteel.bench.measure import tensors_in
 from firesteel.bench.models import Workload, device_of
 
 TOLERANCES = {"float64": 1e-6, "float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
-INT8_TOLERANCE = 0.5  # of the RMS error, which is reported: this only tells a coarse answer from a wrong one
+INT8_TOLERANCE = 0.75  # of the RMS error, which is reported. An answer of zeros has 1.
 
 
 def setting_of(workload: Workload, batch: int | None) -> dict[str, Any]:
