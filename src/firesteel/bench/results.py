@@ -61,21 +61,24 @@ def _measured(
             return os.path.join(caches, re.sub(r"\W", "-", engine))
 
         def started(engine: str) -> EngineRunner:
-            runner = stack.enter_context(closing(EngineRunner(model, engine, settings, cache_of(engine))))
-            runner.load()
-            runner.first_call(counting=True)
-            return runner
+            return stack.enter_context(closing(EngineRunner(model, engine, settings, cache_of(engine))))
 
-        progress(f"{model}: eager")
-        eager = started("eager")
+        progress(f"{model}: loading")
+        # The processes import PyTorch side by side. All are loaded and suspended before anything is timed.
+        eager, runners = started("eager"), {engine: started(engine) for engine in engines}
+        for runner in (eager, *runners.values()):
+            runner.load()
+            if eager.failure:
+                return eager, {}
+        eager.first_call(counting=True)
         if eager.failure:
             return eager, {}
-        runners = {}
-        for engine in engines:
+        for engine, runner in runners.items():
             progress(f"{model}: {engine}")
             if "inductor" in engine:
-                shutil.copytree(_primed_cache(engine, settings.device, settings.timeout).name, cache_of(engine))
-            runners[engine] = started(engine)
+                primed = _primed_cache(engine, settings.device, settings.timeout).name
+                shutil.copytree(primed, cache_of(engine), dirs_exist_ok=True)
+            runner.first_call(counting=True)
         progress(f"{model}: timing")
         take_turns([eager, *runners.values()], settings)
         for engine, runner in runners.items():
@@ -83,6 +86,8 @@ def _measured(
                 progress(f"{model}: {engine}, warm")
                 runner.finish()
                 again = started(engine)
+                again.load()
+                again.first_call()
                 again.close()
                 if again.failure:
                     runner.failure = again.failure._replace(reason=f"on a warm cache, {again.failure.reason}")
