@@ -103,7 +103,8 @@ def _declared(variable: str, names: list[str], tensors: list[torch.Tensor]) -> s
 
 
 def _build_timer(export: _Export, inputs: list[torch.Tensor], outputs: list[torch.Tensor], folder: Path) -> None:
-    (folder / "inputs.bin").write_bytes(b"".join(x.flatten().contiguous().view(torch.uint8).numpy() for x in inputs))
+    parts = (x.flatten().contiguous().view(torch.uint8).numpy().tobytes() for x in inputs)
+    (folder / "inputs.bin").write_bytes(b"".join(parts))
     declarations = _declared("inputs", export.input_names, inputs), _declared("outputs", export.output_names, outputs)
     (folder / "call.h").write_text("".join(declarations))
     options = ["-std=gnu11", "-O2", *export.flags, f"-I{folder}", f"-Wl,-rpath,{folder}"]

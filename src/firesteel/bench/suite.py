@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
 from firesteel.bench.networks import densenet, resnet
 from firesteel.bench.objectives import heat_equation, mlp_classifier, pair_potential, small_convnet, small_transformer
-from firesteel.bench.pretrained import image_classifier, text_encoder
+from firesteel.bench.pretrained import Pretrained, image_classifier, text_encoder
 from firesteel.bench.programs import (
     Program,
     chain,
@@ -26,7 +25,7 @@ def _on_grid(build: Callable[..., Program], *grid: int) -> Callable[..., Program
     return lambda batch=1: build((batch * grid[0], *grid[1:]))
 
 
-_BY_GROUP: dict[str, dict[str, Callable[..., tuple[Any, ...]]]] = {
+_BY_GROUP: dict[str, dict[str, Callable[..., Program | Pretrained]]] = {
     "overhead": {
         "lennard_jones": lennard_jones,
         "lennard_jones_1000": partial(lennard_jones, batch=1000),
