@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -59,6 +60,18 @@ def test_four_microseconds_are_found_among_sixteen_commits(history, planted):
     found = json.loads(bisect().stdout)
     assert found["first_bad"] == commits[planted]
     assert [step["commit"] for step in found["steps"] if step["verdict"] == "skip"] == [commits[8]]
+
+
+def test_the_manuals_transcript(history):
+    """Hashes, times and the text of the error differ between runs."""
+
+    def masked(text):
+        return re.sub(r"(?m)^[0-9a-f]{10}| +[-+]?[\d.]+ us|\(.*\)", "*", text).splitlines()
+
+    manual = (Path(__file__).parents[2] / "docs" / "benchmarking.md").read_text()
+    command, shown = re.search(r"\$ firesteel (bisect .*?)\n(.*?)```", manual, re.S).groups()
+    history(*["broken" if n == 8 else 1 + 4 * (n >= 11) for n in range(17)])
+    assert masked(CliRunner().invoke(main, command.split()).stdout) == masked(shown)
 
 
 def test_neighbours_need_no_search(history):

@@ -259,7 +259,7 @@ def test_a_program_that_was_built_with_the_first_header_runs_with_a_new_library(
 @needs("gcc")
 def test_the_manuals_c_program(tmp_path):
     manual = (Path(__file__).parents[2] / "docs" / "export.md").read_text()
-    (tmp_path / "main.c").write_text(re.search(r"```\n(#include.*?)```", manual, re.S)[1])
+    (tmp_path / "main.c").write_text(re.search(r"(?m)^(#include.*?)```", manual, re.S)[1])
     program = nn.Linear(64, 10).eval()
     exported(program, tmp_path / "out", (torch.randn(8, 64),), name="classifier", dynamic=True)
     subprocess.run([*re.search(r"`(gcc .*?)`", manual)[1].split(), *STRICT], cwd=tmp_path, check=True)
