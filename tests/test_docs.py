@@ -164,7 +164,8 @@ def assert_shows(shown, printed):
 @pytest.fixture
 def folder(page, tmp_path, monkeypatch):
     """A reader's folder, with the files that the pages speak of. The path holds only a shell and what is installed."""
-    files = {"my_model.py": python_of("commands.md"), "my_program.py": python_of("README.md"), "small.py": SMALL_MODELS}
+    first_example = scripted("README.md")[0][0].content
+    files = {"my_model.py": python_of("commands.md"), "my_program.py": first_example, "small.py": SMALL_MODELS}
     files |= {"old.csv": RESULTS, "new.csv": RESULTS, "cert.pem": "", "key.pem": ""}
     files |= {name: fence.content for fence in fences(page) if (name := file_named_by(fence))}
     for name, text in files.items():
