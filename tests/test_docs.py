@@ -70,7 +70,7 @@ SUBSTITUTIONS = {
 SETTINGS = r"^(\w+=\S+ )+"  # of variables, before a command
 SERVICES = ("firesteel serve", "dask ")  # they run until the page ends
 
-RESULTS = "dev,name,batch_size,speedup,abs_latency\ncpu,bert,1,1.5,20.0\n"
+RESULTS = "dev,name,batch_size,speedup,abs_latency\ncpu,lennard_jones,1,1.5,20.0\n"
 SMALL_MODELS = """
 import torch
 from torch import nn

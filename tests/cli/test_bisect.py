@@ -63,10 +63,11 @@ def test_four_microseconds_are_found_among_sixteen_commits(history, planted):
 
 
 def test_the_manuals_transcript(history):
-    """Hashes, times and the text of the error differ between runs."""
+    """Hashes, times and the error's text differ between runs, and git's choice of commits depends on the hashes."""
 
     def masked(text):
-        return re.sub(r"(?m)^[0-9a-f]{10}| +[-+]?[\d.]+ us|\(.*\)", "*", text).splitlines()
+        *steps, last = re.sub(r"(?m)^[0-9a-f]{10}| +[-+]?[\d.]+ us|\(.*\)", "*", text).splitlines()
+        return {re.sub(r"\d+$", "", step) for step in steps}, last
 
     manual = (Path(__file__).parents[2] / "docs" / "benchmarking.md").read_text()
     command, shown = re.search(r"\$ firesteel (bisect .*?)\n(.*?)```", manual, re.S).groups()
