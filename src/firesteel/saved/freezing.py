@@ -32,7 +32,7 @@ _WRITES = (access.set_item, access.set_field, access.extend, access.fill)
 
 def frozen(compilation: Compilation, refusal: str) -> Source | None:
     """None if its guards do not hold now. The grad mode does not count, since a saved program records no gradients."""
-    source, signature = compilation.source, _without_autograd(compilation.source.signature, name)
+    source, signature = compilation.source, _without_autograd(compilation.source.signature, refusal)
     state, differences = compilation.matcher.state()
     if any(not (x.guard and x.guard.operation is torch.is_grad_enabled) for x in differences):
         return None
@@ -78,13 +78,13 @@ def frozen(compilation: Compilation, refusal: str) -> Source | None:
     return source._replace(signature=signature, inputs=inputs)
 
 
-def _without_autograd(signature: Signature, name: str) -> Signature:
+def _without_autograd(signature: Signature, refusal: str) -> Signature:
     """The derivatives that a program computes are among its steps. Its results get no history and no flags."""
     if (history := signature.history) is None:
         return signature
     if history.updates or any(_is_of_field(x, access.set_field, [Plain("data")]) for x in signature.effects):
         raise UnsupportedError(
-            f"{name} cannot be saved: it updates weights, and a saved program is for inference.\n"
+            f"{refusal}: it updates weights, and a saved program is for inference.\n"
             "Compile and save the model instead. To resume training, keep its state_dict() and the optimizer's."
         )
     guards = [x for x in signature.guards if history.is_read or not _is_of_field(x, access.field_of, _FLAGS)]
