@@ -40,4 +40,5 @@ def _start_child() -> None:
         _release()
 
 
-os.register_at_fork(before=_prepare, after_in_parent=_release, after_in_child=_start_child)
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(before=_prepare, after_in_parent=_release, after_in_child=_start_child)

@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from firesteel.capture.origin import recorded_stack
 from firesteel.capture.result import Untraceable
 from firesteel.driver.dispatch import Dispatcher
+from firesteel.driver.host import obstacle_in_host
 from firesteel.driver.options import Options, resolve_options
 from firesteel.driver.pipeline import TracedVariant, trace_variant
 from firesteel.driver.report import Ledger, Report
@@ -45,6 +46,8 @@ def backend(
         if getattr(options["calibration"], "find_program", None) is not torch_private.running_compiled:
             options["calibration"] = resolved.calibration.of(torch_private.running_compiled)
         resolved = replace(resolved, calibration=options["calibration"])
+    if obstacle_in_host():  # the graph runs as it is, so autograd sees its operators
+        return _Graph(graph_module, resolved, ())
     if _needs_autograd(graph_module) or _has_wrappers(graph_module):
         return _through_autograd(graph_module, example_inputs, resolved)
     weights = [at for at, node in enumerate(_inputs_of(graph_module)) if torch_private.is_module_state(node)]

@@ -17,6 +17,7 @@ from firesteel.driver.dispatch import Dispatcher
 from firesteel.driver.interception import Lease, intercepting
 from firesteel.driver.options import Options
 from firesteel.driver.pipeline import TracedVariant, trace_variant
+from firesteel.driver.platforms import refuse
 from firesteel.driver.report import Ledger, Report
 from firesteel.driver.specialization import Invocation, obstacle_in_modes
 from firesteel.driver.tracing import is_traced
@@ -67,6 +68,7 @@ class Compiled(Dispatcher):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the variants and their weights to one file, which `firesteel.load` opens without the model."""
+        refuse(self._obstacle_in_host)
         from firesteel.api.saving import variants_to_save
         from firesteel.saved.saving import save
 

@@ -10,6 +10,7 @@ from firesteel.api.compiled import Compiled
 from firesteel.capture.record import GUARD
 from firesteel.capture.result import Untraceable
 from firesteel.driver import exclusion
+from firesteel.driver.host import obstacle_in_host
 from firesteel.driver.options import Options
 from firesteel.driver.pipeline import TracedVariant
 from firesteel.driver.report import Ledger
@@ -25,7 +26,8 @@ class HotFunctions:
 
     def __init__(self, options: Options, ledger: Ledger) -> None:
         self.options, self.ledger = Options(strict=True, target=options.target), ledger
-        self.compiles_left = 0 if options.background else MOST_IN_ALL  # in the background, no call may wait for code
+        # In the background, no call may wait for code.
+        self.compiles_left = 0 if options.background or obstacle_in_host() else MOST_IN_ALL
         self._known: dict[Hashable, HotFunction] = {}
 
     def of(self, function: Callable[..., Any], name: str) -> "HotFunction":

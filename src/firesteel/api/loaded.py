@@ -11,8 +11,10 @@ from firesteel.capture.delegated import is_delegated
 from firesteel.capture.operators import describe
 from firesteel.driver import dispatch, exclusion, pipeline
 from firesteel.driver.compilation import Compilation, Source
+from firesteel.driver.host import obstacle_in_host
 from firesteel.driver.interpreter import compile_settings
 from firesteel.driver.options import Options, resolve_options
+from firesteel.driver.platforms import refuse
 from firesteel.driver.report import Ledger, Report
 from firesteel.errors import FormatError, UnsupportedError
 from firesteel.pytorch.containers import leaves_of
@@ -32,6 +34,7 @@ def load(path: str | os.PathLike[str], **options: Any) -> "LoadedProgram":
     for name in options:
         if name not in _OPTIONS:
             raise TypeError(f"firesteel.load has no option {name!r}. The options are {', '.join(_OPTIONS)}.")
+    refuse(obstacle_in_host())
     resolved, path = resolve_options(options), os.fspath(path)
     try:
         with torch.inference_mode(False), torch.device("cpu"):

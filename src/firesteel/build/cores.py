@@ -9,7 +9,8 @@ from pathlib import Path
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The affinity mask's count, or the tightest CPU quota of this cgroup and those above it, rounded up."""
-    return min([len(os.sched_getaffinity(0)), *map(math.ceil, _quotas(root))])
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([allowed, *map(math.ceil, _quotas(root))])
 
 
 def _quotas(root: Path) -> Iterator[float]:

@@ -13,6 +13,7 @@ import click
 from firesteel.bench.result_file import Row
 from firesteel.cli import INTERRUPTED, BadInput
 from firesteel.cli.model_options import model_options
+from firesteel.driver.platforms import refuse
 
 
 def finite(ctx: click.Context, parameter: click.Parameter, value: float | None) -> float | None:
@@ -45,12 +46,14 @@ def measuring_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def check_engines(engines: list[str], device: str | None) -> None:
-    if device != "cuda" and importlib.util.find_spec("psutil") is None:
-        raise BadInput('Measuring needs psutil: pip install "firesteel[bench]".')
     import torch
 
     from firesteel.bench.engines import why_unavailable
+    from firesteel.driver.host import obstacle_in_host
 
+    refuse(obstacle_in_host())
+    if device != "cuda" and importlib.util.find_spec("psutil") is None:
+        raise BadInput('Measuring needs psutil: pip install "firesteel[bench]".')
     if device == "cuda" and not torch.cuda.is_available():
         raise BadInput(f"--device cuda needs an NVIDIA GPU, and torch {torch.__version__} finds none here.")
     for engine in engines:

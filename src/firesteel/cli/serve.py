@@ -10,6 +10,7 @@ from firesteel.build.cores import usable_cores
 from firesteel.build.server.limits import ServerLimits
 from firesteel.cli import BadInput
 from firesteel.cli.output import json_option, print_json, print_rows
+from firesteel.driver.platforms import obstacle_in_platform, refuse
 
 _DEFAULTS = ServerLimits(workers=1)
 _FILE = click.Path(exists=True, dir_okay=False)
@@ -44,6 +45,7 @@ def command(
       firesteel serve
       FIRESTEEL_SERVER_TOKEN=... firesteel serve --host 0.0.0.0 --certificate cert.pem --key key.pem
     """
+    refuse(obstacle_in_platform())
     from firesteel.build import cache
     from firesteel.build.server.listening import is_loopback, listen
 

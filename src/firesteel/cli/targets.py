@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from firesteel.cli import BadInput
+from firesteel.driver.platforms import refuse
 from firesteel.errors import UnsupportedError
 
 if TYPE_CHECKING:
@@ -26,8 +27,10 @@ quantize_option = click.option(
 
 def options_for(target: str | None, **given: Any) -> "Options":
     """It fails now, before a model is loaded, if this machine cannot run the target."""
+    from firesteel.driver.host import obstacle_in_host
     from firesteel.driver.options import resolve_options
 
+    refuse(obstacle_in_host())
     try:
         options = resolve_options(given | ({"target": target} if target else {}))
     except ValueError as error:

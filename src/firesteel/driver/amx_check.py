@@ -5,7 +5,6 @@ That process runs `main`, and needs neither PyTorch nor LLVM.
 
 import ctypes
 import os
-import resource
 import signal
 import struct
 import subprocess
@@ -27,7 +26,6 @@ from firesteel.runtime.permission import request_tiles
 _ROWS, _DEPTH, _COLUMNS = 70, 96, 50  # whole tiles, and a tail each way
 _PADDED_DEPTH = 128  # whole tiles of bytes
 _BOOT = "import sys; sys.path[:] = sys.argv[1:]; from firesteel.driver.amx_check import main; main()"
-_FAULTS = (signal.SIGILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE)
 _DIFFERS = 3  # an exit status
 _PATIENCE_SECONDS = 120
 
@@ -58,7 +56,7 @@ def _fault(target: Target) -> str:
     home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     command = [sys.executable or "python3", "-S", "-P", "-c", _BOOT, home, *filter(None, sys.path)]
     done = subprocess.run(command, input=code, capture_output=True, timeout=_PATIENCE_SECONDS)
-    if -done.returncode in _FAULTS:
+    if -done.returncode in (signal.SIGILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE):
         return f"it raised {signal.Signals(-done.returncode).name}"
     if done.returncode == _DIFFERS:
         return "its product differs from the vector kernel's"
@@ -104,6 +102,8 @@ def _jobs(target: Target) -> list[Job]:
 
 
 def main() -> None:
+    import resource  # Windows has none
+
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     request_tiles()
     code, random = load(cache.unpack(sys.stdin.buffer.read())), Random(0)

@@ -12,6 +12,7 @@ import torch
 from firesteel.capture.result import Untraceable
 from firesteel.driver import exclusion, recompilation, stateful
 from firesteel.driver.compilation import Compilation
+from firesteel.driver.host import obstacle_in_host
 from firesteel.driver.interception import intercepting
 from firesteel.driver.interpreter import compile_settings
 from firesteel.driver.options import Options
@@ -53,6 +54,7 @@ class Dispatcher(functools.partial[Any]):
         self._state_lock = threading.RLock()
         self._building: Build | None = None  # with background=True
         self._generation = 0
+        self._obstacle_in_host = obstacle_in_host()
         self._link()
 
     def _callable(self) -> Callable[..., Any]:
@@ -79,9 +81,7 @@ class Dispatcher(functools.partial[Any]):
     # Calls that no variant has answered
 
     def _answer(self, generation: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            reason = "a CUDA graph is being captured, and compiling would end that. Make the same call once before it"
-            announce(self._name(), reason, self._ledger, self._options.strict)
+        if self._declines():
             return self._run_in_pytorch(args, kwargs)
         call, thread = Invocation(self._callable(), args, kwargs), threading.get_ident()
         done = self._rounds.pop(thread, 0)
@@ -113,6 +113,15 @@ class Dispatcher(functools.partial[Any]):
                 return self._step_down(call)
         finally:
             self._start_building()  # only now, so that the first call has the interpreter to itself
+
+    def _declines(self) -> bool:
+        """Whether nothing may be compiled here and now, whatever the program. If so, the user is told why."""
+        reason = self._obstacle_in_host
+        if not reason and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            reason = "a CUDA graph is being captured, and compiling would end that. Make the same call once before it"
+        if reason:
+            announce(self._name(), reason, self._ledger, self._options.strict)
+        return bool(reason)
 
     def _run_in_pytorch(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         with exclusion.python_call(), intercepting(None):
@@ -155,7 +164,7 @@ class Dispatcher(functools.partial[Any]):
         return _COMPILED if self._add_variant(call, compared) and not self._options.background else 0
 
     def _precompile(self, args: tuple[Any, ...]) -> None:
-        if not is_traced():
+        if not is_traced() and not self._declines():
             try:
                 with exclusion.compiling():
                     self._add_variant(Invocation(self._callable(), args, {}), [])

@@ -1,7 +1,6 @@
 """Describes the machine that this process runs on as a target."""
 
 import os
-import sys
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 
 from firesteel.capture.result import Untraceable
 from firesteel.driver.options import Options
+from firesteel.driver.platforms import obstacle_in_platform, refuse
 from firesteel.errors import UnsupportedError
 from firesteel.ir.target import AMX, AMX_INT8, CUDA, INTERPRETED, LIBRARIES, SDOT, TARGETS, VNNI, Target, gpu_target
 from firesteel.runtime.permission import request_tiles
@@ -25,8 +25,15 @@ _OLDEST_GPU, _OLDEST_TRITON = 80, (3, 6)
 _INTERPRETED_BLOCKS = 4  # the count that schedules aim for: a small tile takes as long to interpret as a large one
 
 
+def obstacle_in_host() -> str:
+    """Why nothing can be compiled in this process. Empty if it can."""
+    too_old = "firesteel compiles only on a CPU with AVX2 or NEON, and this one has neither"
+    return obstacle_in_platform() or ("" if runnable_targets() else too_old)
+
+
 def target_for(options: Options, device: torch.device | None = None) -> Target:
     """`device` is where the program's tensors are, if that is known."""
+    refuse(obstacle_in_host())
     on_gpu = device is not None and device.type == CUDA
     if options.quantize and (on_gpu or options.target == CUDA):
         raise UnsupportedError(f"quantize={options.quantize!r} is for CPUs, and this program runs on a GPU.")
@@ -57,11 +64,8 @@ def resolve_target(name: str | None, threads: int) -> Target:
         return resolve_gpu()
     if name is not None and name not in TARGETS:
         raise ValueError(f"There is no target {name!r}. Choose from {', '.join(map(repr, [*TARGETS, CUDA]))}.")
-    if sys.platform != "linux":
-        raise UnsupportedError(f"firesteel generates code for Linux only, and this is {sys.platform}.")
+    refuse(obstacle_in_host())
     cpu, runnable = torch.cpu.get_capabilities(), runnable_targets()
-    if not runnable:
-        raise UnsupportedError("firesteel needs a CPU with AVX2 or NEON, and this one has neither.")
     name = name or runnable[0]
     if name not in runnable:
         missing = ", ".join(feature for feature in _NEEDS[name] if not cpu.get(feature))

@@ -12,7 +12,7 @@ from firesteel.ir import bytecode
 _HUGE_PAGE = 2 << 20
 _SLACK = 4096  # kernels may read a little beyond a buffer's end
 _POPULATE_WRITE = 23
-_libc = ctypes.CDLL(None)
+_libc = cache(lambda: ctypes.CDLL(None))  # on Windows, opening it raises
 
 
 class Block:
@@ -45,14 +45,14 @@ def populate(address: int, size: int) -> None:
     """Have the pages of a block supplied in one call, which takes half as long as a fault for each."""
     skip = address % mmap.PAGESIZE
     # Unlike mmap's own method, this lets other threads run. Before Linux 5.14 it does nothing.
-    _libc.madvise(ctypes.c_void_p(address - skip), ctypes.c_size_t(size + skip), _POPULATE_WRITE)
+    _libc().madvise(ctypes.c_void_p(address - skip), ctypes.c_size_t(size + skip), _POPULATE_WRITE)
 
 
 @cache
 def stack_key() -> int:
     """The key under which each thread keeps the stack that kernels run on. It is freed when the thread ends."""
     key = ctypes.c_uint()
-    if error := _libc.pthread_key_create(ctypes.byref(key), _libc.free):
+    if error := _libc().pthread_key_create(ctypes.byref(key), _libc().free):
         raise OSError(error, os.strerror(error))
     return key.value
 

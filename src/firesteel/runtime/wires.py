@@ -6,6 +6,7 @@ so does a trip inside a parallel loop.
 """
 
 import ctypes
+import sys
 from functools import cache
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from firesteel.pytorch import torch_private
 from firesteel.runtime.layout import layout, word_at
 
 # Any harmless C function would do. This one outlives the interpreter.
-ARMED = ctypes.cast(ctypes.CDLL(None).labs, ctypes.c_void_p).value or 0
+ARMED = (ctypes.cast(ctypes.CDLL(None).labs, ctypes.c_void_p).value or 0) if sys.platform == "linux" else 0
 _STORAGE_BYTES = 80  # how far to look
 
 

@@ -1,7 +1,6 @@
 """What a Dask worker runs. The scheduler imports this module too, so it loads the rest lazily."""
 
 import asyncio
-import fcntl
 import os
 import socket
 import sys
@@ -94,6 +93,8 @@ def _host() -> str:
 @contextmanager
 def _host_to_ourselves() -> Iterator[None]:
     """Lock the host against other tuners' tasks and a killed tuner's leftovers. A tuner never overlaps its own."""
+    import fcntl  # Windows has none
+
     path = os.path.join(tempfile.gettempdir(), f"firesteel-tune-{os.geteuid()}.lock")
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:

@@ -118,8 +118,6 @@ def start_tracing(function: Callable[..., Any] | None) -> None:
 @cache
 def is_readable() -> bool:
     """Whether frames lie in memory as this module assumes. It compares addresses, and follows none of them."""
-    if not (3, 11) <= sys.version_info[:2] <= (3, 14) or sys.implementation.name != "cpython":
-        return False
     marker: list[Any] = [None]
     sightings = []
 
