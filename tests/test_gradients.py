@@ -760,6 +760,7 @@ def test_a_write_to_a_large_buffer_before_backward_is_refused():
         y.sum().backward()
 
 
+@pytest.mark.skipif(wires.fields() is None, reason="this PyTorch has no materializers")
 def test_a_call_in_grad_mode_trips_no_wire():
     model = nn.Sequential(nn.Linear(4, 256), nn.Linear(256, 256))
     fast, storages = firesteel.compile(model), [impl_address(x.untyped_storage()) for x in model.parameters()]

@@ -137,7 +137,7 @@ def _product_added(name: str, addend: Array, a: Array, b: Array, *, beta: Any = 
     return result if beta == 0 else builder.copy(complex_arithmetic.add(result, addend, beta))
 
 
-for _name in ("mm", "bmm", "mv", "dot"):
+for _name in ("matmul", "mm", "bmm", "mv", "dot"):  # in PyTorch 2.11, `matmul`'s own code fixes symbolic sizes
     complex_rule(f"{_name}.default")(partial(_product, _name))
 for _name, _plain in (("addmm", "mm"), ("baddbmm", "bmm"), ("addmv", "mv")):
     complex_rule(f"{_name}.default")(partial(_product_added, _plain))
