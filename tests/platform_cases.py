@@ -26,6 +26,7 @@ from click.testing import CliRunner
 from torch import nn
 
 SAVED = Path(__file__).parent / "saved" / "format_2.firesteel"
+RESULTS = str(Path(__file__).parent / "bench" / "comparison" / "results_1.csv")
 
 
 def remove(module, names):
@@ -160,7 +161,8 @@ def check_commands(reason):
     for line in lines:
         done = CliRunner().invoke(main, line)
         assert done.exit_code == 1 and reason in done.stderr and done.stderr.count("\n") == 1, (line, done.output)
-    for line in ("--help", "cache", "cache --clear", "database", "bench --list", *[f"{x} --help" for x in COMMANDS]):
+    lines = ["--help", "cache", "cache --clear", "database", "bench --list", *[f"{x} --help" for x in COMMANDS]]
+    for line in (*lines, ["compare", RESULTS, RESULTS], ["bench", "--from", RESULTS]):
         done = CliRunner().invoke(main, line, catch_exceptions=False)
         assert done.exit_code == 0, (line, done.output)
 

@@ -214,4 +214,4 @@ def test_report_says_why_sizes_stayed_fixed():
     fast = firesteel.compile(program, dynamic=True, strict=True)
     assert_calls_match(fast, program, torch.randn(4))
     (note,) = fast.report().notes
-    assert "TypeError: unhashable" in note and note in repr(fast.report())
+    assert "raised TypeError: " in note and "unhashable type" in note and note in repr(fast.report())
