@@ -162,9 +162,10 @@ def check_commands(reason):
         done = CliRunner().invoke(main, line)
         assert done.exit_code == 1 and reason in done.stderr and done.stderr.count("\n") == 1, (line, done.output)
     lines = ["--help", "cache", "cache --clear", "database", "bench --list", *[f"{x} --help" for x in COMMANDS]]
-    for line in (*lines, ["compare", RESULTS, RESULTS], ["bench", "--from", RESULTS]):
+    for line in (*lines, ["compare", RESULTS, RESULTS]):
         done = CliRunner().invoke(main, line, catch_exceptions=False)
         assert done.exit_code == 0, (line, done.output)
+    assert "speed-up" in CliRunner().invoke(main, ["bench", "--from", RESULTS]).stdout
 
 
 def check_imports(firesteel):

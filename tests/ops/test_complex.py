@@ -47,7 +47,7 @@ PROGRAMS = {
     "lazy bits": lambda z, w, x: (z.conj(), (z * w).mH, z.conj().imag, z.conj().conj() + z.conj().imag, w.conj().real),
     "conjugates": lambda z, w, x: (z.conj().resolve_conj(), z.conj_physical(), z.conj().sum(0), z.conj().is_conj()),
     "sums": lambda z, w, x: (z.sum(), z.mean(1, keepdim=True), x.sum(0, dtype=C64), z.cumsum(1), z.norm(dim=0)),
-    "batches": lambda z, w, x: (z @ torch.stack([w, z]).mT, torch.stack([z, w], 1) @ w.mH, z[0] @ w.mT[None]),
+    "folding": lambda z, w, x: (z @ torch.stack([w, z]).mT, torch.stack([z, w], 1) @ w.mH, z[0] @ w.mT[None]),
     "products": lambda z, w, x: (z @ w.mH, z @ w[0], z[0].vdot(w[0]), functional.linear(z, w, w[:, 0])),
     "batches": lambda z, w, x: (torch.einsum("ab,cb->bca", z, w), z[0, 0].baddbmm(z[None], w.t()[None], beta=2j)),
     "joins": lambda z, w, x: (torch.cat([z, x, w.conj()]), torch.stack([z, w], -1), z.roll(2, 1), z.flip(0).tril()),
