@@ -423,5 +423,6 @@ late = Late()
 
 
 def test_a_watched_weight_survives_a_fork_and_the_interpreters_exit():
-    done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True, timeout=300)
+    quiet = "-Wignore:This process:DeprecationWarning"  # from 3.12, Python warns of any fork beside a thread
+    done = subprocess.run([sys.executable, quiet, "-c", SCRIPT], capture_output=True, text=True, timeout=300)
     assert (done.returncode, done.stderr) == (0, "")
