@@ -11,6 +11,7 @@ from support import assert_calls_match, assert_same
 from torch import nn
 
 import firesteel
+from firesteel.runtime import watchpoints
 
 pytestmark = pytest.mark.filterwarnings("error::firesteel.FallbackWarning")
 
@@ -36,7 +37,9 @@ def test_report_adds_up_graphs_until_a_reset(compile_with_backend):
     assert firesteel.backend_report().variants == 0
 
 
-def test_steady_call_runs_none_of_our_python(compile_with_backend):
+@pytest.mark.parametrize("tags", {False, watchpoints.DICT_TAGS})
+def test_steady_call_runs_none_of_our_python(compile_with_backend, monkeypatch, tags):
+    monkeypatch.setattr(watchpoints, "DICT_TAGS", tags)
     compiled, x, modules = compile_with_backend(wave), torch.randn(8), []
     compiled(x)
     sys.setprofile(lambda frame, *_: modules.append(frame.f_globals["__name__"]))

@@ -18,6 +18,7 @@ from firesteel.driver.dispatch import Dispatcher
 from firesteel.driver.interception import Lease, intercepting
 from firesteel.driver.options import Options
 from firesteel.driver.pipeline import TracedVariant, trace_variant
+from firesteel.driver.platforms import refuse
 from firesteel.driver.report import Ledger, Report
 from firesteel.driver.specialization import Invocation, obstacle_in_modes
 from firesteel.driver.tracing import is_traced
@@ -67,6 +68,7 @@ class Compiled(Dispatcher):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the variants and their weights to one file, which `firesteel.load` opens without the model."""
+        refuse(self._obstacle_in_host)
         from firesteel.api.saving import variants_to_save
         from firesteel.saved.saving import save
 
@@ -81,6 +83,7 @@ class Compiled(Dispatcher):
         `targets` are the CPUs to build for, by default this one. `threads` is the count that the schedules are made
         for, by default PyTorch's. The result has the path of each file.
         """
+        refuse(self._obstacle_in_host)
         from firesteel.api.exporting import export_compiled
 
         return export_compiled(self, folder, name, targets, threads)

@@ -10,7 +10,7 @@ from firesteel.cli import BadInput, targets
 from firesteel.cli.files import writing
 from firesteel.cli.model_options import takes_model
 from firesteel.cli.output import json_option, print_json, print_rows
-from firesteel.errors import FiresteelError
+from firesteel.errors import FiresteelError, refuse
 
 
 @click.command("export")
@@ -39,9 +39,11 @@ def command(
     import firesteel
     from firesteel.api.direct import precompile
     from firesteel.bench.models import ModelError, blaming_eager, describe_inputs
+    from firesteel.driver.host import obstacle_in_host
     from firesteel.export.library import check_name
     from firesteel.export.targets import targets_named
 
+    refuse(obstacle_in_host())
     chosen = None if named is None else [x.strip() for x in named.split(",")]
     try:
         check_name(name)

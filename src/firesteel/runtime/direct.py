@@ -32,6 +32,8 @@ def direct(
     base, value = access.native_base(kind), found or operands[-1]
     if operation is access.attributes_of and not issubclass(kind, type):
         return base.__getattribute__, (*operands, Plain("__dict__"))
+    if operation is access.items_of and kind is base:
+        return tuple, operands
     is_absent = type(value) in (Same, Plain) and value.value is access.ABSENT  # type: ignore[union-attr]
     name = _METHODS.get(operation) or (None if is_absent else _IF_PRESENT.get(operation))
     return getattr(base, name, operation) if name else operation, operands
