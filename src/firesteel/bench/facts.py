@@ -1,6 +1,5 @@
 """What an engine's process reports of its setting and its memory, whatever it measures."""
 
-import resource
 from typing import Any
 
 import torch
@@ -32,6 +31,8 @@ def reset_peak(device: torch.device) -> None:
 
 
 def peak_bytes(device: torch.device) -> int:
+    import resource  # which Windows lacks
+
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10

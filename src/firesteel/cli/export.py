@@ -10,7 +10,8 @@ from firesteel.cli import BadInput, targets
 from firesteel.cli.files import writing
 from firesteel.cli.model_options import takes_model
 from firesteel.cli.output import json_option, print_json, print_rows
-from firesteel.errors import FiresteelError, refuse
+from firesteel.driver.platforms import refuse
+from firesteel.errors import FiresteelError
 
 
 @click.command("export")
