@@ -37,7 +37,9 @@ NOT_RUN = {
     ("*", ".ci/run"): "it runs this test",
     ("*", "firesteel bisect"): "it takes minutes, and a history with a slow commit",
     ("*", "firesteel bench HuggingFaceTB"): "it needs the network; cli/test_bench_generation.py has a small model",
-    ("performance.md", "firesteel bench"): "it takes minutes, the `rivals` extra and a C++ compiler",
+    ("*", "firesteel bench pretrained"): "it needs the network and the `rivals` extra",
+    ("*", "firesteel bench lennard_jones resnet50 --export"): "it needs the `rivals` extra",
+    ("*", "firesteel bench --survey"): "it takes an hour, the `rivals` extra and a C++ compiler",
 }
 
 # Blocks that have a test of their own, by page and how the block starts.

@@ -190,11 +190,11 @@ def test_subclass_overrides_apply_after_plain_tensors_were_compiled(compile_with
     assert_same(fast(x.as_subclass(Backwards)).as_subclass(torch.Tensor), x.cos() + 1)
 
 
-def test_gradient_of_a_gradient_is_refused_clearly(compile_with_backend):
+def test_gradient_of_a_gradient_is_eagers(compile_with_backend):
     x = torch.randn(4, requires_grad=True)
-    with pytest.raises(RuntimeError, match=r"double backward|create_graph"):
-        (slope,) = torch.autograd.grad(compile_with_backend(lambda x: x.sin().sum())(x), x, create_graph=True)
-        slope.sum().backward()
+    (slope,) = torch.autograd.grad(compile_with_backend(lambda x: x.sin().sum())(x), x, create_graph=True)
+    slope.sum().backward()
+    torch.testing.assert_close(x.grad, -x.detach().sin())
 
 
 @pytest.mark.filterwarnings("ignore::firesteel.FallbackWarning")

@@ -39,7 +39,7 @@ CONFIGURATIONS = {
     "qwen3_moe": EXPERTS,
     "t5": TOKENS
     | {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
-    | {"decoder_start_token_id": 0, "initializer_factor": 3.0},
+    | {"decoder_start_token_id": 0, "initializer_factor": 2.0},  # at 3, eager is 6e-3 from float64
     "whisper": TOKENS
     | {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in WHISPER_SIDE.items()}
     | {"d_model": 32, "num_mel_bins": 8, "max_source_positions": 20, "max_target_positions": 64, "init_std": 0.3}

@@ -26,8 +26,8 @@ def test_a_quantised_layer_counts_its_codes_and_scales():
     model = torch.nn.Sequential(torch.nn.Embedding(100, 64), torch.nn.Linear(64, 32, bias=False))
     with torch.no_grad():
         plan = plan_program(model, (torch.tensor([1, 7, 9]),), {}, resolve_options({"quantize": "int8"})).plan
-    lookup, product = (work_of(plan, step).weight_bytes for step in launches(plan)[-2:])
-    assert lookup // (64 + 4) == 3 and product == 32 * (64 + 4)
+    lookup, product = filter(None, (work_of(plan, step).weight_bytes for step in launches(plan)))
+    assert lookup == 3 * (64 + 4) and product == 32 * (64 + 4 + 4)  # with an offset for each output
 
 
 def test_a_repeated_launch_counts_every_turn():

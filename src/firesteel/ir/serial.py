@@ -37,7 +37,9 @@ def dumps(root: Any) -> str:
                 numbers[x] = {"#": len(table) - 1}
             return numbers[x]
         key = x.algorithm if isinstance(x, Schedule) else type(x).__name__
-        return {key: [encode(getattr(x, name)) for name in x.__match_args__]}
+        fields = [encode(getattr(x, name)) for name in x.__match_args__]
+        # Tuning databases know a kernel by this text, so a newer field appears only where it is used.
+        return {key: fields[:-1] if isinstance(x, kernel.Kernel) and not x.paired else fields}
 
     body = encode(root)
     return json.dumps([table, body], separators=(",", ":"))
