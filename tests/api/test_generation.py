@@ -39,7 +39,7 @@ CONFIGURATIONS = {
     "qwen3_moe": EXPERTS,
     "t5": TOKENS
     | {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
-    | {"decoder_start_token_id": 0, "initializer_factor": 2.0},  # at 3, eager is 6e-3 from float64
+    | {"decoder_start_token_id": 0, "initializer_factor": 3.0},
     "whisper": TOKENS
     | {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in WHISPER_SIDE.items()}
     | {"d_model": 32, "num_mel_bins": 8, "max_source_positions": 20, "max_target_positions": 64, "init_std": 0.3}
@@ -48,9 +48,9 @@ CONFIGURATIONS = {
 KINDS = {"t5": transformers.AutoModelForSeq2SeqLM, "whisper": transformers.AutoModelForSpeechSeq2Seq}
 
 
-def build(name, dtype=torch.float32):
+def build(name, dtype=torch.float32, **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(name, **CONFIGURATIONS[name])
+    config = transformers.AutoConfig.for_model(name, **CONFIGURATIONS[name] | changes)
     model = KINDS.get(name, transformers.AutoModelForCausalLM).from_config(config, dtype=dtype).eval()
     model.generation_config.suppress_tokens = [0]  # the padding's embedding is zero, and leads only to itself
     return firesteel.compile(model, strict=True)
@@ -142,9 +142,10 @@ def test_seeded_sampling(llama):
     both(llama, prompt(llama, 7), do_sample=True, temperature=1.5, top_k=20, top_p=0.9, repetition_penalty=1.2)
 
 
-@pytest.mark.parametrize("name", ["llama", "t5"])
-def test_beams(name):
-    fast = build(name)
+# With its usual weights, eager's own logits for T5's beams are up to 6e-3 from float64's.
+@pytest.mark.parametrize(("name", "changes"), [("llama", {}), ("t5", {"initializer_factor": 2.0})])
+def test_beams(name, changes):
+    fast = build(name, **changes)
     both(fast, prompt(fast, 7), num_beams=3, num_return_sequences=2)
 
 
