@@ -228,8 +228,9 @@ def _decoded(x: Any, annotation: Any, nodes: list[Node], place: str, algorithms:
         key = getattr(kind, "algorithm", kind.__name__)
         if is_dataclass(kind) and kind is not Schedule and type(x) is dict and x.keys() == {key}:
             name, fields, values = kind.__name__, _fields(kind), x[key]
-            _require(type(values) is list and len(values) == len(fields), f"a {name} has {len(fields)} fields")
-            pairs = zip(values, fields.items(), strict=True)
+            least = len(fields) - (kind is Kernel)  # `serial.dumps` leaves out an empty `paired`
+            _require(type(values) is list and least <= len(values) <= len(fields), f"a {name} has {len(fields)} fields")
+            pairs = zip(values, fields.items(), strict=False)
             return kind(
                 *(_decoded(value, hint, nodes, f"{name}.{field}", algorithms) for value, (field, hint) in pairs)
             )
